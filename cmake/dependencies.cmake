@@ -1,0 +1,20 @@
+# Abseil is used for its header-only parts alone, so that nothing built here needs it at run time.
+find_path(TALLY_ABSEIL_INCLUDE absl/container/btree_map.h REQUIRED)
+add_library(tally_abseil INTERFACE)
+target_include_directories(tally_abseil SYSTEM INTERFACE ${TALLY_ABSEIL_INCLUDE})
+
+# The driver is opened at run time, so cuda.h is all that the CUDA back end needs.
+set(TALLY_HAVE_CUDA OFF)
+if(TALLY_CUDA)
+  find_path(TALLY_CUDA_INCLUDE cuda.h
+    HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
+  if(TALLY_CUDA_INCLUDE)
+    set(TALLY_HAVE_CUDA ON)
+    add_library(tally_cuda_headers INTERFACE)
+    target_include_directories(tally_cuda_headers SYSTEM INTERFACE ${TALLY_CUDA_INCLUDE})
+  endif()
+endif()
+if(NOT TALLY_HAVE_CUDA)
+  message(NOTICE "tallyalloc: building without the CUDA back end and its tests, because cuda.h was "
+                 "not found or TALLY_CUDA is off. Set CUDA_HOME to a toolkit to include them.")
+endif()
