@@ -1,0 +1,118 @@
+// What a test can ask of the stand-in libcuda.so.1, beyond the driver API itself.
+// Invariant: queued work stays pending, and leaves memory alone, until something finishes it.
+// Lock: every function takes the stand-in's one lock, and any thread may call it.
+//
+// A misuse of the driver is recorded as a violation: "tag: call: what happened". The tags are
+//   argument     a null pointer, flag, size or ordinal that the call does not accept
+//   context      no current context, or a call before cuInit
+//   dead-handle  a stream, event, graph, context or memory handle that is gone or never was
+//   granularity  a size or address that is not a multiple of the granularity
+//   reservation  a bad reserve or address-free, or a map outside a reservation
+//   mapping      part of a handle mapped or unmapped, an overlap, or a range with a hole
+//   access       work touches memory that is unmapped, or that its device has no right to
+//   race         work overlaps another stream's unfinished, unordered work, and one of them writes
+//   data         launch_check found other bytes than it expected
+//   in-use       memory is unmapped or freed under unfinished work
+//   graph        memory is unmapped or freed under a graph, or a graph is launched on such memory
+//   capture      a call that is illegal during a capture, or a badly ended one
+//   event        an event recorded on a stream of another context
+//   ipc          an export that the memory was not created for
+//   peer         access granted to a device that cannot be a peer
+//   rdma         RDMA memory requested from a device that does not offer it
+//   shutdown     any call after shut_down()
+//   fork         any call in a forked child
+// Violations that nobody took are printed at exit, and the status becomes kViolationStatus.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace stand_in {
+
+inline constexpr int kViolationStatus = 86;
+// A child forked after cuInit exits with this at its first driver call.
+inline constexpr int kForkStatus = 87;
+
+struct Config {
+  int devices = 1;
+  std::uint64_t memory = std::uint64_t{1} << 30;  // of each device
+  std::uint64_t granularity = std::uint64_t{2} << 20;
+  bool virtual_memory = true;
+  bool rdma = true;                // the device attribute for RDMA with virtual memory
+  bool rdma_access_fails = false;  // set-access on memory created for RDMA returns 999
+  bool access_fails = false;       // every set-access returns 999
+  std::uint64_t largest_reservation = std::numeric_limits<std::uint64_t>::max();
+  bool peers = true;
+  int driver_version = CUDA_VERSION;
+  // False: a waiting call finishes the work it waits for. True: another thread has to.
+  bool waits_block = false;
+};
+
+// Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
+// Until the first reset, STAND_IN_DEVICES and STAND_IN_MEMORY_MIB override the defaults.
+void reset(const Config& config = {});
+void set_waits_block(bool block);
+int blocked_threads();
+
+// Kernels, on device or pinned memory. Special streams resolve against the current context.
+void launch_fill(CUstream stream, CUdeviceptr address, std::size_t bytes, std::uint8_t value);
+void launch_check(CUstream stream, CUdeviceptr address, std::size_t bytes, std::uint8_t value);
+// A write as far as races go, but one that changes no byte, so its size costs nothing.
+void launch_touch(CUstream stream, CUdeviceptr address, std::size_t bytes);
+
+// Each also finishes whatever that work depends on.
+void finish(CUstream stream);
+void finish_one(CUstream stream);  // the oldest kernel, copy or graph launch
+void finish_all();                 // destroyed streams too
+
+// Calls are named without their version suffix: "cuMemAlloc". An unknown name throws
+// std::invalid_argument, since it would otherwise let a test pass without checking anything.
+// The nth call from now (1 is the next) returns `error` and has no effect.
+void fail_call(std::string_view name, int nth, CUresult error);
+bool failure_armed();
+void clear_failures();
+// Every later call that needs the GPU returns `error`.
+void poison(CUresult error);
+void shut_down();
+// The hook runs without the lock, so it can stall its thread. An empty function clears it.
+void before_call(std::string_view name, std::function<void()> hook);
+
+std::uint64_t calls(std::string_view name);
+std::uint64_t total_calls();
+// Records, queries, waits and launches, but not cuStreamIsCapturing.
+std::uint64_t legacy_stream_uses();
+std::uint64_t held_bytes(int device);
+std::uint64_t pinned_bytes();
+bool ever_had_context(int device);
+
+struct Physical {
+  std::uint64_t allocation;  // never reused
+  std::uint64_t offset;
+  bool operator==(const Physical&) const = default;
+};
+std::optional<Physical> physical(CUdeviceptr address);
+bool can_access(int device, CUdeviceptr address, std::size_t bytes);
+
+struct Outstanding {
+  std::size_t handles = 0;
+  std::size_t mappings = 0;
+  std::size_t reservations = 0;
+  std::size_t segments = 0;  // from cuMemAlloc and cuMemHostAlloc
+  std::size_t events = 0;
+  bool operator==(const Outstanding&) const = default;
+};
+Outstanding outstanding();
+
+std::vector<std::string> take_violations();
+
+}  // namespace stand_in
+#pragma GCC visibility pop
