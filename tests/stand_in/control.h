@@ -17,8 +17,6 @@
 //   capture      a call that is illegal during a capture, or a badly ended one
 //   event        an event recorded on a stream of another context
 //   ipc          an export that the memory was not created for
-//   peer         access granted to a device that cannot be a peer
-//   rdma         RDMA memory requested from a device that does not offer it
 //   shutdown     any call after shut_down()
 //   fork         any call in a forked child
 // Violations that nobody took are printed at exit, and the status becomes kViolationStatus.

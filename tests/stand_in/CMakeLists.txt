@@ -1,0 +1,22 @@
+add_library(stand_in_cuda SHARED
+  capture.cpp contexts.cpp control.cpp gate.cpp memory.cpp segments.cpp streams.cpp timeline.cpp
+  virtual_memory.cpp work.cpp)
+set_target_properties(stand_in_cuda PROPERTIES
+  OUTPUT_NAME cuda
+  SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in
+  LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+cmake_path(SET repository NORMALIZE ${CMAKE_CURRENT_SOURCE_DIR}/../..)
+target_include_directories(stand_in_cuda PUBLIC ${repository})
+target_compile_definitions(stand_in_cuda PRIVATE __CUDA_API_PUSH_VISIBILITY_DEFAULT)
+target_link_libraries(stand_in_cuda
+  PUBLIC tally_cuda_headers Threads::Threads
+  PRIVATE ${CMAKE_DL_LIBS})
+# nodelete: the state, and the report at exit, have to outlive a dlclose.
+target_link_options(stand_in_cuda PRIVATE
+  LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+add_executable(stand_in_test memory_test.cpp ordering_test.cpp process_test.cpp)
+target_link_libraries(stand_in_test PRIVATE
+  stand_in_cuda GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+gtest_discover_tests(stand_in_test)

@@ -1,0 +1,168 @@
+// Stream capture, the calls that it forbids, and graphs.
+#include <utility>
+
+#include "tests/stand_in/state.h"
+
+namespace stand_in::detail {
+namespace {
+
+template <class Offends>
+void forbid(CUresult result, std::string_view what, const Offends& offends) {
+  bool offended = false;
+  for (const auto& capture : state().captures) {
+    if (offends(*capture)) offended = capture->invalid = true;
+  }
+  require(!offended, "capture", what, result);
+}
+
+bool has_blocking_stream(const Capture& capture, int device) {
+  const auto found = capture.devices.find(device);
+  return found != capture.devices.end() && found->second;
+}
+
+void require_mode(CUstreamCaptureMode mode) {
+  require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED, "argument", "unknown capture mode");
+}
+
+}  // namespace
+
+void break_capture(Capture& capture, CUresult result, std::string_view what) {
+  capture.invalid = true;
+  misuse(result, "capture", what);
+}
+
+Capture* active_capture(const Stream& stream) {
+  Capture* const capture = stream.capture.lock().get();
+  refuse_if(capture != nullptr && capture->invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  return capture;
+}
+
+void join_capture(Stream& stream, const std::shared_ptr<Capture>& capture) {
+  stream.capture = capture;
+  stream.captured.clear();
+  capture->devices[stream.device] |= stream.kind == StreamKind::kBlocking;
+}
+
+void forbid_by_capture_mode() {
+  const Thread& thread = this_thread();
+  if (thread.mode == CU_STREAM_CAPTURE_MODE_RELAXED) return;
+  forbid(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "this thread's capture mode bars the call",
+         [&](const Capture& capture) {
+           if (capture.thread == &thread) return capture.mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+           return capture.mode == CU_STREAM_CAPTURE_MODE_GLOBAL &&
+                  thread.mode == CU_STREAM_CAPTURE_MODE_GLOBAL;
+         });
+}
+
+void forbid_if_capturing(const Stream& stream) {
+  if (const auto capture = stream.capture.lock()) {
+    break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing");
+  }
+}
+
+void forbid_if_device_captures(int device) {
+  forbid(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a stream of this context is capturing",
+         [&](const Capture& capture) { return capture.devices.contains(device); });
+}
+
+void forbid_implicit_capture(const Stream& stream) {
+  if (stream.kind != StreamKind::kLegacy) return;
+  forbid(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+         "the legacy stream is used while a blocking stream captures",
+         [&](const Capture& capture) { return has_blocking_stream(capture, stream.device); });
+}
+
+}  // namespace stand_in::detail
+
+using namespace stand_in::detail;
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  return enter(__func__, Needs::kInit, [&] {
+    require_mode(deref(mode));
+    std::swap(*mode, this_thread().mode);
+  });
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return enter(__func__, Needs::kGpu, [&] {
+    const Stream& asked = find_stream(stream);
+    for (const auto& capture : state().captures) {
+      refuse_if(asked.kind == StreamKind::kLegacy && has_blocking_stream(*capture, asked.device),
+                CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+    }
+    deref(status) = CU_STREAM_CAPTURE_STATUS_NONE;
+    if (const auto capture = asked.capture.lock()) {
+      *status =
+          capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    }
+  });
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require_mode(mode);
+    Stream& origin = find_stream(stream);
+    require(origin.kind != StreamKind::kLegacy, "capture", "the legacy stream cannot capture",
+            CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    require(origin.capture.expired(), "capture", "the stream is already capturing",
+            CUDA_ERROR_ILLEGAL_STATE);
+    state().captures.push_back(
+        std::make_shared<Capture>(Capture{origin.id, &this_thread(), mode, false, {}, {}}));
+    join_capture(origin, state().captures.back());
+  });
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  return enter(__func__, Needs::kGpu, [&] {
+    deref(graph) = nullptr;
+    const Stream& origin = find_stream(stream);
+    const auto capture = origin.capture.lock();
+    require(capture != nullptr, "capture", "the stream is not capturing", CUDA_ERROR_ILLEGAL_STATE);
+    if (capture->origin != origin.id) {
+      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_UNMATCHED, "another stream began it");
+    }
+    if (capture->mode != CU_STREAM_CAPTURE_MODE_RELAXED && capture->thread != &this_thread()) {
+      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD, "another thread began it");
+    }
+    std::erase(state().captures, capture);
+    refuse_if(capture->invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    require(capture->timeline.all_before(origin.captured), "capture", "a fork was not joined",
+            CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
+    *graph = fresh_handle<CUgraph>();
+    state().graphs[*graph] = std::make_shared<Timeline>(std::move(capture->timeline));
+  });
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* exec, CUgraph graph, unsigned long long flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(flags == 0, "argument", "flags must be 0");
+    const auto& work = live(state().graphs, graph);
+    deref(exec) = fresh_handle<CUgraphExec>();
+    state().executables[*exec] = work;
+  });
+}
+
+// Races between the graph's branches were looked for at capture, so it runs as one piece of work.
+CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] {
+    std::vector<Step> steps = live(state().executables, exec)->steps();
+    Stream& on = use_stream(stream);
+    forbid_if_capturing(on);
+    for (const Step& step : steps) {
+      for (const Buffer& was : step.buffers) {
+        if (state().memory.resolve(step.device, was.address, was.size, was.writes) == was) continue;
+        misuse(CUDA_ERROR_ILLEGAL_ADDRESS, "graph",
+               describe(was.address, was.size) + " are not the memory that was captured");
+      }
+    }
+    submit(on, std::move(steps));
+  });
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec exec) {
+  return enter(__func__, Needs::kGpu, [&] { destroy(state().executables, exec); });
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+  return enter(__func__, Needs::kGpu, [&] { destroy(state().graphs, graph); });
+}

@@ -1,0 +1,181 @@
+#include "tests/stand_in/gate.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <condition_variable>
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <sstream>
+#include <stdexcept>
+
+#include "tests/stand_in/state.h"
+
+namespace stand_in::detail {
+namespace {
+
+Config config_from_environment() {
+  Config config;
+  if (const char* text = std::getenv("STAND_IN_DEVICES")) config.devices = std::stoi(text);
+  if (const char* text = std::getenv("STAND_IN_MEMORY_MIB")) {
+    config.memory = std::stoull(text) << 20;
+  }
+  return config;
+}
+
+// What outlives a reset.
+struct Process {
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::unique_ptr<State> state = std::make_unique<State>(config_from_environment());
+  std::uint64_t resets = 0;
+  std::uint64_t last_id = 0;
+  bool forked = false;
+  bool exiting = false;
+};
+
+thread_local std::string_view current_function;
+
+void after_fork_in_child();
+
+// Never destroyed: static destructors call the driver, and catching that is part of the job.
+Process& process() {
+  static Process* const instance = [] {
+    pthread_atfork(nullptr, nullptr, after_fork_in_child);
+    return new Process;
+  }();
+  return *instance;
+}
+
+void after_fork_in_child() {
+  // The thread that held the lock, if any, does not exist here.
+  std::construct_at(&process().mutex);
+  process().forked = state().initialised;
+}
+
+[[noreturn]] void exit_with(int status, const std::vector<std::string>& violations) {
+  for (const std::string& text : violations) {
+    std::fprintf(stderr, "stand-in driver violation: %s\n", text.c_str());
+  }
+  // A child's buffers are copies of the parent's, and would be printed twice.
+  if (!process().forked) std::fflush(nullptr);
+  _exit(status);
+}
+
+[[gnu::destructor]] void report_untaken_violations() {
+  const auto held = lock("exit");
+  process().exiting = true;
+  if (process().forked || state().violations.empty()) return;
+  exit_with(kViolationStatus, state().violations);
+}
+
+bool is_exported(const std::string& name) {
+  return dlsym(RTLD_DEFAULT, name.c_str()) != nullptr ||
+         dlsym(RTLD_DEFAULT, (name + "_v2").c_str()) != nullptr;
+}
+
+std::string_view unversioned(std::string_view function) {
+  if (function.ends_with("_v2")) function.remove_suffix(3);
+  return function == "cuGraphInstantiate" ? "cuGraphInstantiateWithFlags" : function;
+}
+
+// Counts the call, runs its hook, and returns the failure that was armed for it.
+CUresult announce(std::string_view function, std::unique_lock<std::mutex>& held) {
+  CallRecord& record = state().calls[std::string{function}];
+  const auto failure = record.failures.extract(++record.count);
+  if (const std::function<void()> hook = record.hook) {
+    held.unlock();
+    hook();
+    held = lock(function);
+  }
+  return failure.empty() ? CUDA_SUCCESS : failure.mapped();
+}
+
+}  // namespace
+
+State& state() {
+  return *process().state;
+}
+
+std::unique_lock<std::mutex> lock(std::string_view function) {
+  current_function = function;
+  return std::unique_lock{process().mutex};
+}
+
+void replace_state(const Config& config) {
+  process().state = std::make_unique<State>(config);
+  ++process().resets;
+  process().forked = false;
+  wake_blocked();
+}
+
+CallRecord& record_of(std::string_view function) {
+  const std::string name{unversioned(function)};
+  if (!state().calls.contains(name) && !(name.starts_with("cu") && is_exported(name))) {
+    throw std::invalid_argument("the stand-in driver has no function " + name);
+  }
+  return state().calls[name];
+}
+
+CUresult run_call(std::string_view function, Needs needs, const std::function<CUresult()>& body) {
+  function = unversioned(function);
+  auto held = lock(function);
+  if (process().forked) {
+    exit_with(kForkStatus, {"fork: " + std::string{function} + ": called in a forked child"});
+  }
+  // The kernels of control.h come this way too, but stand for the application's calls.
+  const CUresult injected = function.starts_with("cu") ? announce(function, held) : CUDA_SUCCESS;
+  try {
+    require(!state().shut_down, "shutdown", "the driver has shut down", CUDA_ERROR_DEINITIALIZED);
+    require(needs == Needs::kNothing || state().initialised, "context", "cuInit has not run",
+            CUDA_ERROR_NOT_INITIALIZED);
+    if (needs == Needs::kGpu && state().sticky != CUDA_SUCCESS) return state().sticky;
+    return injected != CUDA_SUCCESS ? injected : body();
+  } catch (const Refusal& refusal) {
+    return refusal.result;
+  }
+}
+
+void block_until(const std::function<bool()>& ready) {
+  const auto was_reset = [resets = process().resets] { return process().resets != resets; };
+  const auto waiter = state().blocked.insert(state().blocked.end(), [&] {
+    return state().shut_down || state().sticky != CUDA_SUCCESS || ready();
+  });
+  std::unique_lock held{process().mutex, std::adopt_lock};
+  process().changed.wait(held, [&] { return was_reset() || (*waiter)(); });
+  held.release();
+  refuse_if(was_reset(), CUDA_ERROR_DEINITIALIZED);
+  state().blocked.erase(waiter);
+  refuse_if(state().shut_down, CUDA_ERROR_DEINITIALIZED);
+  refuse_if(state().sticky != CUDA_SUCCESS, state().sticky);
+}
+
+void wake_blocked() {
+  process().changed.notify_all();
+}
+
+void violation(std::string_view tag, std::string_view what) {
+  state().violations.push_back(
+      std::string{tag}.append(": ").append(current_function).append(": ").append(what));
+  // Another library's destructor can run after the report, and then nobody is left to take this.
+  if (process().exiting) exit_with(kViolationStatus, state().violations);
+}
+
+void misuse(CUresult result, std::string_view tag, std::string_view what) {
+  violation(tag, what);
+  throw Refusal{result};
+}
+
+std::uint64_t fresh_id() {
+  return ++process().last_id;
+}
+
+std::string describe(CUdeviceptr address, std::uint64_t bytes) {
+  std::ostringstream text;
+  text << bytes << " bytes at 0x" << std::hex << address;
+  return text.str();
+}
+
+}  // namespace stand_in::detail

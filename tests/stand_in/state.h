@@ -1,0 +1,126 @@
+// Everything that reset() drops, and the operations that one part of the stand-in needs of another.
+// Invariant: State::captures alone keeps a capture alive, so ending one releases all its streams.
+// Lock: the caller holds the stand-in's lock. wait_for() gives it up, and after that only
+// references to devices are still good.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tests/stand_in/control.h"
+#include "tests/stand_in/gate.h"
+#include "tests/stand_in/memory.h"
+#include "tests/stand_in/timeline.h"
+
+namespace stand_in::detail {
+
+struct Thread;
+
+struct Capture {
+  std::uint64_t origin;  // the stream that began it
+  const Thread* thread;
+  CUstreamCaptureMode mode;
+  bool invalid = false;
+  std::map<int, bool> devices;  // where it has streams, and whether one of them is blocking
+  Timeline timeline;
+};
+
+enum class StreamKind { kLegacy, kBlocking, kNonBlocking };
+
+struct Stream {
+  std::uint64_t id = 0;
+  int device = 0;
+  StreamKind kind = StreamKind::kBlocking;
+  Clock clock;
+  std::weak_ptr<Capture> capture;
+  Clock captured;  // on the capture's timeline
+};
+
+struct Event {
+  int device = 0;
+  enum { kUnrecorded, kRecorded, kCaptured } status = kUnrecorded;
+  Clock clock;  // on the capture's timeline while kCaptured
+  std::weak_ptr<Capture> capture;
+};
+
+// A device and its primary context, the only kind of context there is.
+struct Device {
+  CUcontext context = nullptr;  // null until first retained
+  int retains = 0;
+  std::set<int> peers;  // whose segments this device may touch
+  Stream legacy;
+  Clock blocking_work;  // what the legacy stream has to wait for
+  Clock all_work;
+};
+
+struct Thread {
+  std::vector<int> contexts;  // a stack of devices
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+  std::map<int, Stream> streams;  // the per-thread stream of each device
+};
+
+struct State {
+  explicit State(const Config& chosen)
+      : config(chosen), devices(static_cast<std::size_t>(chosen.devices)) {}
+
+  Config config;
+  bool initialised = false;
+  bool shut_down = false;
+  CUresult sticky = CUDA_SUCCESS;
+  std::vector<std::string> violations;
+  std::map<std::string, CallRecord> calls;
+  std::uint64_t legacy_uses = 0;
+  std::list<std::function<bool()>> blocked;  // for each blocked call, whether it may go on
+
+  std::vector<Device> devices;
+  std::map<std::uint64_t, Thread> threads;
+  Memory memory;
+  Outstanding abandoned;  // destroyed along with a context, which must not hide the leak
+
+  Timeline timeline;
+  std::map<CUstream, Stream> streams;
+  std::vector<CUstream> spare_stream_handles;
+  std::map<CUevent, Event> events;
+  std::vector<std::shared_ptr<Capture>> captures;
+  std::map<CUgraph, std::shared_ptr<const Timeline>> graphs;
+  std::map<CUgraphExec, std::shared_ptr<const Timeline>> executables;
+};
+
+State& state();
+
+// contexts.cpp
+Thread& this_thread();
+Device& device_at(int ordinal);
+int current_device();
+
+// streams.cpp
+Stream& find_stream(CUstream handle);
+// For a record, query, wait or launch, which on the legacy stream is counted and may be illegal.
+Stream& use_stream(CUstream handle);
+void submit(Stream& stream, std::vector<Step> steps);
+void wait_for(const Clock& clock);
+
+// capture.cpp
+[[noreturn]] void break_capture(Capture& capture, CUresult result, std::string_view what);
+// The capture that the stream is part of, if any. Refuses the call if it has been invalidated.
+Capture* active_capture(const Stream& stream);
+void join_capture(Stream& stream, const std::shared_ptr<Capture>& capture);
+// Each of these refuses the call and invalidates the captures that it offends.
+void forbid_by_capture_mode();
+void forbid_if_capturing(const Stream& stream);
+void forbid_if_device_captures(int device);
+void forbid_implicit_capture(const Stream& stream);
+
+// segments.cpp: reports the unfinished work and the graphs that a mapping is taken from.
+void check_unused(const Mapping& mapping);
+
+}  // namespace stand_in::detail

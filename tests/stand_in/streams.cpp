@@ -1,0 +1,195 @@
+// Streams, events, and the order they put on work.
+#include <utility>
+
+#include "tests/stand_in/state.h"
+
+namespace stand_in::detail {
+namespace {
+
+// Wraps anything queued on a stream, a record or a wait too, in the implicit ordering between the
+// legacy stream and the blocking streams of its context.
+template <class Action>
+void enqueue(Stream& stream, const Action& action) {
+  const Timeline& timeline = state().timeline;
+  Device& device = device_at(stream.device);
+  if (stream.kind == StreamKind::kLegacy) timeline.merge(stream.clock, device.blocking_work);
+  if (stream.kind == StreamKind::kBlocking) timeline.merge(stream.clock, device.legacy.clock);
+  action();
+  if (stream.kind == StreamKind::kBlocking) timeline.merge(device.blocking_work, stream.clock);
+  timeline.merge(device.all_work, stream.clock);
+}
+
+const Clock& observe(CUstream handle) {
+  const Stream& stream = use_stream(handle);
+  forbid_if_capturing(stream);
+  forbid_by_capture_mode();
+  return stream.clock;
+}
+
+const Clock& observe(CUevent handle) {
+  const Event& event = live(state().events, handle);
+  if (event.status == Event::kCaptured) {
+    if (const auto capture = event.capture.lock()) capture->invalid = true;
+    misuse(CUDA_ERROR_CAPTURED_EVENT, "capture", "the event was last recorded in a capture");
+  }
+  forbid_by_capture_mode();
+  return event.clock;
+}
+
+CUresult readiness(const Clock& clock) {
+  return state().timeline.reached(clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+void wait_on_captured(Stream& stream, const Event& event) {
+  const auto source = event.capture.lock();
+  Capture* const own = active_capture(stream);
+  if (source == nullptr) {
+    if (own != nullptr) own->invalid = true;
+    misuse(CUDA_ERROR_CAPTURED_EVENT, "capture", "the event's capture has ended");
+  }
+  refuse_if(source->invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+  if (stream.kind == StreamKind::kLegacy) {
+    break_capture(*source, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, "the legacy stream cannot join");
+  }
+  if (own == nullptr) {
+    join_capture(stream, source);
+  } else if (own != source.get()) {
+    own->invalid = true;
+    break_capture(*source, CUDA_ERROR_STREAM_CAPTURE_MERGE, "the wait would merge two captures");
+  }
+  source->timeline.merge(stream.captured, event.clock);
+}
+
+}  // namespace
+
+Stream& find_stream(CUstream handle) {
+  // The entry points without a _ptsz suffix read null as the legacy stream.
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) return device_at(current_device()).legacy;
+  if (handle != CU_STREAM_PER_THREAD) return live(state().streams, handle);
+  const int device = current_device();
+  Stream& stream = this_thread().streams[device];
+  if (stream.id == 0) stream = {fresh_id(), device, StreamKind::kBlocking, {}, {}, {}};
+  return stream;
+}
+
+Stream& use_stream(CUstream handle) {
+  Stream& stream = find_stream(handle);
+  if (stream.kind == StreamKind::kLegacy) ++state().legacy_uses;
+  forbid_implicit_capture(stream);
+  return stream;
+}
+
+void submit(Stream& stream, std::vector<Step> steps) {
+  if (Capture* capture = active_capture(stream)) {
+    capture->timeline.add(stream.id, stream.captured, std::move(steps));
+  } else {
+    enqueue(stream, [&] { state().timeline.add(stream.id, stream.clock, std::move(steps)); });
+  }
+}
+
+void wait_for(const Clock& clock) {
+  // A copy, since the original moves on, or goes away, while the lock is given up.
+  const Clock target = clock;  // NOLINT(performance-unnecessary-copy-initialization)
+  block_until([&] { return !state().config.waits_block || state().timeline.reached(target); });
+  state().timeline.finish(target);
+}
+
+}  // namespace stand_in::detail
+
+using namespace stand_in::detail;
+
+CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    CUstream& handle = deref(stream);
+    const int device = current_device();
+    require(flags <= CU_STREAM_NON_BLOCKING, "argument", "unknown flags");
+    std::vector<CUstream>& spare = state().spare_stream_handles;
+    if (spare.empty()) spare.push_back(fresh_handle<CUstream>());
+    handle = spare.back();
+    spare.pop_back();
+    const StreamKind kind = flags == 0 ? StreamKind::kBlocking : StreamKind::kNonBlocking;
+    state().streams[handle] = {fresh_id(), device, kind, {}, {}, {}};
+  });
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] {
+    forbid_if_capturing(live(state().streams, stream));
+    state().streams.erase(stream);
+    state().spare_stream_handles.push_back(stream);
+  });
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] { return readiness(observe(stream)); });
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] { wait_for(observe(stream)); });
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(flags == 0, "argument", "flags must be 0");
+    const Event& awaited = live(state().events, event);
+    Stream& waiter = use_stream(stream);
+    if (awaited.status == Event::kCaptured) return wait_on_captured(waiter, awaited);
+    Capture* const capture = active_capture(waiter);
+    if (capture == nullptr) {
+      enqueue(waiter, [&] { state().timeline.merge(waiter.clock, awaited.clock); });
+    } else if (awaited.status == Event::kRecorded) {
+      break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
+                    "the event was recorded outside the capture");
+    }
+  });
+}
+
+CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
+  return enter(__func__, Needs::kGpu, [&] {
+    const Stream& found = find_stream(stream);
+    forbid_implicit_capture(found);
+    forbid_if_capturing(found);
+    deref(id) = found.id;
+  });
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* ctx) {
+  return enter(__func__, Needs::kGpu,
+               [&] { deref(ctx) = device_at(find_stream(stream).device).context; });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    const int device = current_device();
+    constexpr unsigned int kKnown = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
+    require((flags & ~kKnown) == 0, "argument", "unknown flags");
+    deref(event) = fresh_handle<CUevent>();
+    state().events[*event].device = device;
+  });
+}
+
+CUresult cuEventDestroy(CUevent event) {
+  return enter(__func__, Needs::kGpu, [&] { destroy(state().events, event); });
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] {
+    Event& marker = live(state().events, event);
+    Stream& on = use_stream(stream);
+    require(marker.device == on.device, "event", "the event and the stream are in two contexts",
+            CUDA_ERROR_INVALID_HANDLE);
+    if (active_capture(on) != nullptr) {
+      marker = {on.device, Event::kCaptured, on.captured, on.capture};
+    } else {
+      enqueue(on, [&] { marker = {on.device, Event::kRecorded, on.clock, {}}; });
+    }
+  });
+}
+
+CUresult cuEventQuery(CUevent event) {
+  return enter(__func__, Needs::kGpu, [&] { return readiness(observe(event)); });
+}
+
+CUresult cuEventSynchronize(CUevent event) {
+  return enter(__func__, Needs::kGpu, [&] { wait_for(observe(event)); });
+}

@@ -1,0 +1,196 @@
+// Reservations, physical handles, mappings and access rights. None of these calls waits, needs a
+// context or disturbs a capture.
+#include <fcntl.h>
+
+#include <algorithm>
+#include <span>
+
+#include "tests/stand_in/state.h"
+
+namespace stand_in::detail {
+namespace {
+
+template <class Body>
+CUresult enter_virtual(std::string_view function, unsigned long long flags, const Body& body) {
+  return enter(function, Needs::kGpu, [&] {
+    refuse_if(!state().config.virtual_memory, CUDA_ERROR_NOT_SUPPORTED);
+    require(flags == 0, "argument", "flags must be 0");
+    body(state().memory);
+  });
+}
+
+void require_granular(CUdeviceptr address, std::uint64_t size) {
+  const std::uint64_t granularity = state().config.granularity;
+  require(size > 0 && size % granularity == 0 && address % granularity == 0, "granularity",
+          "the size and the address must be multiples of the granularity");
+}
+
+int device_in(const CUmemLocation& location) {
+  require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, "argument", "the location is no device");
+  device_at(location.id);
+  return location.id;
+}
+
+int device_in(const CUmemAllocationProp& properties) {
+  require(properties.type == CU_MEM_ALLOCATION_TYPE_PINNED, "argument", "the type is not pinned");
+  require(properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE ||
+              properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+          "ipc", "the device does not offer this handle type", CUDA_ERROR_NOT_SUPPORTED);
+  return device_in(properties.location);
+}
+
+std::vector<Mapping*> whole_mappings(CUdeviceptr address, std::uint64_t size) {
+  require(size > 0, "argument", "the size is 0");
+  std::vector<Mapping*> found;
+  while (size > 0) {
+    Mapping* mapping = state().memory.mapping_at(address);
+    require(mapping != nullptr && mapping->allocation->kind == Kind::kVirtual, "mapping",
+            "the range is not fully mapped by cuMemMap");
+    require(mapping->address == address && mapping->allocation->size <= size, "mapping",
+            "the range covers part of a mapping");
+    found.push_back(mapping);
+    address = mapping->end();
+    size -= mapping->allocation->size;
+  }
+  return found;
+}
+
+void check_grant(const Allocation& allocation, const CUmemAccessDesc& grant) {
+  const stand_in::Config& config = state().config;
+  const int device = device_in(grant.location);
+  require(grant.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ||
+              grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
+              grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+          "argument", "unknown access flags");
+  refuse_if(device != allocation.device && !config.peers, CUDA_ERROR_INVALID_DEVICE);
+  refuse_if(config.access_fails || (config.rdma_access_fails && allocation.rdma),
+            CUDA_ERROR_UNKNOWN);
+}
+
+void apply_grant(Mapping& mapping, const CUmemAccessDesc& grant) {
+  CUmemAccess_flags& right = mapping.rights[grant.location.id];
+  if (grant.flags < right) check_unused(mapping);
+  right = grant.flags;
+  if (right == CU_MEM_ACCESS_FLAGS_PROT_NONE) mapping.rights.erase(grant.location.id);
+}
+
+}  // namespace
+}  // namespace stand_in::detail
+
+using namespace stand_in::detail;
+
+CUresult cuMemGetAllocationGranularity(size_t* granularity, const CUmemAllocationProp* prop,
+                                       CUmemAllocationGranularity_flags option) {
+  return enter_virtual(__func__, 0, [&](Memory&) {
+    device_in(deref(prop));
+    require(option <= CU_MEM_ALLOC_GRANULARITY_RECOMMENDED, "argument", "unknown option");
+    deref(granularity) = state().config.granularity;
+  });
+}
+
+// The hint is checked and then ignored, as the driver is free to do.
+CUresult cuMemAddressReserve(CUdeviceptr* ptr, size_t size, size_t alignment, CUdeviceptr addr,
+                             unsigned long long flags) {
+  return enter_virtual(__func__, flags, [&](Memory& memory) {
+    CUdeviceptr& result = deref(ptr);
+    require(size > 0 && size % host_page() == 0 && addr % host_page() == 0, "reservation",
+            "the size and the hint must be multiples of the host page");
+    require((alignment & (alignment - 1)) == 0, "reservation", "the alignment is no power of two");
+    const std::uint64_t slack = std::max(alignment, state().config.granularity);
+    refuse_if(size > state().config.largest_reservation || size + slack < size,
+              CUDA_ERROR_OUT_OF_MEMORY);
+    const CUdeviceptr start = reserve_addresses(0, size + slack);
+    refuse_if(start == 0, CUDA_ERROR_OUT_OF_MEMORY);
+    result = (start + slack - 1) / slack * slack;
+    free_addresses(start, result - start);
+    free_addresses(result + size, start + slack - result);
+    memory.reservations[result] = size;
+  });
+}
+
+CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    const auto found = memory.reservations.find(ptr);
+    require(found != memory.reservations.end() && found->second == size, "reservation",
+            "not the base and size of a reservation");
+    require(!memory.any_mapped(ptr, size), "reservation", "memory is still mapped inside");
+    free_addresses(ptr, size);
+    memory.reservations.erase(found);
+  });
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
+                     const CUmemAllocationProp* prop, unsigned long long flags) {
+  return enter_virtual(__func__, flags, [&](Memory& memory) {
+    CUmemGenericAllocationHandle& result = deref(handle);
+    const int device = device_in(deref(prop));
+    require_granular(0, size);
+    const bool rdma = prop->allocFlags.gpuDirectRDMACapable != 0;
+    refuse_if(rdma && !state().config.rdma, CUDA_ERROR_NOT_SUPPORTED);
+    const auto allocation = memory.allocate(Kind::kVirtual, device, size);
+    allocation->rdma = rdma;
+    allocation->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
+    result = allocation->id;
+    memory.handles[result] = allocation;
+  });
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    memory.release(*live(memory.handles, handle));
+    memory.handles.erase(handle);
+  });
+}
+
+CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags) {
+  return enter_virtual(__func__, flags, [&](Memory& memory) {
+    const auto& allocation = live(memory.handles, handle);
+    require_granular(ptr, size);
+    require(offset == 0 && size == allocation->size, "mapping", "a handle is mapped whole",
+            CUDA_ERROR_NOT_SUPPORTED);
+    const auto next = memory.reservations.upper_bound(ptr);
+    require(next != memory.reservations.begin() &&
+                ptr - std::prev(next)->first + size <= std::prev(next)->second,
+            "reservation", "the range is not inside one reservation");
+    require(!memory.any_mapped(ptr, size), "mapping", "the range is already mapped");
+    memory.map(allocation, ptr);
+  });
+}
+
+CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    for (const Mapping* mapping : whole_mappings(ptr, size)) {
+      check_unused(*mapping);
+      memory.unmap(mapping->address);
+    }
+  });
+}
+
+CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* desc, size_t count) {
+  return enter_virtual(__func__, 0, [&](Memory&) {
+    require(count > 0, "argument", "there is no descriptor");
+    const std::span grants{&deref(desc), count};
+    const std::vector<Mapping*> mappings = whole_mappings(ptr, size);
+    for (const Mapping* mapping : mappings) {
+      for (const CUmemAccessDesc& grant : grants) check_grant(*mapping->allocation, grant);
+    }
+    for (Mapping* mapping : mappings) {
+      for (const CUmemAccessDesc& grant : grants) apply_grant(*mapping, grant);
+      set_host_access(*mapping, !mapping->rights.empty());
+    }
+  });
+}
+
+// The descriptor is real and the caller closes it. As that goes unseen, it keeps no pages alive.
+CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return enter_virtual(__func__, flags, [&](Memory& memory) {
+    int& result = deref(static_cast<int*>(shareable));
+    require(live(memory.handles, handle)->exportable &&
+                type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+            "ipc", "this handle type was not requested at creation");
+    result = fcntl(memory.file, F_DUPFD_CLOEXEC, 0);
+    refuse_if(result < 0, CUDA_ERROR_OUT_OF_MEMORY);
+  });
+}
