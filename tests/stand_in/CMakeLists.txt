@@ -16,7 +16,7 @@ target_link_libraries(stand_in_cuda
 target_link_options(stand_in_cuda PRIVATE
   LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
-add_executable(stand_in_test memory_test.cpp ordering_test.cpp process_test.cpp)
+add_executable(stand_in_test fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp)
 target_link_libraries(stand_in_test PRIVATE
   stand_in_cuda GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
 gtest_discover_tests(stand_in_test)

@@ -13,35 +13,11 @@ namespace stand_in::testing {
 
 inline constexpr std::size_t kPage = std::size_t{2} << 20;
 
-// Takes the violations and returns their tags, separated by spaces.
-inline std::string tags() {
-  std::string all;
-  for (const std::string& text : take_violations()) {
-    all += (all.empty() ? "" : " ") + text.substr(0, text.find(':'));
-  }
-  return all;
-}
-
-inline ::testing::AssertionResult gives(CUresult result, int expected, std::string_view tag = "") {
-  const std::string seen = tags();
-  if (result == expected && seen == tag) return ::testing::AssertionSuccess();
-  return ::testing::AssertionFailure()
-         << "returned " << result << " with violations [" << seen << "]";
-}
-
-// Checks the result of a call together with the violations since the last check.
-inline void expect(CUresult result, int expected, std::string_view tag = "",
-                   int line = __builtin_LINE()) {
-  EXPECT_TRUE(gives(result, expected, tag)) << "on line " << line;
-}
-
-inline void ok(CUresult result, int line = __builtin_LINE()) {
-  expect(result, CUDA_SUCCESS, "", line);
-}
-
-inline void expect_violations(std::string_view expected, int line = __builtin_LINE()) {
-  EXPECT_EQ(tags(), expected) << "on line " << line;
-}
+// Each takes the violations so far and compares their tags, joined by spaces. They are defined out
+// of line because the static analyser would otherwise follow both outcomes of every check.
+void expect_violations(std::string_view tags, int line = __builtin_LINE());
+void expect(CUresult result, int expected, std::string_view tags = "", int line = __builtin_LINE());
+void ok(CUresult result, int line = __builtin_LINE());
 
 inline CUcontext use_device(int device) {
   CUcontext context = nullptr;
