@@ -1,0 +1,2 @@
+tally_layer(accounting bytes.cpp device.cpp ledger.cpp release_trigger.cpp summary.cpp text.cpp)
+target_link_libraries(tally_accounting PUBLIC Threads::Threads)

@@ -1,0 +1,57 @@
+// Text helpers for messages and tables. None depends on the process's locale.
+#pragma once
+
+#include <charconv>
+#include <cstdio>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+namespace tally {
+
+/// Joins strings and integers.
+template <typename... Parts>
+std::string concat(const Parts&... parts) {
+  std::string text;
+  const auto append = [&text]<typename Part>(const Part& part) {
+    if constexpr (std::is_integral_v<Part>) {
+      text += std::to_string(part);
+    } else {
+      text += part;
+    }
+  };
+  (append(parts), ...);
+  return text;
+}
+
+/// The number that is the whole of `text`.
+template <typename Number>
+std::optional<Number> parse_number(std::string_view text) {
+  Number value{};
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc{} || end != text.data() + text.size()) return {};
+  return value;
+}
+
+std::string fixed(double value, int decimals);
+std::string lower(std::string_view text);
+std::string_view trim_blanks(std::string_view text);
+
+/// `text` with control characters spelled out, so that it cannot steer a terminal.
+std::string printable(std::string_view text);
+
+/// A user's text for a message: printable, in quotes, and cut short if long.
+std::string quote(std::string_view text);
+
+/// Whether `file` is a terminal and the user has not set NO_COLOR.
+bool wants_colour(std::FILE* file);
+
+using Row = std::vector<std::string>;
+
+/// Aligned columns, the first to the left and the rest to the right. The first row is the header.
+std::string format_table(std::span<const Row> rows, bool colour);
+
+}  // namespace tally
