@@ -1,0 +1,111 @@
+// What the allocator needs from a kind of device.
+//
+// Every operation is thread-safe, leaves the calling thread's current device as it was, and either
+// succeeds or throws Error having changed nothing. Errc::kOutOfMemory means only that: a smaller
+// request may work. No operation touches a device that it was not given. Only wait(), pause() and
+// the two that free a segment may block.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "accounting/bytes.h"
+#include "accounting/device.h"
+#include "accounting/nanos.h"
+#include "backends/error.h"
+
+namespace tally {
+
+using Address = std::uint64_t;
+enum class PageHandle : std::uint64_t {};
+enum class Event : std::uintptr_t {};
+
+/// The vendor's stream handle. A destroyed stream's handle may come back as another stream's.
+enum class Stream : std::uintptr_t { kDefault = 0 };
+
+struct DeviceInfo {
+  std::string name;
+  Bytes memory = 0;
+};
+
+/// What an open device can do with pages.
+struct Paging {
+  Bytes granularity = 0;  ///< A power of two, or 0 if only segments work.
+  bool advised = true;    ///< False where pages work but should be used only on request.
+  Nanos move_cost{};      ///< Driver time to give one page a new address and drop the old one.
+  std::string note;       ///< Why pages are missing, unadvised or limited.
+};
+
+enum class StreamKind : std::uint8_t {
+  kDefault,    ///< A device's default stream, which cannot die.
+  kPerThread,  ///< Only its thread can name it; the default stream's events cover its work.
+  kCreated,
+};
+
+struct StreamInfo {
+  /// The stream is being captured, or is a default stream that a capture has put out of bounds.
+  bool capturing = false;
+  /// Never reused by another stream. 0 for a default stream, and unknown while capturing.
+  std::uint64_t id = 0;
+};
+
+class Backend {
+ public:
+  Backend() = default;
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  // Devices. The first four open none.
+  virtual DeviceType type() const = 0;
+  virtual int device_count() = 0;
+  virtual DeviceInfo describe(int device) = 0;
+  /// The calling thread's device; failing that one that is open; failing that 0.
+  virtual int current_device() = 0;
+  /// Finds out, by trying, whether pages work.
+  virtual Paging open(int device) = 0;
+  virtual Bytes free_memory(int device) = 0;
+  /// Lets `device` reach `peer`'s segments. Pages need grant() as well. May be repeated.
+  virtual void enable_peer(int device, int peer) = 0;
+
+  // Segments, aligned to at least 256 bytes. Freeing one may wait for the whole device, and yet
+  // protects no work: the caller makes sure that none is left.
+  virtual Address allocate_segment(int device, Bytes size) = 0;
+  virtual void free_segment(int device, Address base) = 0;
+  virtual Address allocate_pinned(int device, Bytes size) = 0;
+  virtual void free_pinned(int device, Address base) = 0;
+
+  // Pages. Sizes and addresses are multiples of the granularity. A page is mapped whole, perhaps at
+  // several addresses, and has no rights until granted. Its contents need not survive a map().
+  // For the sake of the strictest driver, callers unmap one mapping at a time, release a page only
+  // once it is unmapped, and give a reservation back only when it is empty.
+  virtual Address reserve(int device, Bytes size) = 0;
+  virtual void unreserve(int device, Address base, Bytes size) = 0;
+  virtual PageHandle create_page(int device, Bytes size) = 0;
+  virtual void release_page(int device, PageHandle page) = 0;
+  virtual void map(int device, Address address, Bytes size, PageHandle page) = 0;
+  /// Opens a run of whole mappings to the devices in `accessors`.
+  virtual void grant(int device, Address address, Bytes size, std::span<const int> accessors) = 0;
+  virtual void unmap(int device, Address address, Bytes size, PageHandle page) = 0;
+
+  // Streams, which must be alive. `device` gives meaning to handles such as the default stream's.
+  // Only the first two may be given a stream that is capturing.
+  virtual StreamKind stream_kind(Stream stream) const noexcept = 0;
+  virtual StreamInfo describe_stream(int device, Stream stream) = 0;
+  virtual int stream_device(int device, Stream stream) = 0;
+  virtual bool is_idle(int device, Stream stream) = 0;
+
+  // Events, on the device of the streams that they are recorded on.
+  virtual Event create_event(int device) = 0;
+  virtual void destroy_event(int device, Event event) = 0;
+  virtual void record(int device, Event event, Stream stream) = 0;
+  virtual bool is_done(int device, Event event) = 0;
+  virtual void wait(int device, Event event) = 0;
+
+  // Time, which a simulation may supply.
+  virtual Nanos now();
+  virtual void pause(Nanos duration);
+};
+
+}  // namespace tally

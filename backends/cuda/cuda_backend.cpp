@@ -1,0 +1,317 @@
+#include "backends/cuda/cuda_backend.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <array>
+
+#include "accounting/text.h"
+#include "backends/cuda/driver.h"
+
+namespace tally {
+namespace cuda {
+namespace {
+
+using InContext = Driver::InContext;
+using Relaxed = Driver::Relaxed;
+
+CUevent event_of(Event event) {
+  return reinterpret_cast<CUevent>(event);
+}
+
+CUmemGenericAllocationHandle handle_of(PageHandle page) {
+  return static_cast<CUmemGenericAllocationHandle>(page);
+}
+
+class CudaBackend final : public Backend {
+ public:
+  DeviceType type() const override { return DeviceType::kCuda; }
+  int device_count() override { return driver_.device_count(); }
+
+  DeviceInfo describe(int device) override {
+    std::size_t memory = 0;
+    driver_.call(&Api::device_memory, &memory, driver_.handle(device));
+    std::array<char, 256> name{"CUDA device"};
+    attempt([&] { driver_.call(&Api::device_name, name.data(), 255, driver_.handle(device)); });
+    return {name.data(), memory};
+  }
+
+  int current_device() override {
+    CUcontext current = nullptr;
+    driver_.call(&Api::current_context, &current);
+    if (current != nullptr) return driver_.device_of(current);
+    for (int device = 0; device < device_count(); ++device) {
+      if (driver_.has_context(device)) return device;
+    }
+    return 0;
+  }
+
+  // What a page may later be exported as is fixed when it is created, so pages get every ability
+  // that the device advertises. Some systems advertise more than works, hence the trials.
+  Paging open(int device) override {
+    const InContext scope(driver_, device);
+    if (!has(device, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) {
+      return {.note = "the device has no virtual memory management"};
+    }
+    Abilities wanted{
+        .rdma = has(device, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED),
+        .exportable = has(device, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)};
+    std::string note;
+    for (;;) {
+      abilities_[static_cast<std::size_t>(device)] = wanted;
+      try {
+        return {.granularity = try_page(device),
+                .move_cost = std::chrono::microseconds(66),
+                .note = note};
+      } catch (const Error& error) {
+        if (error.code() != Errc::kDriver || driver_.lost()) throw;
+        if (!wanted.rdma && !wanted.exportable) {
+          return {.note = concat("virtual memory does not work: ", error.what())};
+        }
+        (wanted.rdma ? wanted.rdma : wanted.exportable) = false;
+        note = concat("pages are not usable for ", wanted.exportable ? "RDMA" : "RDMA or export",
+                      ": ", error.what());
+      }
+    }
+  }
+
+  Bytes free_memory(int device) override {
+    const Relaxed scope(driver_, device);
+    std::size_t free = 0;
+    std::size_t total = 0;
+    driver_.call(&Api::memory_info, &free, &total);
+    return free;
+  }
+
+  void enable_peer(int device, int peer) override {
+    int possible = 0;
+    driver_.call(&Api::can_access_peer, &possible, driver_.handle(device), driver_.handle(peer));
+    if (possible == 0) {
+      throw Error(Errc::kInvalidArgument,
+                  concat("cuda:", device, " has no peer access to cuda:", peer));
+    }
+    const Relaxed scope(driver_, device);
+    driver_.call_unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, &Api::enable_peer,
+                        driver_.context(peer), 0U);
+  }
+
+  Address allocate_segment(int device, Bytes size) override {
+    const Relaxed scope(driver_, device);
+    CUdeviceptr base = 0;
+    driver_.call(&Api::allocate, &base, size);
+    return base;
+  }
+
+  void free_segment(int device, Address base) override {
+    const Relaxed scope(driver_, device);
+    driver_.call(&Api::free, base);
+  }
+
+  Address allocate_pinned(int device, Bytes size) override {
+    const Relaxed scope(driver_, device);
+    void* base = nullptr;
+    driver_.call(&Api::allocate_host, &base, size, unsigned{CU_MEMHOSTALLOC_PORTABLE});
+    return reinterpret_cast<Address>(base);
+  }
+
+  void free_pinned(int device, Address base) override {
+    const Relaxed scope(driver_, device);
+    driver_.call(&Api::free_host, reinterpret_cast<void*>(base));
+  }
+
+  Address reserve(int device, Bytes size) override {
+    const InContext scope(driver_, device);
+    CUdeviceptr base = 0;
+    driver_.call(&Api::reserve, &base, size, granularity(), 0ULL, 0ULL);
+    return base;
+  }
+
+  void unreserve(int device, Address base, Bytes size) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::unreserve, base, size);
+  }
+
+  PageHandle create_page(int device, Bytes size) override {
+    const InContext scope(driver_, device);
+    const CUmemAllocationProp wanted = properties(device);
+    CUmemGenericAllocationHandle handle = 0;
+    driver_.call(&Api::create, &handle, size, &wanted, 0ULL);
+    return PageHandle{handle};
+  }
+
+  void release_page(int device, PageHandle page) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::release, handle_of(page));
+  }
+
+  void map(int device, Address address, Bytes size, PageHandle page) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::map, address, size, std::size_t{0}, handle_of(page), 0ULL);
+  }
+
+  void grant(int device, Address address, Bytes size, std::span<const int> accessors) override {
+    std::vector<CUmemAccessDesc> rights;
+    for (const int accessor : accessors) {
+      rights.push_back({location(accessor), CU_MEM_ACCESS_FLAGS_PROT_READWRITE});
+    }
+    const InContext scope(driver_, device);
+    driver_.call(&Api::set_access, address, size, rights.data(), rights.size());
+  }
+
+  void unmap(int device, Address address, Bytes size, PageHandle /*page*/) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::unmap, address, size);
+  }
+
+  // Null is taken as the legacy stream. A caller compiled with per-thread default streams has to
+  // say so, by passing CU_STREAM_PER_THREAD.
+  StreamKind stream_kind(Stream stream) const noexcept override {
+    if (native(stream) == nullptr || native(stream) == CU_STREAM_LEGACY) return StreamKind::kDefault;
+    return native(stream) == CU_STREAM_PER_THREAD ? StreamKind::kPerThread : StreamKind::kCreated;
+  }
+
+  StreamInfo describe_stream(int device, Stream stream) override {
+    const InContext scope(driver_, device);
+    StreamInfo info;
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    info.capturing = !driver_.call_unless(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, &Api::is_capturing,
+                                          native(stream), &status) ||
+                     status != CU_STREAM_CAPTURE_STATUS_NONE;
+    // Asking a capturing stream for its id would invalidate the capture.
+    if (stream_kind(stream) != StreamKind::kDefault && !info.capturing) {
+      unsigned long long id = 0;
+      driver_.call(&Api::stream_id, native(stream), &id);
+      info.id = id;
+    }
+    return info;
+  }
+
+  int stream_device(int device, Stream stream) override {
+    if (stream_kind(stream) != StreamKind::kCreated) return device;
+    const InContext scope(driver_, device);
+    CUcontext context = nullptr;
+    driver_.call(&Api::stream_context, native(stream), &context);
+    if (context == driver_.context(device)) return device;
+    const int owner = driver_.device_of(context);
+    if (context != driver_.context(owner)) {
+      throw Error(Errc::kInvalidArgument, "the stream is not in its device's primary context");
+    }
+    return owner;
+  }
+
+  bool is_idle(int device, Stream stream) override {
+    const Relaxed scope(driver_, device);
+    return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_stream, native(stream));
+  }
+
+  Event create_event(int device) override {
+    const InContext scope(driver_, device);
+    CUevent event = nullptr;
+    driver_.call(&Api::create_event, &event, unsigned{CU_EVENT_DISABLE_TIMING});
+    return Event{reinterpret_cast<std::uintptr_t>(event)};
+  }
+
+  void destroy_event(int device, Event event) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::destroy_event, event_of(event));
+  }
+
+  void record(int device, Event event, Stream stream) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::record_event, event_of(event), native(stream));
+  }
+
+  bool is_done(int device, Event event) override {
+    const Relaxed scope(driver_, device);
+    return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_event, event_of(event));
+  }
+
+  void wait(int device, Event event) override {
+    const Relaxed scope(driver_, device);
+    driver_.call(&Api::synchronize_event, event_of(event));
+  }
+
+ private:
+  struct Abilities {
+    bool rdma = false;
+    bool exportable = false;
+  };
+
+  static CUmemLocation location(int device) {
+    CUmemLocation result{};
+    result.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    result.id = device;
+    return result;
+  }
+
+  /// A driver that does not know the attribute does not have the ability.
+  bool has(int device, CUdevice_attribute attribute) {
+    int value = 0;
+    return driver_.call_unless(CUDA_ERROR_INVALID_VALUE, &Api::attribute, &value, attribute,
+                               driver_.handle(device)) &&
+           value != 0;
+  }
+
+  CUmemAllocationProp properties(int device) const {
+    const Abilities abilities = abilities_[static_cast<std::size_t>(device)];
+    CUmemAllocationProp result{};
+    result.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    result.location = location(device);
+    result.allocFlags.gpuDirectRDMACapable = abilities.rdma ? 1 : 0;
+    if (abilities.exportable) result.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    return result;
+  }
+
+  /// The largest among the devices, as any of them may become a peer.
+  Bytes granularity() {
+    Bytes largest = 0;
+    for (int other = 0; other < device_count(); ++other) {
+      if (!has(other, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)) continue;
+      const CUmemAllocationProp wanted = properties(other);
+      std::size_t size = 0;
+      driver_.call(&Api::granularity, &size, &wanted, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+      largest = std::max<Bytes>(largest, size);
+    }
+    return largest;
+  }
+
+  /// Takes one page through its whole life, and gives its size.
+  Bytes try_page(int device) {
+    const Bytes size = granularity();
+    const Address base = reserve(device, size);
+    const absl::Cleanup reserved = [&] { attempt([&] { unreserve(device, base, size); }); };
+    const PageHandle page = create_page(device, size);
+    const absl::Cleanup created = [&] { attempt([&] { release_page(device, page); }); };
+    map(device, base, size, page);
+    const absl::Cleanup mapped = [&] { attempt([&] { unmap(device, base, size, page); }); };
+    grant(device, base, size, {&device, 1});
+    return size;
+  }
+
+  Driver driver_;
+  std::vector<std::atomic<Abilities>> abilities_{static_cast<std::size_t>(driver_.device_count())};
+};
+
+std::string version_text(int version) {
+  return concat(version / 1000, ".", version % 1000 / 10);
+}
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend() {
+  return std::make_unique<cuda::CudaBackend>();
+}
+
+CudaVersions cuda_versions() {
+  CudaVersions versions{.built = cuda::version_text(CUDA_VERSION)};
+  std::string why_not;
+  if (void* const library = cuda::open_library(why_not)) {
+    const auto ask = cuda::Api{library}.version.call;
+    int version = 0;
+    if (ask != nullptr && ask(&version) == CUDA_SUCCESS) versions.running = cuda::version_text(version);
+  }
+  return versions;
+}
+
+}  // namespace tally

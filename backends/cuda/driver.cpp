@@ -1,0 +1,164 @@
+#include "backends/cuda/driver.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "accounting/text.h"
+
+namespace tally::cuda {
+namespace {
+
+enum class Process : std::uint8_t { kRunning, kForked, kExiting };
+std::atomic<Process> process = Process::kRunning;
+
+// Exit handlers run last to first. This one is set after cuInit, so it runs before the driver's
+// own, and before the destructor of any static object that is older than the driver.
+void watch_process() {
+  static std::atomic_flag watching;
+  if (watching.test_and_set()) return;
+  pthread_atfork(nullptr, nullptr, [] { process = Process::kForked; });
+  std::atexit([] { process = Process::kExiting; });
+}
+
+void* require_library() {
+  std::string why_not;
+  void* const library = open_library(why_not);
+  if (library == nullptr) throw Error(Errc::kNoDevice, concat("no CUDA driver: ", why_not));
+  return library;
+}
+
+bool ends_cuda(CUresult result) {
+  switch (result) {
+    case CUDA_ERROR_DEINITIALIZED:
+    case CUDA_ERROR_ECC_UNCORRECTABLE:
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_LAUNCH_TIMEOUT:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_HARDWARE_STACK_ERROR:
+    case CUDA_ERROR_ILLEGAL_INSTRUCTION:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_LAUNCH_FAILED:
+      return true;
+    default:
+      return false;
+  }
+}
+
+}  // namespace
+
+void* open_library(std::string& why_not) {
+  void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) why_not = dlerror();
+  return library;
+}
+
+void* find_symbol(void* library, const char* name) {
+  return dlsym(library, name);
+}
+
+Driver::Driver() : api_{require_library()} {
+  int count = 0;
+  try {
+    if (!call_unless(CUDA_ERROR_NOT_INITIALIZED, &Api::init, 0U)) {
+      throw Error(Errc::kForked,
+                  "cuInit failed with CUDA_ERROR_NOT_INITIALIZED, as it does after a fork from a "
+                  "process that had started CUDA");
+    }
+    watch_process();
+    call(&Api::device_count, &count);
+  } catch (const Error& error) {
+    throw Error(error.code() == Errc::kForked ? Errc::kForked : Errc::kNoDevice, error.what());
+  }
+  contexts_ = std::vector<std::atomic<CUcontext>>(static_cast<std::size_t>(count));
+}
+
+Driver::~Driver() {
+  for (int device = 0; device < device_count(); ++device) {
+    if (has_context(device)) attempt([&] { call(&Api::release_context, handle(device)); });
+  }
+}
+
+CUdevice Driver::handle(int device) {
+  CUdevice result = 0;
+  call(&Api::device, &result, device);
+  return result;
+}
+
+CUcontext Driver::context(int device) {
+  std::atomic<CUcontext>& slot = contexts_.at(static_cast<std::size_t>(device));
+  CUcontext result = slot;
+  if (result != nullptr) return result;
+  call(&Api::retain_context, &result, handle(device));
+  if (slot.exchange(result) != nullptr) call(&Api::release_context, handle(device));
+  return result;
+}
+
+bool Driver::has_context(int device) const {
+  return contexts_.at(static_cast<std::size_t>(device)) != nullptr;
+}
+
+int Driver::device_of(CUcontext context) {
+  const InContext scope(*this, context);
+  CUdevice owner = 0;
+  call(&Api::context_device, &owner);
+  for (int device = 0; device < device_count(); ++device) {
+    if (handle(device) == owner) return device;
+  }
+  throw Error(Errc::kNoDevice, "a CUDA context belongs to no visible device");
+}
+
+void Driver::check_callable(const char* name, bool present) const {
+  if (process == Process::kForked) {
+    throw Error(Errc::kForked, "CUDA cannot be used after a fork from a process that started it");
+  }
+  if (process == Process::kExiting) throw Error(Errc::kDriver, "the process is exiting");
+  if (lost()) {
+    throw Error(Errc::kDriver, concat("CUDA cannot be used after its earlier error ",
+                                      static_cast<int>(lost_.load())));
+  }
+  if (!present) {
+    throw Error(Errc::kDriver,
+                concat("the CUDA driver has no ", name, "; one for CUDA 12 or later is needed"));
+  }
+}
+
+void Driver::fail(const char* name, CUresult result) {
+  if (ends_cuda(result)) lost_ = result;
+  const char* text = nullptr;
+  if (result == CUDA_ERROR_DEINITIALIZED) {
+    text = "CUDA_ERROR_DEINITIALIZED";
+  } else if (api_.error_name.call != nullptr) {
+    api_.error_name.call(result, &text);
+  }
+  throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Errc::kOutOfMemory : Errc::kDriver,
+              concat(name, " failed with ", text != nullptr ? text : "error", " (",
+                     static_cast<int>(result), ")"));
+}
+
+Driver::InContext::InContext(Driver& driver, CUcontext context) : driver_(driver) {
+  CUcontext current = nullptr;
+  driver.call(&Api::current_context, &current);
+  if (current == context) return;
+  driver.call(&Api::push_context, context);
+  pushed_ = true;
+}
+
+// The two destructors restore the thread's state even after an error that has ended CUDA.
+Driver::InContext::~InContext() {
+  CUcontext popped = nullptr;
+  if (pushed_) driver_.api_.pop_context.call(&popped);
+}
+
+Driver::Relaxed::Relaxed(Driver& driver, int device) : driver_(driver), context_(driver, device) {
+  driver.call(&Api::exchange_capture_mode, &mode_);
+}
+
+Driver::Relaxed::~Relaxed() {
+  driver_.api_.exchange_capture_mode.call(&mode_);
+}
+
+}  // namespace tally::cuda

@@ -1,0 +1,162 @@
+// libcuda, opened at run time, and the rules for calling it: not in a forked child, not once the
+// process is exiting, not after an error that ends the context, and never on a device that nobody
+// asked for.
+// Lock: none, so that a fork cannot leave one held.
+#pragma once
+
+#include <cuda.h>
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "backends/backend.h"
+
+namespace tally::cuda {
+
+/// The library, or null with `why_not` filled in.
+void* open_library(std::string& why_not);
+void* find_symbol(void* library, const char* name);
+
+template <typename Pointer>
+struct Function {
+  const char* name;
+  Pointer call;
+};
+
+// cuda.h renames many functions to their current version, as in cuMemAlloc_v2. The extra macro
+// lets that happen before the name becomes a string.
+#define TALLY_CUDA_SYMBOL(function) #function
+#define TALLY_CUDA_FUNCTION(member, function) \
+  const Function<decltype(&(function))> member { \
+    #function, reinterpret_cast<decltype(&(function))>(find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
+  }
+
+/// A function that the library lacks is null, and an error only when it is called.
+struct Api {
+  void* const library;
+  TALLY_CUDA_FUNCTION(init, cuInit);
+  TALLY_CUDA_FUNCTION(version, cuDriverGetVersion);
+  TALLY_CUDA_FUNCTION(error_name, cuGetErrorName);
+  TALLY_CUDA_FUNCTION(device_count, cuDeviceGetCount);
+  TALLY_CUDA_FUNCTION(device, cuDeviceGet);
+  TALLY_CUDA_FUNCTION(device_name, cuDeviceGetName);
+  TALLY_CUDA_FUNCTION(device_memory, cuDeviceTotalMem);
+  TALLY_CUDA_FUNCTION(attribute, cuDeviceGetAttribute);
+  TALLY_CUDA_FUNCTION(can_access_peer, cuDeviceCanAccessPeer);
+  TALLY_CUDA_FUNCTION(retain_context, cuDevicePrimaryCtxRetain);
+  TALLY_CUDA_FUNCTION(release_context, cuDevicePrimaryCtxRelease);
+  TALLY_CUDA_FUNCTION(current_context, cuCtxGetCurrent);
+  TALLY_CUDA_FUNCTION(push_context, cuCtxPushCurrent);
+  TALLY_CUDA_FUNCTION(pop_context, cuCtxPopCurrent);
+  TALLY_CUDA_FUNCTION(context_device, cuCtxGetDevice);
+  TALLY_CUDA_FUNCTION(enable_peer, cuCtxEnablePeerAccess);
+  TALLY_CUDA_FUNCTION(memory_info, cuMemGetInfo);
+  TALLY_CUDA_FUNCTION(allocate, cuMemAlloc);
+  TALLY_CUDA_FUNCTION(free, cuMemFree);
+  TALLY_CUDA_FUNCTION(allocate_host, cuMemHostAlloc);
+  TALLY_CUDA_FUNCTION(free_host, cuMemFreeHost);
+  TALLY_CUDA_FUNCTION(granularity, cuMemGetAllocationGranularity);
+  TALLY_CUDA_FUNCTION(reserve, cuMemAddressReserve);
+  TALLY_CUDA_FUNCTION(unreserve, cuMemAddressFree);
+  TALLY_CUDA_FUNCTION(create, cuMemCreate);
+  TALLY_CUDA_FUNCTION(release, cuMemRelease);
+  TALLY_CUDA_FUNCTION(map, cuMemMap);
+  TALLY_CUDA_FUNCTION(unmap, cuMemUnmap);
+  TALLY_CUDA_FUNCTION(set_access, cuMemSetAccess);
+  TALLY_CUDA_FUNCTION(fill, cuMemsetD32Async);
+  TALLY_CUDA_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
+  TALLY_CUDA_FUNCTION(create_stream, cuStreamCreate);
+  TALLY_CUDA_FUNCTION(destroy_stream, cuStreamDestroy);
+  TALLY_CUDA_FUNCTION(query_stream, cuStreamQuery);
+  TALLY_CUDA_FUNCTION(synchronize_stream, cuStreamSynchronize);
+  TALLY_CUDA_FUNCTION(stream_id, cuStreamGetId);
+  TALLY_CUDA_FUNCTION(stream_context, cuStreamGetCtx);
+  TALLY_CUDA_FUNCTION(is_capturing, cuStreamIsCapturing);
+  TALLY_CUDA_FUNCTION(exchange_capture_mode, cuThreadExchangeStreamCaptureMode);
+  TALLY_CUDA_FUNCTION(create_event, cuEventCreate);
+  TALLY_CUDA_FUNCTION(destroy_event, cuEventDestroy);
+  TALLY_CUDA_FUNCTION(record_event, cuEventRecord);
+  TALLY_CUDA_FUNCTION(query_event, cuEventQuery);
+  TALLY_CUDA_FUNCTION(synchronize_event, cuEventSynchronize);
+};
+
+#undef TALLY_CUDA_FUNCTION
+#undef TALLY_CUDA_SYMBOL
+
+inline CUstream native(Stream stream) {
+  return reinterpret_cast<CUstream>(stream);
+}
+
+class Driver {
+ public:
+  Driver();
+  Driver(const Driver&) = delete;
+  Driver& operator=(const Driver&) = delete;
+  ~Driver();
+
+  /// Calls a function and throws unless it succeeds.
+  template <typename Pointer, typename... Args>
+  void call(Function<Pointer> const Api::* function, Args... args) {
+    call_unless(CUDA_SUCCESS, function, args...);
+  }
+
+  /// The same, where one other result is an answer and no failure. False for that result.
+  template <typename Pointer, typename... Args>
+  bool call_unless(CUresult answer, Function<Pointer> const Api::* function, Args... args) {
+    const auto& [name, pointer] = api_.*function;
+    check_callable(name, pointer != nullptr);
+    const CUresult result = pointer(args...);
+    if (result != CUDA_SUCCESS && result != answer) fail(name, result);
+    return result == CUDA_SUCCESS;
+  }
+
+  int device_count() const { return static_cast<int>(contexts_.size()); }
+  CUdevice handle(int device);
+  /// The device's primary context, which the first use creates.
+  CUcontext context(int device);
+  bool has_context(int device) const;
+  int device_of(CUcontext context);
+
+  /// Makes a context current for its lifetime.
+  class InContext {
+   public:
+    InContext(Driver& driver, CUcontext context);
+    InContext(Driver& driver, int device) : InContext(driver, driver.context(device)) {}
+    InContext(const InContext&) = delete;
+    InContext& operator=(const InContext&) = delete;
+    ~InContext();
+
+   private:
+    Driver& driver_;
+    bool pushed_ = false;
+  };
+
+  /// The same, and relaxes the thread's capture mode. Otherwise a query or a cuMemAlloc would
+  /// invalidate any global capture in the process, even one that has nothing to do with it.
+  class Relaxed {
+   public:
+    Relaxed(Driver& driver, int device);
+    Relaxed(const Relaxed&) = delete;
+    Relaxed& operator=(const Relaxed&) = delete;
+    ~Relaxed();
+
+   private:
+    Driver& driver_;
+    InContext context_;
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
+  /// Whether an error has ended this process's use of CUDA.
+  bool lost() const { return lost_ != CUDA_SUCCESS; }
+
+ private:
+  void check_callable(const char* name, bool present) const;
+  [[noreturn]] void fail(const char* name, CUresult result);
+
+  const Api api_;
+  std::atomic<CUresult> lost_ = CUDA_SUCCESS;
+  std::vector<std::atomic<CUcontext>> contexts_;
+};
+
+}  // namespace tally::cuda
