@@ -28,7 +28,8 @@ std::string format_summary(const Snapshot& snapshot, bool colour) {
     rows.push_back(summary_row(to_string(device), tally));
     const auto next = std::next(entry);
     if (next == snapshot.devices.end() || next->first.type != device.type) {
-      rows.push_back(summary_row(concat("all ", to_string(device.type)), snapshot.sum(device.type)));
+      rows.push_back(
+          summary_row(concat("all ", to_string(device.type)), snapshot.sum(device.type)));
     }
   }
   return format_table(rows, colour);

@@ -66,16 +66,21 @@ struct Tally {
   bool operator==(const Tally&) const = default;
 };
 
-inline constexpr std::array kTallyLevels{
-    &Tally::requested,      &Tally::allocated,      &Tally::pending,
-    &Tally::reserved,       &Tally::peak_requested, &Tally::peak_allocated,
-    &Tally::peak_reserved,  &Tally::freed_since_release};
+inline constexpr std::array kTallyLevels{&Tally::requested,      &Tally::allocated,
+                                         &Tally::pending,        &Tally::reserved,
+                                         &Tally::peak_requested, &Tally::peak_allocated,
+                                         &Tally::peak_reserved,  &Tally::freed_since_release};
 
-inline constexpr std::array kTallyTotals{
-    &Tally::allocated_ever,   &Tally::freed_ever,  &Tally::returned_ever,
-    &Tally::allocations,      &Tally::frees,       &Tally::releases,
-    &Tally::releases_deferred, &Tally::releases_skipped, &Tally::pages_moved,
-    &Tally::out_of_memory_errors};
+inline constexpr std::array kTallyTotals{&Tally::allocated_ever,
+                                         &Tally::freed_ever,
+                                         &Tally::returned_ever,
+                                         &Tally::allocations,
+                                         &Tally::frees,
+                                         &Tally::releases,
+                                         &Tally::releases_deferred,
+                                         &Tally::releases_skipped,
+                                         &Tally::pages_moved,
+                                         &Tally::out_of_memory_errors};
 
 static_assert(sizeof(Tally) == (kTallyLevels.size() + kTallyTotals.size()) * sizeof(Bytes),
               "every count is a level or a total");

@@ -20,8 +20,9 @@ std::size_t width(std::string_view text) {
 std::string fixed(double value, int decimals) {
   std::array<char, 400> buffer{};
   char* const begin = buffer.data();
-  return {begin,
-          std::to_chars(begin, begin + buffer.size(), value, std::chars_format::fixed, decimals).ptr};
+  return {
+      begin,
+      std::to_chars(begin, begin + buffer.size(), value, std::chars_format::fixed, decimals).ptr};
 }
 
 std::string lower(std::string_view text) {

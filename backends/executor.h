@@ -1,5 +1,5 @@
-// Puts work on a real device's streams, so that a replay can write to its blocks and read them back.
-// The allocator never uses this. Operations throw Error.
+// Puts work on a real device's streams, so that a replay can write to its blocks and read them
+// back. The allocator never uses this. Operations throw Error.
 #pragma once
 
 #include <cstdint>

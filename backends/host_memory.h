@@ -13,7 +13,7 @@ struct HostMemory {
 };
 
 inline HostMemory host_memory() {
-  struct sysinfo info {};
+  struct sysinfo info{};
   sysinfo(&info);
   return {Bytes{info.totalram + info.totalswap} * info.mem_unit,
           Bytes{info.freeram + info.bufferram + info.freeswap} * info.mem_unit};

@@ -28,9 +28,9 @@ enum class Call : std::uint8_t {
 };
 
 inline constexpr std::array<std::string_view, 14> kCallNames{
-    "create",  "map",       "set_access",   "unmap",       "release",    "malloc",       "free",
-    "reserve", "unreserve", "event_record", "event_query", "event_wait", "stream_query",
-    "stream_identify"};
+    "create",      "map",        "set_access",   "unmap",          "release",
+    "malloc",      "free",       "reserve",      "unreserve",      "event_record",
+    "event_query", "event_wait", "stream_query", "stream_identify"};
 
 struct Meter {
   std::array<std::uint64_t, kCallNames.size()> calls{};

@@ -71,7 +71,9 @@ class CpuBackend final : public Backend {
     held_ -= size;
   }
 
-  Address allocate_pinned(int device, Bytes size) override { return allocate_segment(device, size); }
+  Address allocate_pinned(int device, Bytes size) override {
+    return allocate_segment(device, size);
+  }
   void free_pinned(int device, Address base) override { free_segment(device, base); }
 
   Address reserve(int /*device*/, Bytes size) override {

@@ -166,7 +166,8 @@ class CudaBackend final : public Backend {
   // Null is taken as the legacy stream. A caller compiled with per-thread default streams has to
   // say so, by passing CU_STREAM_PER_THREAD.
   StreamKind stream_kind(Stream stream) const noexcept override {
-    if (native(stream) == nullptr || native(stream) == CU_STREAM_LEGACY) return StreamKind::kDefault;
+    if (native(stream) == nullptr || native(stream) == CU_STREAM_LEGACY)
+      return StreamKind::kDefault;
     return native(stream) == CU_STREAM_PER_THREAD ? StreamKind::kPerThread : StreamKind::kCreated;
   }
 
@@ -258,7 +259,8 @@ class CudaBackend final : public Backend {
     result.type = CU_MEM_ALLOCATION_TYPE_PINNED;
     result.location = location(device);
     result.allocFlags.gpuDirectRDMACapable = abilities.rdma ? 1 : 0;
-    if (abilities.exportable) result.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    if (abilities.exportable)
+      result.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     return result;
   }
 
@@ -309,7 +311,8 @@ CudaVersions cuda_versions() {
   if (void* const library = cuda::open_library(why_not)) {
     const auto ask = cuda::Api{library}.version.call;
     int version = 0;
-    if (ask != nullptr && ask(&version) == CUDA_SUCCESS) versions.running = cuda::version_text(version);
+    if (ask != nullptr && ask(&version) == CUDA_SUCCESS)
+      versions.running = cuda::version_text(version);
   }
   return versions;
 }

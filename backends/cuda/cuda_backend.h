@@ -13,7 +13,8 @@ namespace tally {
 std::unique_ptr<Backend> make_cuda_backend();
 std::unique_ptr<Executor> make_cuda_executor();
 
-/// CUDA versions such as "13.0". Empty for a back end that was not built or a driver that is absent.
+/// CUDA versions such as "13.0". Empty for a back end that was not built or a driver that is
+/// absent.
 struct CudaVersions {
   std::string built;
   std::string running;

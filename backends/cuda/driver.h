@@ -27,9 +27,10 @@ struct Function {
 // cuda.h renames many functions to their current version, as in cuMemAlloc_v2. The extra macro
 // lets that happen before the name becomes a string.
 #define TALLY_CUDA_SYMBOL(function) #function
-#define TALLY_CUDA_FUNCTION(member, function) \
-  const Function<decltype(&(function))> member { \
-    #function, reinterpret_cast<decltype(&(function))>(find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
+#define TALLY_CUDA_FUNCTION(member, function)                                                      \
+  const Function<decltype(&(function))> member {                                                   \
+    #function,                                                                                     \
+        reinterpret_cast<decltype(&(function))>(find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
   }
 
 /// A function that the library lacks is null, and an error only when it is called.

@@ -1,0 +1,5 @@
+tally_layer(allocator
+  allocator.cpp device_cache.cpp fork_guard.cpp heap.cpp miss_handler.cpp mode.cpp out_of_memory.cpp
+  page_plan.cpp page_table.cpp pager.cpp pending_blocks.cpp recorder.cpp segments.cpp settings.cpp
+  stream_clock.cpp upkeep.cpp window.cpp)
+target_link_libraries(tally_allocator PUBLIC tally::accounting tally::backends tally_abseil)

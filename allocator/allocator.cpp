@@ -1,0 +1,319 @@
+#include "allocator/allocator.h"
+
+#include <algorithm>
+#include <bit>
+#include <charconv>
+#include <cstdio>
+#include <utility>
+
+#include "accounting/summary.h"
+#include "accounting/text.h"
+#include "allocator/device_cache.h"
+#include "allocator/fork_guard.h"
+#include "allocator/recorder.h"
+
+namespace tally {
+namespace {
+
+using Guard = std::lock_guard<std::mutex>;
+
+std::size_t slot(DeviceType type) {
+  return static_cast<std::size_t>(type);
+}
+
+std::string hex(Address address) {
+  std::array<char, 16> digits{};
+  return "0x" + std::string(digits.data(),
+                            std::to_chars(digits.data(), digits.data() + 16, address, 16).ptr);
+}
+
+}  // namespace
+
+Allocator::Allocator(BackendSource backends, Settings settings, RouteSource route)
+    : backend_source_(std::move(backends)),
+      route_source_(std::move(route)),
+      settings_(std::move(settings)),
+      log_(settings_.log) {
+  ForkGuard::add(*this);
+}
+
+Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings)
+    : Allocator(
+          [only_backend](DeviceType type) {
+            return type == only_backend->type() ? only_backend : nullptr;
+          },
+          std::move(settings)) {}
+
+Allocator::~Allocator() {
+  ForkGuard::remove(*this);
+  attempt([this] { finish(); });
+}
+
+template <typename Visit>
+bool Allocator::any_cache(Visit visit) const {
+  const std::size_t count = cache_count_;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (visit(*caches_[i])) return true;
+  }
+  return false;
+}
+
+inline DeviceCache* Allocator::find(Device device) const {
+  const auto index = static_cast<std::size_t>(device.index);
+  if (index >= kMostDevices) return nullptr;
+  return by_device_[slot(device.type)][index].load(std::memory_order_acquire);
+}
+
+inline DeviceCache& Allocator::cache(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? *found : open(device);
+}
+
+Backend& Allocator::backend_for(Device device) {
+  const DeviceType type = device == kPinnedHost ? DeviceType::kCuda : device.type;
+  std::shared_ptr<Backend>& backend = backends_[slot(type)];
+  if (backend == nullptr) backend = backend_source_(type);
+  if (backend == nullptr) {
+    throw Error(Errc::kNoDevice, concat("there is no ", to_string(type), " back end"));
+  }
+  const int count = std::min(backend->device_count(), kMostDevices);
+  if (device != kPinnedHost && (device.index < 0 || device.index >= count)) {
+    throw Error(Errc::kNoDevice,
+                concat("there is no device ", to_string(device), ": ", count, " ", to_string(type),
+                       count == 1 ? " device is" : " devices are", " visible"));
+  }
+  return *backend;
+}
+
+DeviceCache& Allocator::open(Device device) {
+  const Guard guard(mutex_);
+  if (DeviceCache* const found = find(device)) return *found;
+  Backend& backend = backend_for(device);
+  if (recorder_ == nullptr && !settings_.trace.empty()) {
+    recorder_ = std::make_unique<Recorder>(settings_.trace);
+  }
+  ModeChoice mode =
+      choose_mode(backend, device, settings_.mode, route_source_ ? route_source_() : Route{});
+  if (log_)
+    std::fputs(concat("tallyalloc: ", to_string(device), " uses ", mode.text(), "\n").c_str(),
+               stderr);
+  auto opened =
+      std::make_unique<DeviceCache>(backend, device, ledger_.account(device), std::move(mode),
+                                    settings_.durable_streams, [this] { log_summary(); });
+  tune(*opened);
+  DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
+  ++cache_count_;
+  by_device_[slot(device.type)][static_cast<std::size_t>(device.index)] = &result;
+  return result;
+}
+
+void Allocator::tune(DeviceCache& cache) {
+  const Device device = cache.device();
+  Bytes threshold = settings_.release_threshold.value_or(0);
+  if (!settings_.release_threshold && device.is_gpu()) {
+    Bytes& smallest = smallest_gpu_[slot(device.type)];
+    if (smallest == 0) {
+      Backend& backend = backend_for(device);
+      Bytes least = cache.capacity();
+      for (int index = 0; index < backend.device_count(); ++index) {
+        least = std::min(least, backend.describe(index).memory);
+      }
+      smallest = least;
+    }
+    threshold = smallest / 3;
+  }
+  cache.tune({threshold, settings_.policy(), settings_.limit_on(cache.capacity()), settings_.moves,
+              settings_.trim});
+}
+
+Address Allocator::allocate(const Request& request) {
+  if ((request.alignment & (request.alignment - 1)) != 0) {
+    throw Error(Errc::kInvalidArgument,
+                concat("the alignment ", request.alignment, " is not a power of two"));
+  }
+  if (request.size == 0) return 0;
+  const Address address =
+      cache(request.device).allocate(request.size, request.alignment, request.stream, request.pool);
+  if (recorder_ != nullptr) {
+    recorder_->allocated(address, request.size, request.device, request.stream, request.pool);
+  }
+  return address;
+}
+
+void Allocator::deallocate(Address address, std::optional<Stream> stream,
+                           std::optional<Device> hint) {
+  if (address == 0) return;
+  if (cache_count_ > 0 && recorder_ != nullptr) recorder_->freeing(address);
+  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
+  if (hinted != nullptr && hinted->deallocate(address, stream)) return;
+  if (any_cache([&](DeviceCache& it) { return it.deallocate(address, stream); })) return;
+
+  std::string cause = "it is not in this allocator's memory: a foreign pointer, or a double free";
+  any_cache([&](DeviceCache& it) {
+    if (!it.covers(address)) return false;
+    const std::optional<Address> block = it.block_at(address);
+    cause = block ? concat("it points into the live block at ", hex(*block), ", not at its start")
+                  : concat("a double free, as no block is live there on ", to_string(it.device()));
+    return true;
+  });
+  throw Error(Errc::kInvalidPointer, concat("cannot free ", hex(address), ": ", cause));
+}
+
+bool Allocator::record_stream(Address address, Stream stream, std::optional<int> stream_device) {
+  return address != 0 && any_cache([&](DeviceCache& it) {
+           const std::optional<Address> block = it.block_at(address);
+           if (!block) return false;
+           const Device device = it.device();
+           std::uint64_t devices = 0;
+           if (stream_device) {
+             const Guard guard(mutex_);
+             backend_for({it.backend().type(), *stream_device});
+             devices = std::uint64_t{1} << *stream_device;
+           } else {
+             if (device != kPinnedHost) devices = std::uint64_t{1} << device.index;
+             if (devices == 0 || it.backend().stream_kind(stream) != StreamKind::kCreated) {
+               devices |= accessors_[slot(device.type)][static_cast<std::size_t>(device.index)];
+               devices |= std::uint64_t{1} << it.backend().current_device();
+             }
+           }
+           for (; devices != 0; devices &= devices - 1) {
+             it.record_stream(*block, std::countr_zero(devices), stream);
+           }
+           if (recorder_ != nullptr) recorder_->used(*block, stream);
+           return true;
+         });
+}
+
+void Allocator::release(Selection selection) {
+  any_cache([&](DeviceCache& it) {
+    if (!selection.contains(it.device())) return false;
+    if (recorder_ != nullptr) recorder_->released(it.device());
+    it.release();
+    return false;
+  });
+}
+
+void Allocator::enable_peer(Device device, Device peer) {
+  if (!device.is_gpu() || device.type != peer.type) {
+    throw Error(Errc::kInvalidArgument,
+                concat(to_string(device), " and ", to_string(peer),
+                       " cannot be peers: that takes two GPUs of one type"));
+  }
+  {
+    const Guard guard(mutex_);
+    backend_for(device);
+  }
+  if (device == peer) return;
+  DeviceCache& owner = cache(peer);
+  owner.backend().enable_peer(device.index, peer.index);
+  owner.open_to(device.index);
+  accessors_[slot(peer.type)][static_cast<std::size_t>(peer.index)] |= std::uint64_t{1}
+                                                                       << device.index;
+}
+
+PoolId Allocator::create_pool(Device device, std::shared_ptr<SegmentSource> source) {
+  const PoolId pool{++last_pool_};
+  cache(device).create_pool(pool, std::move(source));
+  if (recorder_ != nullptr) recorder_->pool_event("pool_create", device, pool);
+  return pool;
+}
+
+void Allocator::retain_pool(Device device, PoolId pool) {
+  cache(device).reference_pool(pool, 1);
+}
+
+void Allocator::release_pool(Device device, PoolId pool) {
+  if (cache(device).reference_pool(pool, -1) == 0 && recorder_ != nullptr) {
+    recorder_->pool_event("pool_release", device, pool);
+  }
+}
+
+void Allocator::begin_capture(Device device, Stream stream) {
+  cache(device).begin_capture(stream);
+}
+
+void Allocator::end_capture(Device device, Stream stream) {
+  cache(device).end_capture(stream);
+}
+
+void Allocator::begin_registration(Address block) {
+  if (!any_cache([block](DeviceCache& it) { return it.begin_registration(block); })) {
+    throw Error(Errc::kInvalidPointer,
+                concat("cannot register ", hex(block), ": not a live block"));
+  }
+}
+
+void Allocator::end_registration(Address block) {
+  if (!any_cache([block](DeviceCache& it) { return it.end_registration(block); })) {
+    throw Error(Errc::kInvalidPointer, concat(hex(block), " is not registered"));
+  }
+}
+
+Settings Allocator::settings() const {
+  const Guard guard(mutex_);
+  return settings_;
+}
+
+void Allocator::configure(std::string_view text) {
+  const Guard guard(mutex_);
+  Settings wanted = settings_.with(text);
+  const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
+                             : wanted.durable_streams != settings_.durable_streams ? "streams"
+                             : wanted.trace != settings_.trace                     ? "trace"
+                                                                                   : nullptr;
+  if (frozen != nullptr && cache_count_ > 0) {
+    throw Error(Errc::kBadSetting, concat(frozen,
+                                          " cannot change once a device is in use; set it "
+                                          "before the first allocation"));
+  }
+  if (wanted.trace != settings_.trace) recorder_.reset();
+  settings_ = std::move(wanted);
+  log_ = settings_.log;
+  any_cache([this](DeviceCache& it) {
+    tune(it);
+    return false;
+  });
+}
+
+const ModeChoice& Allocator::mode(Device device) {
+  return cache(device).mode();
+}
+
+void Allocator::log_summary() {
+  if (log_) std::fputs(format_summary(ledger_.snapshot(), wants_colour(stderr)).c_str(), stderr);
+}
+
+void Allocator::finish() {
+  if (cache_count_ == 0) return;
+  if (recorder_ != nullptr) recorder_->finish();
+  log_summary();
+}
+
+void Allocator::validate() {
+  any_cache([](DeviceCache& it) {
+    it.validate();
+    return false;
+  });
+}
+
+void Allocator::before_fork() {
+  mutex_.lock();
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->mapping_mutex().lock();
+  ledger_.lock();
+  if (recorder_ != nullptr) recorder_->mutex().lock();
+}
+
+void Allocator::after_fork(bool in_child) {
+  if (recorder_ != nullptr) {
+    if (in_child) recorder_->after_fork();
+    recorder_->mutex().unlock();
+  }
+  for (std::size_t i = 0; i < cache_count_; ++i) {
+    if (in_child) caches_[i]->after_fork();
+    caches_[i]->mapping_mutex().unlock();
+  }
+  ledger_.unlock();
+  mutex_.unlock();
+}
+
+}  // namespace tally

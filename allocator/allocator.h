@@ -1,0 +1,134 @@
+// The caching allocator, for any number of devices. Thread-safe. Failures are thrown as Error.
+// Locks: `mutex_` guards the settings and the opening of devices, and comes before a device's
+// locks. A request for a device that is already open does not take it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "accounting/ledger.h"
+#include "allocator/mode.h"
+#include "allocator/out_of_memory.h"
+#include "allocator/pool.h"
+#include "allocator/settings.h"
+#include "backends/backend.h"
+
+namespace tally {
+
+class DeviceCache;
+class Recorder;
+
+struct Request {
+  Bytes size = 0;
+  Device device;
+  Stream stream = Stream::kDefault;
+  Bytes alignment = 0;  ///< A power of two. At least 512 is given on a GPU, and 64 on the CPU.
+  PoolId pool = PoolId::kNone;
+};
+
+class Allocator {
+ public:
+  /// Called at the first use of each device type, so that making an allocator touches no driver.
+  using BackendSource = std::function<std::shared_ptr<Backend>(DeviceType)>;
+  /// Called whenever a device is opened.
+  using RouteSource = std::function<Route()>;
+
+  Allocator(BackendSource backends, Settings settings, RouteSource route = {});
+  Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings);
+  Allocator(const Allocator&) = delete;
+  Allocator& operator=(const Allocator&) = delete;
+  /// Waits for the streams and returns all idle memory. Blocks that are still live stay mapped.
+  ~Allocator();
+
+  /// A size of 0 gives 0. Throws OutOfMemory if the request does not fit.
+  Address allocate(const Request& request);
+
+  /// Frees a block behind the work queued on `stream`: by default the one it was allocated on. 0 is
+  /// ignored; anything else that is not a live block is Errc::kInvalidPointer. `hint` saves a
+  /// search.
+  void deallocate(Address address, std::optional<Stream> stream = {},
+                  std::optional<Device> hint = {});
+
+  /// Delays the reuse of the block that holds `address` until `stream`, which must live that long,
+  /// has passed the block's free. Without `stream_device`, a special handle is taken on every
+  /// device that it could mean. False for memory that is not a live block of this allocator.
+  bool record_stream(Address address, Stream stream, std::optional<int> stream_device = {});
+
+  /// Waits for the streams and returns all idle memory. During a capture, does so afterwards.
+  void release(Selection selection = {});
+
+  /// Lets `device` reach `peer`'s blocks, present and future.
+  void enable_peer(Device device, Device peer);
+
+  /// A pool starts with one reference. At none its idle memory goes back; live blocks stay valid.
+  PoolId create_pool(Device device, std::shared_ptr<SegmentSource> source = nullptr);
+  void retain_pool(Device device, PoolId pool);
+  void release_pool(Device device, PoolId pool);
+
+  /// Bracket a graph capture on `stream`: before it begins, and after it has ended. Captures are
+  /// also noticed without this, but only once a call meets a capturing stream.
+  void begin_capture(Device device, Stream stream);
+  void end_capture(Device device, Stream stream);
+
+  /// While a block is registered or exported its memory is neither moved nor returned, even if the
+  /// block is freed.
+  void begin_registration(Address block);
+  void end_registration(Address block);
+
+  Settings settings() const;
+  /// Changes all the settings in `text`, or none.
+  void configure(std::string_view text);
+
+  /// Opens the device.
+  const ModeChoice& mode(Device device);
+  Ledger& ledger() { return ledger_; }
+
+  /// The end of the job: completes the trace and logs the summary. Calls no driver.
+  void finish();
+
+  /// Throws std::logic_error if any structure is inconsistent. For tests, between calls.
+  void validate();
+
+ private:
+  friend class ForkGuard;
+
+  static constexpr int kMostDevices = 64;
+
+  DeviceCache* find(Device device) const;
+  DeviceCache& cache(Device device);
+  DeviceCache& open(Device device);
+  Backend& backend_for(Device device);
+  void tune(DeviceCache& cache);
+  void log_summary();
+  template <typename Visit>
+  bool any_cache(Visit visit) const;
+
+  void before_fork();
+  void after_fork(bool in_child);
+
+  mutable std::mutex mutex_;
+  const BackendSource backend_source_;
+  const RouteSource route_source_;
+  Settings settings_;
+  Ledger ledger_;
+  std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_;
+  std::array<Bytes, kDeviceTypes> smallest_gpu_{};
+  std::unique_ptr<Recorder> recorder_;  // set before the first device is published
+
+  // Both only grow, and are read without the mutex.
+  std::array<std::array<std::atomic<DeviceCache*>, kMostDevices>, kDeviceTypes> by_device_{};
+  std::array<std::unique_ptr<DeviceCache>, std::size_t{kDeviceTypes} * kMostDevices> caches_;
+  std::atomic<std::size_t> cache_count_ = 0;
+
+  /// For each GPU, a bit for each device that may reach it.
+  std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};
+  std::atomic<std::uint64_t> last_pool_ = 0;
+  std::atomic<bool> log_ = false;
+};
+
+}  // namespace tally

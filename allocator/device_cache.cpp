@@ -1,0 +1,316 @@
+#include "allocator/device_cache.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <utility>
+
+#include "accounting/text.h"
+#include "backends/host_memory.h"
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+Band band_of(Bytes size) {
+  return size < 512 * kKiB ? kSmallBand : kLargeBand;
+}
+
+/// Keeps a stream from being forgotten while the lock is let go of.
+auto hold(Timeline& stream) {
+  ++stream.users;
+  return absl::Cleanup([&stream] { --stream.users; });
+}
+
+}  // namespace
+
+DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
+                         bool durable_streams, std::function<void()> on_release)
+    : mutex_(account.mutex),
+      store_{.backend = backend,
+             .device = device,
+             .tally = account.tally,
+             .unit = device == kHost ? Bytes{64} : Bytes{512},
+             .capacity = device == kPinnedHost ? host_memory().total
+                                               : backend.describe(device.index).memory,
+             .clock{backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
+                    durable_streams}},
+      pager_(store_, mode.paging),
+      mode_(std::move(mode)),
+      on_release_(std::move(on_release)) {}
+
+DeviceCache::~DeviceCache() {
+  attempt([this] {
+    Lock lock(mutex_);
+    for (auto& [id, it] : store_.pools) it.references = 0;
+    if (!forked_ && !store_.clock.capture_found()) upkeep_.flush(lock);
+  });
+}
+
+void DeviceCache::tune(const Tuning& tuning) {
+  Lock lock(mutex_);
+  store_.trigger.configure(tuning.threshold, tuning.policy);
+  store_.limit = tuning.limit;
+  store_.moves = tuning.moves;
+  store_.trim = tuning.trim;
+  upkeep_.attend_soon();
+  if (!forked_ && store_.tally.reserved > store_.limit) upkeep_.shrink(lock, store_.limit);
+}
+
+Address DeviceCache::allocate(Bytes size, Bytes alignment, Stream stream, PoolId pool) {
+  Lock lock(mutex_);
+  if (stream == Stream::kDefault && pool == PoolId::kNone && alignment <= store_.unit &&
+      size <= kLargestBlock && store_.clock.home().fenced && !upkeep_.due()) {
+    const Bytes rounded = round_up(size, store_.unit);
+    Lane& lane = store_.clock.home().lanes[band_of(rounded)];
+    if (Range* const range = lane.index.find(rounded)) {
+      store_.heap.reserve_cuts(1);
+      live_.make_room();
+      return hand_out(store_.heap.cut(range, range->address, range->address + rounded), lane, size);
+    }
+  }
+  return allocate_slowly(lock, size, alignment, stream, pool);
+}
+
+Address DeviceCache::allocate_slowly(Lock& lock, Bytes requested, Bytes alignment, Stream handle,
+                                     PoolId id) {
+  refuse_if_forked();
+  if (requested > kLargestBlock || alignment > kLargestBlock) {
+    misses_.out_of_memory(lock, std::max(requested, alignment), false);
+  }
+  const Bytes size = round_up(requested, store_.unit);
+  alignment = std::max(alignment, store_.unit);
+  Timeline& stream = store_.clock.present(store_.ordinal(), handle, true);
+  const auto held = hold(stream);
+  if (stream.capturing && stream.kind != StreamKind::kDefault && id == PoolId::kNone) {
+    throw Error(Errc::kCapturing,
+                "the stream is being captured into a graph, so its memory must come from a private "
+                "pool; allocate before the capture begins, or name a pool");
+  }
+  if (upkeep_.due()) attend(lock, stream);
+
+  // The host writes to pinned memory outside any stream, so there even the block's own stream is
+  // one that has to pass the free first.
+  const bool pinned = store_.device == kPinnedHost;
+  Lane& lane = lane_for(pinned ? store_.clock.home() : stream, size, id);
+  live_.make_room();
+  absl::Cleanup unused = [this] { live_.cancel(); };
+  Range* block = lane.index.find(size);
+  if (block != nullptr && !block->fits(size, alignment)) {
+    block = lane.index.find(size + alignment - store_.unit);
+  }
+  if (block != nullptr) {
+    block = store_.heap.carve(block, size, alignment);
+  } else {
+    int unpooled = 0;
+    int& regions = lane.pool != nullptr ? lane.pool->regions : unpooled;
+    ++regions;
+    const absl::Cleanup bought = [&regions] { --regions; };
+    block = misses_.serve(lock, {lane, size, alignment}, requested);
+  }
+  std::move(unused).Cancel();
+  if (pinned) pending_.add_use(*block, stream);
+  return hand_out(block, lane, requested);
+}
+
+inline Address DeviceCache::hand_out(Range* block, Lane& lane, Bytes requested) {
+  block->state = State::kLive;
+  block->lane = &lane;
+  block->requested = requested;
+  ++lane.stream->users;
+  lane.peak_live = std::max(lane.peak_live, lane.live += block->size);
+  live_.insert(block);
+  store_.tally.count_allocation(requested, block->size);
+  store_.trigger.note_allocation(store_.tally);
+  return block->address;
+}
+
+inline void DeviceCache::take_back(Range* block) {
+  live_.erase(block);
+  block->lane->live -= block->size;
+  store_.tally.count_free(block->requested, block->size);
+}
+
+Lane& DeviceCache::lane_for(Timeline& stream, Bytes size, PoolId id) {
+  if (id == PoolId::kNone) return stream.lanes[band_of(size)];
+  Pool& owner = pool(id);
+  const auto [entry, added] = owner.lanes.try_emplace(&stream, &stream, &owner);
+  if (added) ++stream.users;
+  return entry->second[band_of(size)];
+}
+
+bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
+  Lock lock(mutex_);
+  Range* const block = live_.find(address);
+  if (block == nullptr) return false;
+  Lane& lane = *block->lane;
+  Timeline& own = *lane.stream;
+  if (!own.fenced || stream.value_or(own.handle) != own.handle || block->uses != nullptr ||
+      lane.pool != nullptr || store_.clock.capture_seen()) {
+    deallocate_slowly(lock, block, stream);
+    return true;
+  }
+  take_back(block);
+  --own.users;
+  store_.heap.give(block, lane, own.last_free = store_.clock.epoch());
+  if (store_.trigger.crossed(store_.tally) || upkeep_.due()) attend(lock, own);
+  return true;
+}
+
+void DeviceCache::deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle) {
+  StreamClock& clock = store_.clock;
+  pending_.make_room();
+  Timeline* caller = store_.device == kPinnedHost ? block->uses->stream : block->lane->stream;
+  // If the driver cannot say which GPU is current, the block's own streams are all that is known.
+  if (!handle || !attempt([&] { caller = &clock.present(store_.ordinal(), *handle, false); })) {
+    clock.refresh(*caller);
+  }
+  const auto held = hold(*caller);
+  const Pool* const owner = block->lane->pool;
+  take_back(block);
+  pending_.retire(block, *caller);
+  if (owner != nullptr && owner->references == 0) upkeep_.retire_pools(lock);
+  if (store_.trigger.crossed(store_.tally) || upkeep_.due()) attend(lock, *caller);
+}
+
+void DeviceCache::attend(Lock& lock, Timeline& caller) {
+  if (forked_) {
+    upkeep_.attend_soon();
+    return;
+  }
+  const auto held = hold(caller);
+  if (!upkeep_.attend(lock, caller)) return;
+  const Unlocked telling(lock);
+  on_release_();
+}
+
+bool DeviceCache::covers(Address address) {
+  const Lock lock(mutex_);
+  return store_.heap.range_at(address) != nullptr;
+}
+
+std::optional<Address> DeviceCache::block_at(Address address) {
+  const Lock lock(mutex_);
+  if (live_.find(address) != nullptr) return address;
+  const Range* const range = store_.heap.range_at(address);
+  if (range == nullptr || range->state != State::kLive) return {};
+  return range->address;
+}
+
+bool DeviceCache::record_stream(Address address, int stream_device, Stream handle) {
+  const Lock lock(mutex_);
+  Range* const block = live_.find(address);
+  if (block == nullptr) return false;
+  Timeline& stream = store_.clock.present(stream_device, handle, false);
+  if (&stream != block->lane->stream) pending_.add_use(*block, stream);
+  return true;
+}
+
+void DeviceCache::release() {
+  Lock lock(mutex_);
+  if (forked_ || !upkeep_.release(lock)) return;
+  lock.unlock();
+  on_release_();
+}
+
+void DeviceCache::open_to(int accessor) {
+  const Lock mapping(store_.mapping_mutex);
+  pager_.table().add_accessor(accessor);
+}
+
+Pool& DeviceCache::pool(PoolId id) {
+  const auto found = store_.pools.find(id);
+  if (found == store_.pools.end() || found->second.references == 0) {
+    throw Error(Errc::kInvalidArgument,
+                concat(to_string(store_.device), " has no pool ", static_cast<std::uint64_t>(id)));
+  }
+  return found->second;
+}
+
+void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source) {
+  const Lock lock(mutex_);
+  store_.pools[id].source = std::move(source);
+}
+
+int DeviceCache::reference_pool(PoolId id, int change) {
+  Lock lock(mutex_);
+  const int left = pool(id).references += change;
+  if (left == 0) upkeep_.retire_pools(lock);
+  return left;
+}
+
+void DeviceCache::begin_capture(Stream stream) {
+  const Lock lock(mutex_);
+  refuse_if_forked();
+  store_.clock.announce_capture(store_.clock.present(store_.ordinal(), stream, true));
+}
+
+void DeviceCache::end_capture(Stream stream) {
+  Lock lock(mutex_);
+  Timeline& captured = store_.clock.present(store_.ordinal(), stream, false);
+  if (captured.announced_captures == 0) {
+    throw Error(Errc::kInvalidArgument, "no capture was announced on this stream");
+  }
+  store_.clock.withdraw_capture(captured);
+  attend(lock, captured);
+}
+
+bool DeviceCache::begin_registration(Address address) {
+  const Lock mapping(store_.mapping_mutex);
+  const Lock lock(mutex_);
+  const Range* const block = live_.find(address);
+  if (block == nullptr) return false;
+  registrations_.emplace(address, block->end());
+  register_span(address, block->end(), 1);
+  return true;
+}
+
+bool DeviceCache::end_registration(Address address) {
+  const Lock mapping(store_.mapping_mutex);
+  const Lock lock(mutex_);
+  const auto oldest = registrations_.lower_bound(address);
+  if (oldest == registrations_.end() || oldest->first != address) return false;
+  register_span(address, oldest->second, -1);
+  registrations_.erase(oldest);
+  return true;
+}
+
+void DeviceCache::register_span(Address from, Address to, int change) {
+  Region& region = *store_.heap.range_at(from)->region;
+  if (region.paged) {
+    pager_.register_pages(from, to, change);
+  } else {
+    region.registrations += change;
+  }
+}
+
+void DeviceCache::validate() {
+  const Lock mapping(store_.mapping_mutex);
+  const Lock lock(mutex_);
+  std::map<State, Bytes> bytes = store_.heap.validate();
+  Bytes held = pager_.table().held();
+  for (const auto& [base, region] : store_.heap.regions()) held += region.paged ? 0 : region.size;
+  const Tally& tally = store_.tally;
+  require_invariant(bytes[State::kClaimed] == 0, "nothing stays claimed");
+  require_invariant(bytes[State::kLive] == tally.allocated, "the ledger counts the live bytes");
+  require_invariant(bytes[State::kPending] == tally.pending, "the ledger counts the pending bytes");
+  require_invariant(held == tally.reserved, "the ledger counts the reserved bytes");
+}
+
+void DeviceCache::after_fork() {
+  store_.promised = 0;
+  segments_.forget_other_threads();
+  forked_ = store_.device != kHost;
+  upkeep_.attend_soon();
+}
+
+void DeviceCache::refuse_if_forked() const {
+  if (!forked_) return;
+  throw Error(
+      Errc::kForked,
+      concat(to_string(store_.device),
+             " cannot be used after a fork from the process that opened it; start the child "
+             "with spawn, or fork before the first allocation"));
+}
+
+}  // namespace tally

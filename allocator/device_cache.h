@@ -1,0 +1,103 @@
+// The allocator of one device. Thread-safe.
+// Locks: the mutex of the device's Account is "the device's lock" of all the parts, and the only
+// one that a hit takes. Store::mapping_mutex comes before it.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+
+#include "accounting/ledger.h"
+#include "allocator/live_table.h"
+#include "allocator/miss_handler.h"
+#include "allocator/mode.h"
+#include "allocator/upkeep.h"
+
+namespace tally {
+
+/// The settings that can change while a device is in use, worked out for that device.
+struct Tuning {
+  Bytes threshold = 0;
+  ReleasePolicy policy = ReleasePolicy::kStrict;
+  Bytes limit = kUnlimited;
+  Moves moves = Moves::kOn;
+  bool trim = false;
+};
+
+class DeviceCache {
+ public:
+  /// `on_release` is called after each release, with no lock held.
+  DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
+              bool durable_streams, std::function<void()> on_release);
+  DeviceCache(const DeviceCache&) = delete;
+  DeviceCache& operator=(const DeviceCache&) = delete;
+  /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
+  ~DeviceCache();
+
+  Device device() const { return store_.device; }
+  Backend& backend() const { return store_.backend; }
+  Bytes capacity() const { return store_.capacity; }
+  const ModeChoice& mode() const { return mode_; }
+  void tune(const Tuning& tuning);
+
+  /// `size` is not 0; `alignment` is 0 or a power of two.
+  Address allocate(Bytes size, Bytes alignment, Stream stream, PoolId pool);
+  /// False if no live block starts at `address`.
+  bool deallocate(Address address, std::optional<Stream> stream);
+
+  /// Whether `address` is anywhere in this device's memory.
+  bool covers(Address address);
+  /// The start of the live block that holds `address`.
+  std::optional<Address> block_at(Address address);
+
+  /// `stream_device` gives meaning to special handles. False if `block` is not live.
+  bool record_stream(Address block, int stream_device, Stream stream);
+
+  void release();
+  void open_to(int accessor);
+
+  void create_pool(PoolId id, std::shared_ptr<SegmentSource> source);
+  /// Gives the references that are left.
+  int reference_pool(PoolId id, int change);
+
+  void begin_capture(Stream stream);
+  void end_capture(Stream stream);
+
+  /// False if `block` is not live, or has no registration to end.
+  bool begin_registration(Address block);
+  bool end_registration(Address block);
+
+  /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
+  void validate();
+
+  std::mutex& mapping_mutex() { return store_.mapping_mutex; }
+  /// Called in the child, with the locks held.
+  void after_fork();
+
+ private:
+  Lane& lane_for(Timeline& stream, Bytes size, PoolId id);
+  Pool& pool(PoolId id);
+  void attend(Lock& lock, Timeline& caller);
+  void refuse_if_forked() const;
+  Address allocate_slowly(Lock& lock, Bytes requested, Bytes alignment, Stream handle, PoolId id);
+  Address hand_out(Range* block, Lane& lane, Bytes requested);
+  void take_back(Range* block);
+  void deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle);
+  void register_span(Address from, Address to, int change);
+
+  std::mutex& mutex_;
+  Store store_;
+  LiveTable live_;
+  Pager pager_;
+  Segments segments_{store_};
+  PendingBlocks pending_{store_};
+  Upkeep upkeep_{store_, pager_, segments_, pending_};
+  const ModeChoice mode_;
+  MissHandler misses_{store_, pager_, segments_, upkeep_, mode_.pages()};
+  const std::function<void()> on_release_;
+  std::multimap<Address, Address> registrations_;  // a block's start, to its end
+  bool forked_ = false;
+};
+
+}  // namespace tally

@@ -1,0 +1,81 @@
+#include "allocator/heap.h"
+
+#include <iterator>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "accounting/text.h"
+
+namespace tally {
+
+Range* Heap::add_region(Region region, Bytes unit) {
+  nodes_.reserve(1);
+  const Address base = region.base;
+  Region& added = regions_.emplace(base, std::move(region)).first->second;
+  const Address from = round_up(base, unit);
+  added.first = nodes_.take();
+  *added.first = {
+      .address = from, .size = round_down(base + added.size, unit) - from, .region = &added};
+  return added.first;
+}
+
+void Heap::remove_region(Range* whole) {
+  const Address base = whole->region->base;
+  regions_.erase(base);
+  nodes_.give(whole);
+}
+
+Range* Heap::range_at(Address address) {
+  const auto after = regions_.upper_bound(address);
+  if (after == regions_.begin()) return nullptr;
+  Range* range = std::prev(after)->second.first;
+  while (range != nullptr && range->end() <= address) range = range->after;
+  return range != nullptr && range->address <= address ? range : nullptr;
+}
+
+std::map<Heap::State, Bytes> Heap::validate() const {
+  std::map<State, Bytes> bytes;
+  std::set<const Lane*> lanes;
+  for (const auto& [base, region] : regions_) {
+    require_invariant(region.first->before == nullptr, "a region starts with its first range");
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      bytes[range->state] += range->size;
+      require_invariant(range->size > 0 && range->region == &region && range->address >= base &&
+                            range->end() <= base + region.size,
+                        "a range lies inside its region");
+      if (range->state == State::kFree) {
+        require_invariant(range->lane->band == region.band && range->lane->pool == region.pool,
+                          "a free range is in a lane of its region's band and pool");
+        lanes.insert(range->lane);
+      }
+      const Range* const after = range->after;
+      if (after == nullptr) continue;
+      require_invariant(after->before == range && after->address == range->end(),
+                        "ranges tile their region");
+      require_invariant(after->state != range->state || after->lane != range->lane ||
+                            (range->state != State::kFree && range->state != State::kHole),
+                        "like neighbours are merged");
+    }
+  }
+
+  std::map<State, Bytes> listed{{State::kLive, bytes[State::kLive]},
+                                {State::kClaimed, bytes[State::kClaimed]}};
+  const auto count = [&listed](const Range* range) { listed[range->state] += range->size; };
+  for (const Lane* lane : lanes) {
+    require_invariant(lane->index.valid(), "an index agrees with its ranges");
+    lane->index.for_each(0, count);
+  }
+  for (const RangeList& list :
+       {holes_[kSmallBand], holes_[kLargeBand], pending_, stale_, draining_}) {
+    for (const Range* range : list) count(range);
+  }
+  require_invariant(listed == bytes, "each range is in the list for its state");
+  return bytes;
+}
+
+void require_invariant(bool holds, const char* invariant) {
+  if (!holds) throw std::logic_error(concat("broken invariant: ", invariant));
+}
+
+}  // namespace tally

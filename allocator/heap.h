@@ -1,0 +1,153 @@
+// One device's addresses, cut into ranges. Splits and merges on numbers alone: nothing here calls a
+// back end or touches the memory.
+// Invariant: no two neighbours are both holes, or both free in the same lane. Lock: the device's.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "allocator/free_index.h"
+#include "allocator/node_pool.h"
+#include "allocator/range.h"
+
+namespace tally {
+
+class Heap {
+ public:
+  using State = Range::State;
+
+  /// After this, `count` calls of cut() or carve() cannot fail.
+  void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
+
+  /// Gives the claimed range that covers the region from its first multiple of `unit` to its last.
+  Range* add_region(Region region, Bytes unit);
+  /// `whole` is claimed, and the only range of its region.
+  void remove_region(Range* whole);
+  std::map<Address, Region>& regions() { return regions_; }
+
+  /// The range that holds `address`, or null. Slow: it walks a region.
+  Range* range_at(Address address);
+
+  /// Claims [from, to) of a listed range. If there is anything before `from`, that part keeps the
+  /// node, so that several cuts from one range can be made in falling order of address.
+  Range* cut(Range* range, Address from, Address to) {
+    reserve_cuts(1);
+    const State state = range->state;
+    unlist(range);
+    if (to < range->end()) list(split(range, to), state);
+    if (from > range->address) {
+      Range* const front = range;
+      range = split(front, from);
+      list(front, state);
+    }
+    return range;
+  }
+
+  /// Claims a block from a free range that it fits in.
+  Range* carve(Range* range, Bytes size, Bytes alignment) {
+    const Address from = round_up(range->address, alignment);
+    return cut(range, from, from + size);
+  }
+
+  /// Makes a claimed range free in `lane`, and gives what it has merged into.
+  Range* give(Range* range, Lane& lane, Epoch epoch) {
+    range->lane = &lane;
+    range->epoch = epoch;
+    return merge(range, State::kFree);
+  }
+
+  void make_hole(Range* range) {
+    range->lane = nullptr;
+    range->epoch = 0;
+    merge(range, State::kHole);
+  }
+
+  /// Puts a claimed range in the list for `state`, without merging.
+  void list(Range* range, State state) {
+    range->state = state;
+    if (state == State::kFree) {
+      range->lane->index.insert(range);
+    } else {
+      list_for(*range).push(range);
+    }
+  }
+
+  /// Claims the whole of a listed range.
+  void unlist(Range* range) {
+    if (range->state == State::kFree) {
+      range->lane->index.remove(range);
+    } else {
+      list_for(*range).remove(range);
+    }
+    range->state = State::kClaimed;
+  }
+
+  /// Makes one of two claimed neighbours.
+  void join(Range* range, Range* after) {
+    range->size += after->size;
+    if (range->lane != after->lane) range->lane = nullptr;
+    range->epoch = std::max(range->epoch, after->epoch);
+    range->after = after->after;
+    if (range->after != nullptr) range->after->before = range;
+    nodes_.give(after);
+  }
+
+  /// Cuts a claimed range in two, and gives the part from `at` on.
+  Range* split(Range* range, Address at) {
+    Range* const rest = nodes_.take();
+    *rest = *range;
+    rest->address = at;
+    rest->size = range->end() - at;
+    rest->before = range;
+    if (rest->after != nullptr) rest->after->before = rest;
+    range->after = rest;
+    range->size -= rest->size;
+    return rest;
+  }
+
+  const RangeList& holes(Band band) const { return holes_[band]; }
+  const RangeList& pending() const { return pending_; }
+  const RangeList& stale() const { return stale_; }
+  const RangeList& draining() const { return draining_; }
+
+  /// Bytes in each state, counted the slow way. Throws std::logic_error if an invariant is broken.
+  std::map<State, Bytes> validate() const;
+
+ private:
+  RangeList& list_for(const Range& range) {
+    if (range.state == State::kHole) return holes_[range.region->band];
+    if (range.state == State::kPending) return pending_;
+    return range.state == State::kStale ? stale_ : draining_;
+  }
+
+  Range* merge(Range* range, State state) {
+    const auto alike = [&](const Range* other) {
+      return other != nullptr && other->state == state && other->lane == range->lane;
+    };
+    if (alike(range->after)) {
+      unlist(range->after);
+      join(range, range->after);
+    }
+    if (alike(range->before)) {
+      Range* const before = range->before;
+      unlist(before);
+      join(before, range);
+      range = before;
+    }
+    list(range, state);
+    return range;
+  }
+
+  NodePool<Range> nodes_;
+  std::array<RangeList, kBands> holes_;
+  RangeList pending_;
+  RangeList stale_;
+  RangeList draining_;
+  std::map<Address, Region> regions_;
+};
+
+/// For the validate() functions.
+void require_invariant(bool holds, const char* invariant);
+
+}  // namespace tally

@@ -1,0 +1,137 @@
+#include "allocator/miss_handler.h"
+
+#include <algorithm>
+
+#include "allocator/out_of_memory.h"
+#include "allocator/window.h"
+#include "backends/host_memory.h"
+
+namespace tally {
+namespace {
+
+/// Other threads may take what a flush sets free, so it is repeated, but not for ever.
+constexpr int kMostFlushes = 8;
+
+}  // namespace
+
+Range* MissHandler::serve(Lock& lock, Miss miss, Bytes requested) {
+  StreamClock& clock = store_.clock;
+  if (miss.size > excess(store_.ceiling(), store_.tally.allocated)) {
+    out_of_memory(lock, requested, false);
+  }
+  if (Range* const block = try_to_serve(lock, miss)) return block;
+  miss.frugal = true;
+  if (Range* const block = try_to_serve(lock, miss)) return block;
+
+  // Only the freeing of a segment could harm a capture that may or may not be going on.
+  if (pages_ && !miss.lane.stream->capturing) clock.drop_doubts();
+  if (clock.capture_found()) out_of_memory(lock, requested, true);
+  const Epoch epoch = clock.epoch();
+  clock.fence(epoch);
+  clock.wait(lock, epoch, miss.lane.stream);
+  if (Range* const block = try_to_serve(lock, miss)) return block;
+
+  for (int flushes = 0; flushes < kMostFlushes; ++flushes) {
+    const Tally before = store_.tally;
+    const bool others_are_buying = store_.promised > 0;
+    upkeep_.flush(lock);
+    if (Range* const block = try_to_serve(lock, miss)) return block;
+    if (!others_are_buying && before.frees == store_.tally.frees) break;
+  }
+  out_of_memory(lock, requested, false);
+}
+
+Range* MissHandler::try_to_serve(Lock& lock, Miss& miss) {
+  try {
+    {
+      const Lock mapping = store_.lock_mapping(lock);
+      if (Range* const block = from_cache(lock, miss)) return block;
+      if (miss.lane.pool == nullptr) {
+        std::optional<Window> window = find_window(store_, miss);
+        if (!window && pages_ && pager_.add_addresses(lock, miss))
+          window = find_window(store_, miss);
+        if (window) return pager_.fill(lock, miss, *window);
+      }
+    }
+    return from_segment(lock, miss);
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+    return nullptr;
+  }
+}
+
+Range* MissHandler::from_cache(Lock& lock, Miss& miss) {
+  Epoch wanted = 0;
+  for (const Timeline& stream : store_.clock.timelines()) {
+    const bool of_use = &stream != miss.lane.stream || store_.moves == Moves::kCompleted;
+    const bool has_ranges =
+        std::ranges::any_of(stream.lanes, [](const Lane& lane) { return !lane.index.empty(); });
+    if (of_use && has_ranges && miss.lane.pool == nullptr)
+      wanted = std::max(wanted, stream.last_free);
+  }
+  upkeep_.catch_up(lock, wanted);
+  miss.shareable = store_.clock.safe(miss.lane.stream);
+
+  if (wanted > 0) adopt_working_set(miss);
+
+  Range* range = miss.lane.index.search(miss.size, miss.alignment);
+  if (range == nullptr && !store_.heap.draining().empty()) {
+    segments_.reclaim(miss);
+    pager_.reclaim(miss);
+    range = miss.lane.index.search(miss.size, miss.alignment);
+  }
+  return range != nullptr ? store_.heap.carve(range, miss.size, miss.alignment) : nullptr;
+}
+
+// Taking memory a request at a time would leave it in patches that only moves could join again. So
+// a stream takes what it has needed before, all at once. It takes no more than that, or streams
+// that are busy together would rob each other in turn and the heap would grow each time.
+void MissHandler::adopt_working_set(const Miss& miss) {
+  Lane& lane = miss.lane;
+  Bytes wanted = excess(lane.peak_live, lane.live);
+  lane.index.for_each(0, [&](const Range* range) { wanted = excess(wanted, range->size); });
+  if (wanted == 0) return;
+  std::vector<Range*> ranges;
+  store_.for_each_foreign(lane, [&](Range* range) {
+    if (miss.may_take(*range)) ranges.push_back(range);
+  });
+  std::ranges::sort(ranges, {}, &Range::address);
+  for (Range* const range : ranges) {
+    if (wanted == 0) break;
+    const Address end = std::min(
+        range->end(), pager_.page_end(*range, range->address + std::min(wanted, range->size)));
+    Range* const taken = store_.heap.cut(range, range->address, end);
+    wanted = excess(wanted, taken->size);
+    store_.heap.give(taken, lane, taken->epoch);
+  }
+}
+
+Range* MissHandler::from_segment(Lock& lock, const Miss& miss) {
+  if (store_.trim &&
+      store_.tally.reserved + segments_.size_for(miss) > store_.tally.peak_reserved) {
+    upkeep_.trim(lock, *miss.lane.stream);
+  }
+  return segments_.buy(lock, miss);
+}
+
+void MissHandler::out_of_memory(Lock& lock, Bytes requested, bool capturing) {
+  Tally& tally = store_.tally;
+  ++tally.out_of_memory_errors;
+  Shortage shortage{.device = store_.device,
+                    .request = requested,
+                    .live = tally.allocated,
+                    .cached = tally.cached(),
+                    .pending = tally.pending,
+                    .limit = store_.limit,
+                    .device_total = store_.capacity,
+                    .capturing = capturing};
+  const Unlocked asking(lock);
+  attempt([&] {
+    shortage.device_free = store_.device == kPinnedHost
+                               ? host_memory().free
+                               : store_.backend.free_memory(store_.device.index);
+  });
+  throw OutOfMemory(shortage);
+}
+
+}  // namespace tally

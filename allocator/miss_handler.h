@@ -1,0 +1,37 @@
+// Serves a request that its lane's index could not, trying the cheapest means first:
+//   1. memory that has become usable meanwhile: pending blocks, other streams', draining ranges;
+//   2. idle pages moved side by side, and new pages or a new segment;
+//   3. the same again, taking from the device no more than the request needs;
+//   4. a wait for the other streams;
+//   5. a wait for all streams, and a flush of the cache.
+// Lock: the device's, which is let go of around driver calls and waits.
+#pragma once
+
+#include "allocator/upkeep.h"
+
+namespace tally {
+
+class MissHandler {
+ public:
+  MissHandler(Store& store, Pager& pager, Segments& segments, Upkeep& upkeep, bool pages)
+      : store_(store), pager_(pager), segments_(segments), upkeep_(upkeep), pages_(pages) {}
+
+  /// Claims a block, or throws OutOfMemory or the driver's error.
+  Range* serve(Lock& lock, Miss miss, Bytes requested);
+
+  [[noreturn]] void out_of_memory(Lock& lock, Bytes requested, bool capturing);
+
+ private:
+  Range* try_to_serve(Lock& lock, Miss& miss);
+  Range* from_cache(Lock& lock, Miss& miss);
+  void adopt_working_set(const Miss& miss);
+  Range* from_segment(Lock& lock, const Miss& miss);
+
+  Store& store_;
+  Pager& pager_;
+  Segments& segments_;
+  Upkeep& upkeep_;
+  const bool pages_;
+};
+
+}  // namespace tally

@@ -1,0 +1,35 @@
+// Chooses between pages and segments for a device, and says why.
+#pragma once
+
+#include <string>
+
+#include "allocator/settings.h"
+#include "backends/backend.h"
+
+namespace tally {
+
+/// What is known about the program that the allocator serves.
+struct Route {
+  /// Whether the allocator is told when peer access is enabled. Pages are closed to a peer until
+  /// then.
+  bool reports_peer_access = true;
+  /// Who will export or register GPU buffers, if anyone. Those need one plain allocation behind
+  /// them.
+  std::string exporter;
+};
+
+/// Looks in the environment, the command line and the loaded libraries for such a program.
+std::string find_exporter();
+
+struct ModeChoice {
+  Paging paging;  ///< A granularity of 0 means segments.
+  std::string reason;
+
+  bool pages() const { return paging.granularity > 0; }
+  std::string text() const { return (pages() ? "pages: " : "segments: ") + reason; }
+};
+
+/// Opens the device only if pages are in question.
+ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route);
+
+}  // namespace tally

@@ -1,0 +1,30 @@
+#include "allocator/out_of_memory.h"
+
+#include "accounting/text.h"
+
+namespace tally {
+namespace {
+
+// Training libraries look for PyTorch's opening words to decide on a smaller batch.
+std::string describe(const Shortage& it) {
+  const DeviceType type = it.device.type;
+  return concat(
+      type == DeviceType::kCuda  ? "CUDA"
+      : type == DeviceType::kHip ? "HIP"
+                                 : "CPU",
+      " out of memory. Tried to allocate ", format_bytes(it.request), ". ",
+      it.device.is_gpu() ? concat("GPU ", it.device.index) : to_string(it.device),
+      " has a total capacity of ", format_bytes(it.device_total), " of which ",
+      it.device_free ? format_bytes(*it.device_free) : "an unknown amount",
+      " is free. tallyalloc holds ", format_bytes(it.live), " live, ", format_bytes(it.cached),
+      " cached and ", format_bytes(it.pending), " pending, with ",
+      it.limit == kUnlimited ? "no limit." : concat("a limit of ", format_bytes(it.limit), "."),
+      it.capturing ? " The cache cannot be released while a graph is being captured." : "");
+}
+
+}  // namespace
+
+OutOfMemory::OutOfMemory(const Shortage& shortage)
+    : Error(Errc::kOutOfMemory, describe(shortage)), shortage_(shortage) {}
+
+}  // namespace tally

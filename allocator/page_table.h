@@ -1,0 +1,72 @@
+// Which physical page is behind which address, and the driver calls that change that.
+// Invariant: a page is held until its last mapping is gone and the driver has taken it back.
+// Lock: the device's mapping mutex. The device's lock is not needed, and is not held while mapping.
+#pragma once
+
+#include <absl/container/btree_map.h>
+
+#include <list>
+#include <vector>
+
+#include "backends/backend.h"
+
+namespace tally {
+
+class PageTable {
+ public:
+  struct Page {
+    PageHandle handle{};
+    Bytes size = 0;
+    int mappings = 0;
+    int registrations = 0;  ///< While there are any, the page keeps its address.
+  };
+
+  PageTable(Backend& backend, int device)
+      : backend_(backend), device_(device), accessors_{device} {}
+
+  /// Visits (address, page) for each mapping that starts in [from, to), until `visit` says false.
+  template <typename Visit>
+  void for_each(Address from, Address to, Visit visit) const {
+    for (auto it = mappings_.lower_bound(from); it != mappings_.end() && it->first < to; ++it) {
+      if (!visit(it->first, *it->second)) return;
+    }
+  }
+
+  /// The start of the mapping that holds `address`.
+  Address start_of(Address address) const {
+    return std::prev(mappings_.upper_bound(address))->first;
+  }
+  const Page& page_at(Address start) const { return *mappings_.find(start)->second; }
+  Bytes held() const { return held_; }
+  bool has_strays() const { return !strays_.empty(); }
+
+  // These throw if the driver fails, and then have mapped or unmapped nothing.
+  void map_new(Address address, Bytes size);
+  /// Gives the page at `from` a second address.
+  void map_again(Address address, Address from);
+  void unmap(Address address);
+
+  /// Opens new mappings to the device and its peers.
+  void grant(Address address, Bytes size) { backend_.grant(device_, address, size, accessors_); }
+  /// Opens all mappings, present and future, to another device.
+  void add_accessor(int device);
+
+  /// Gives back the pages that have no mapping. One that the driver refuses waits for the next
+  /// call.
+  void release_strays();
+
+ private:
+  using Pages = std::list<Page>;
+
+  void map(Address address, Pages::iterator page);
+
+  Backend& backend_;
+  const int device_;
+  std::vector<int> accessors_;
+  Pages mapped_;
+  Pages strays_;
+  absl::btree_map<Address, Pages::iterator> mappings_;
+  Bytes held_ = 0;
+};
+
+}  // namespace tally

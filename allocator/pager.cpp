@@ -1,0 +1,295 @@
+#include "allocator/pager.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <bit>
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+}  // namespace
+
+Pager::Pager(Store& store, const Paging& paging)
+    : store_(store),
+      heap_(store.heap),
+      table_(store.backend, store.device.index),
+      granule_(std::max(paging.granularity, 2 * kMiB)),
+      move_cost_(paging.move_cost) {}
+
+bool Pager::add_addresses(Lock& lock, const Miss& miss) {
+  // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
+  const Band band = miss.lane.band;
+  const Bytes usual = band != kSmallBand ? std::min(2 * store_.capacity, 256 * kGiB) : kGiB;
+  const Bytes least = round_up(miss.size + excess(miss.alignment, granule_), granule_);
+  Region region{.band = band, .paged = true, .device = store_.device.index};
+  {
+    const Unlocked calling(lock);
+    const auto reserve = [&] { region.base = store_.backend.reserve(region.device, region.size); };
+    region.size = round_up(std::max(usual, 2 * least), granule_);
+    while (!attempt(reserve)) {
+      if (region.size == least) return false;
+      region.size = std::max(least, round_up(region.size / 4, granule_));
+    }
+  }
+  heap_.make_hole(heap_.add_region(region, store_.unit));
+  return true;
+}
+
+Range* Pager::fill(Lock& lock, const Miss& miss, const Window& window) {
+  const Bytes slack = miss.frugal || miss.lane.band == kSmallBand ? 0 : slack_.allowance();
+  const PagePlan plan = plan_pages(store_, table_, miss, window, granule_, slack);
+  if (plan.created > store_.room()) return nullptr;
+
+  const std::vector<Claim> claims = claim(miss, window, plan);
+  if (!plan.fills.empty()) {
+    try {
+      store_.promised += plan.created;
+      const absl::Cleanup kept = [&] { store_.promised -= plan.created; };
+      const Unlocked mapping(lock);
+      map_pages(plan);
+    } catch (...) {
+      roll_back(lock, claims);
+      throw;
+    }
+    settle_ledger();
+    store_.tally.pages_moved += plan.moved_pages;
+    slack_.note_miss(store_.backend.now(), move_cost_ * plan.moved_pages, plan.created,
+                     table_.held());
+  }
+  return commit(miss, window.start, claims);
+}
+
+std::vector<Pager::Claim> Pager::claim(const Miss& miss, const Window& window,
+                                       const PagePlan& plan) {
+  std::vector<Claim> claims;
+  for (Range* const range : window.ranges) {
+    if (range->state == State::kHole) continue;
+    // A page that two streams shared could be moved by neither, so it changes hands whole.
+    const bool split_front = range->region->paged && window.start > range->address;
+    const Address from = split_front ? table_.start_of(window.start) : range->address;
+    const Address to = page_end(*range, std::min(range->end(), window.start + miss.size));
+    claims.push_back({range, std::max(range->address, from), std::min(range->end(), to)});
+  }
+  for (const PagePlan::Fill& fill : plan.fills) {
+    claims.push_back({fill.hole, fill.address, fill.address + fill.size, false, true});
+    for (const PagePlan::Page& page : fill.pages) {
+      if (page.donor == nullptr) continue;
+      Claim& last = claims.back();
+      if (last.donor && last.range == page.donor && last.to == page.from) {
+        last.to += page.size;
+      } else {
+        claims.push_back({page.donor, page.from, page.from + page.size, true});
+      }
+    }
+  }
+  std::ranges::sort(claims, std::greater(), &Claim::from);
+  heap_.reserve_cuts(claims.size());
+  for (Claim& it : claims) it.range = heap_.cut(it.range, it.from, it.to);
+  return claims;
+}
+
+void Pager::map_pages(const PagePlan& plan) {
+  for (const PagePlan::Fill& fill : plan.fills) {
+    Address at = fill.address;
+    for (const PagePlan::Page& page : fill.pages) {
+      if (page.donor != nullptr) {
+        table_.map_again(at, page.from);
+      } else {
+        table_.map_new(at, page.size);
+      }
+      at += page.size;
+    }
+    table_.grant(fill.address, fill.size);
+  }
+}
+
+Range* Pager::commit(const Miss& miss, Address start, const std::vector<Claim>& claims) {
+  Epoch epoch = 0;
+  for (const Claim& it : claims) epoch = std::max(epoch, it.range->epoch);
+  Range* whole = nullptr;
+  for (const Claim& it : claims) {
+    if (it.donor) {
+      it.range->lane = nullptr;
+      heap_.list(it.range, State::kStale);
+    } else {
+      whole = heap_.give(it.range, miss.lane, epoch);
+    }
+  }
+  return heap_.cut(whole, start, start + miss.size);
+}
+
+void Pager::roll_back(Lock& lock, const std::vector<Claim>& claims) {
+  std::vector<Range*> mapped;
+  for (const Claim& it : claims) {
+    if (it.hole) {
+      mapped.push_back(it.range);
+    } else {
+      heap_.give(it.range, *it.range->lane, it.range->epoch);
+    }
+  }
+  unmap_claimed(lock, mapped);
+}
+
+// The mappings in each range start at its first address, and may stop short of its end. They go
+// from the last to the first, so that this still holds for a range that a failure leaves stale.
+void Pager::unmap_claimed(Lock& lock, const std::vector<Range*>& ranges) {
+  std::vector<Address> mapped_until(ranges.size());
+  {
+    const Unlocked unmapping(lock);
+    for (std::size_t i = 0; i < ranges.size(); ++i) {
+      Address& until = mapped_until[i] = ranges[i]->address;
+      table_.for_each(until, ranges[i]->end(), [&](Address at, const PageTable::Page& page) {
+        until = at + page.size;
+        return true;
+      });
+      attempt([&] {
+        while (until > ranges[i]->address) {
+          const Address last = table_.start_of(until - 1);
+          table_.unmap(last);
+          until = last;
+        }
+      });
+    }
+    table_.release_strays();
+  }
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    Range* const range = ranges[i];
+    if (mapped_until[i] == range->address) {
+      heap_.make_hole(range);
+      continue;
+    }
+    if (mapped_until[i] < range->end()) heap_.make_hole(heap_.split(range, mapped_until[i]));
+    range->lane = nullptr;
+    heap_.list(range, State::kStale);
+  }
+  settle_ledger();
+}
+
+void Pager::settle_ledger() {
+  const Bytes held = table_.held();
+  if (held > counted_) store_.count_growth(held - counted_);
+  if (held < counted_) store_.tally.count_return(counted_ - held);
+  counted_ = held;
+}
+
+Bytes Pager::drain(Bytes most) {
+  if (most < granule_) return 0;
+  // A page may be idle although several streams each hold a part of it, so this goes by runs.
+  struct Run {
+    Range* last = nullptr;
+    Address from = 0;
+  };
+  const auto is_free = [](const Range* range) { return range && range->state == State::kFree; };
+  std::vector<Run> runs;
+  store_.for_each_free(0, [&](Range* last) {
+    if (!last->region->paged || is_free(last->after)) return;
+    const Range* first = last;
+    while (is_free(first->before)) first = first->before;
+    if (last->end() - first->address >= granule_) runs.push_back({last, first->address});
+  });
+  // What stays should be in few long runs, so the short ones go first, each from its end.
+  std::ranges::stable_sort(runs, {}, [](const Run& run) { return run.last->end() - run.from; });
+  Bytes drained = 0;
+  for (const Run& run : runs) {
+    Range* cursor = run.last;
+    const Address to = cursor->end();
+    for (Address end = to; end > run.from;) {
+      const Address at = table_.start_of(end - 1);
+      const PageTable::Page& page = table_.page_at(at);
+      end = at;
+      if (at < run.from || at + page.size > to || page.registrations > 0) continue;
+      if (page.size > most - drained) break;
+      drained += page.size;
+      cursor = drain_page(cursor, at, at + page.size);
+    }
+  }
+  if (drained > 0) slack_ = {};
+  return drained;
+}
+
+Range* Pager::drain_page(Range* cursor, Address from, Address to) {
+  while (cursor->address >= to) cursor = cursor->before;
+  Range* page = heap_.cut(cursor, std::max(cursor->address, from), to);
+  while (page->address > from) {
+    Range* const front =
+        heap_.cut(page->before, std::max(page->before->address, from), page->address);
+    heap_.join(front, page);
+    page = front;
+  }
+  if (Range* const after = page->after; after != nullptr && after->state == State::kDraining &&
+                                        after->lane == page->lane && after->epoch == page->epoch) {
+    heap_.unlist(after);
+    heap_.join(page, after);
+  }
+  heap_.list(page, State::kDraining);
+  return page;
+}
+
+void Pager::reclaim(const Miss& miss) {
+  std::vector<Range*> ranges;
+  for (Range* const range : heap_.draining()) {
+    if (range->region->paged && miss.may_take(*range)) ranges.push_back(range);
+  }
+  std::ranges::sort(ranges, {}, [&](const Range* range) {
+    return std::pair(range->region->band != miss.lane.band, kUnlimited - range->size);
+  });
+  Bytes wanted = miss.size;
+  for (Range* const range : ranges) {
+    if (wanted == 0) break;
+    const Address end = page_end(*range, range->address + std::min(wanted, range->size));
+    Range* const taken = heap_.cut(range, range->address, end);
+    wanted = excess(wanted, taken->size);
+    heap_.give(taken, miss.lane.stream->lanes[taken->region->band], taken->epoch);
+  }
+}
+
+void Pager::reap(Lock& lock) {
+  const Epoch safe = store_.clock.safe();
+  std::vector<Range*> ranges;
+  for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
+    for (Range* const range : list) {
+      if (range->region->paged && range->epoch <= safe) ranges.push_back(range);
+    }
+  }
+  if (ranges.empty() && !table_.has_strays()) return;
+  for (Range* const range : ranges) heap_.unlist(range);
+  unmap_claimed(lock, ranges);
+}
+
+void Pager::drop_empty_regions(Lock& lock) {
+  std::vector<Range*> empty;
+  for (auto& [base, region] : heap_.regions()) {
+    if (region.first->state == State::kHole && region.first->after == nullptr) {
+      empty.push_back(region.first);
+    }
+  }
+  for (Range* const range : empty) {
+    // The driver may hand the addresses out again at once, so the region goes first.
+    const Region region = *range->region;
+    heap_.unlist(range);
+    heap_.remove_region(range);
+    const bool dropped = attempt([&] {
+      const Unlocked calling(lock);
+      store_.backend.unreserve(region.device, region.base, region.size);
+    });
+    if (!dropped) heap_.make_hole(heap_.add_region(region, store_.unit));
+  }
+}
+
+Address Pager::page_end(const Range& range, Address address) const {
+  if (!range.region->paged) return range.region->base + range.region->size;
+  const Address start = table_.start_of(address - 1);
+  return start + table_.page_at(start).size;
+}
+
+void Pager::register_pages(Address from, Address to, int change) {
+  table_.for_each(table_.start_of(from), to, [change](Address /*at*/, PageTable::Page& page) {
+    page.registrations += change;
+    return true;
+  });
+}
+
+}  // namespace tally

@@ -1,0 +1,83 @@
+#include "allocator/pending_blocks.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace tally {
+
+void PendingBlocks::add_use(Range& block, Timeline& stream) {
+  for (const Use* use = block.uses; use != nullptr; use = use->next) {
+    if (use->stream == &stream) return;
+  }
+  Use* const use = uses_.take();
+  *use = {&stream, block.uses};
+  block.uses = use;
+  ++stream.users;
+}
+
+void PendingBlocks::retire(Range* block, Timeline& caller) {
+  StreamClock& clock = store_.clock;
+  Timeline& own = *block->lane->stream;
+  const bool pooled = block->lane->pool != nullptr;
+  const auto mark = [&](Timeline& stream) {
+    if (&stream != &caller) clock.refresh(stream);
+    clock.mark(stream);
+    if (stream.debt != kNoEpoch && (&stream != &caller || &stream == &own)) {
+      stream.debt_is_its_own = true;
+    }
+  };
+
+  block->epoch = own.last_free = clock.epoch();
+  if (&caller != &own) add_use(*block, caller);
+  for (const Use* use = block->uses; use != nullptr; use = use->next) mark(*use->stream);
+  const bool has_uses = block->uses != nullptr;
+  // A caller that frees on another stream has ordered that one after the block's own, which may be
+  // gone by now. A per-thread stream can be reached safely all the same.
+  if (!own.fenced && store_.device != kPinnedHost &&
+      (&caller == &own || own.durable || own.kind == StreamKind::kPerThread)) {
+    mark(own);
+    if (own.debt != kNoEpoch && !pooled) add_use(*block, own);
+  }
+  // Later frees get markers of their own, so that they do not hold this block up.
+  if (has_uses) clock.tick();
+
+  if (block->uses == nullptr && (pooled || !clock.capture_seen())) {
+    finish(block);
+  } else {
+    store_.tally.pending += block->size;
+    store_.heap.list(block, Range::State::kPending);
+  }
+}
+
+Epoch PendingBlocks::settle() {
+  StreamClock& clock = store_.clock;
+  if (store_.heap.pending().empty() || clock.capture_seen()) return 0;
+  Epoch unfenced = 0;
+  for (Range* const block : store_.heap.pending()) {
+    bool passed = true;
+    for (const Use* use = block->uses; use != nullptr; use = use->next) {
+      const Timeline& stream = *use->stream;
+      if (clock.passed(stream, block->epoch)) continue;
+      passed = false;
+      if (stream.durable && stream.marked < block->epoch)
+        unfenced = std::max(unfenced, block->epoch);
+    }
+    if (!passed) continue;
+    store_.heap.unlist(block);
+    store_.tally.pending -= block->size;
+    finish(block);
+  }
+  return unfenced;
+}
+
+void PendingBlocks::finish(Range* block) {
+  while (Use* const use = block->uses) {
+    block->uses = use->next;
+    --use->stream->users;
+    uses_.give(use);
+  }
+  --block->lane->stream->users;
+  store_.heap.give(block, *block->lane, block->epoch);
+}
+
+}  // namespace tally

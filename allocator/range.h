@@ -1,0 +1,117 @@
+// The unit of bookkeeping: a run of addresses in one state.
+// Invariant: a region's ranges tile it, in address order. Lock: the device's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "backends/backend.h"
+
+namespace tally {
+
+/// Logical time on one device; see "Epochs" in stream_clock.h. Epoch 0 is before all work.
+using Epoch = std::uint64_t;
+
+/// Small requests get addresses and pages of their own, so that they do not pin large pages.
+using Band = std::uint8_t;
+inline constexpr Band kSmallBand = 0;
+inline constexpr Band kLargeBand = 1;
+inline constexpr Band kBands = 2;
+
+struct Lane;
+struct Pool;
+struct Range;
+struct Timeline;
+class SegmentSource;
+
+/// One address reservation backed by pages, or one segment.
+struct Region {
+  Address base = 0;
+  Bytes size = 0;
+  Band band = kSmallBand;
+  bool paged = false;
+  int device = 0;         ///< The back end's device that it came from.
+  int registrations = 0;  ///< Of blocks in a segment.
+  Pool* pool = nullptr;
+  std::shared_ptr<SegmentSource> source;  ///< Null for the back end's own memory.
+  Range* first = nullptr;
+};
+
+/// A stream that has to pass a block's free before the block is reused.
+struct Use {
+  Timeline* stream = nullptr;
+  Use* next = nullptr;
+};
+
+struct Range {
+  enum class State : std::uint8_t {
+    kLive,      ///< Handed out.
+    kPending,   ///< Freed, and waiting for its uses or for a capture to end.
+    kFree,      ///< In its lane's index.
+    kHole,      ///< Addresses with nothing behind them.
+    kStale,     ///< The old address of moved pages, to be unmapped.
+    kDraining,  ///< Idle memory on its way back to the driver, which a miss may still take.
+    kClaimed,   ///< In no list: one thread is working on it.
+  };
+
+  Address address = 0;
+  Bytes size = 0;
+  Range* before = nullptr;  ///< Neighbours in the region.
+  Range* after = nullptr;
+  Range* previous = nullptr;  ///< Links of whichever list or table holds ranges in this state.
+  Range* next = nullptr;
+  Lane* lane = nullptr;  ///< Null for a hole, a stale range, or draining memory of no one stream.
+  Region* region = nullptr;
+  union {
+    Bytes requested = 0;  ///< While live.
+    Epoch epoch;          ///< Otherwise: of the latest free whose work may touch this memory.
+  };
+  Use* uses = nullptr;
+  std::uint16_t bin = 0;
+  State state = State::kClaimed;
+
+  Address end() const { return address + size; }
+
+  bool fits(Bytes wanted, Bytes alignment) const {
+    return round_up(address, alignment) - address + wanted <= size;
+  }
+};
+
+/// An intrusive list, newest first. Iteration survives the removal of the current range.
+class RangeList {
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(Range* range) : range_(range), next_(range ? range->next : nullptr) {}
+    Range* operator*() const { return range_; }
+    Iterator& operator++() { return *this = Iterator(next_); }
+    bool operator==(const Iterator& other) const { return range_ == other.range_; }
+
+   private:
+    Range* range_;
+    Range* next_;
+  };
+
+  Iterator begin() const { return Iterator(head_); }
+  Iterator end() const { return Iterator(nullptr); }
+  Range* front() const { return head_; }
+  bool empty() const { return head_ == nullptr; }
+
+  void push(Range* range) {
+    range->previous = nullptr;
+    range->next = head_;
+    if (head_ != nullptr) head_->previous = range;
+    head_ = range;
+  }
+
+  void remove(Range* range) {
+    (range->previous != nullptr ? range->previous->next : head_) = range->next;
+    if (range->next != nullptr) range->next->previous = range->previous;
+  }
+
+ private:
+  Range* head_ = nullptr;
+};
+
+}  // namespace tally

@@ -1,0 +1,164 @@
+#include "allocator/segments.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+/// What a driver takes for a segment in any case.
+constexpr Bytes kSegmentUnit = 2 * kMiB;
+
+bool wholly_idle(const Region& region) {
+  if (region.paged || region.registrations > 0) return false;
+  for (const Range* range = region.first; range != nullptr; range = range->after) {
+    if (range->state != State::kFree) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+Bytes Segments::size_for(const Miss& miss) const {
+  const Bytes padding = miss.alignment > store_.unit || loosely_aligned_ ? miss.alignment : 0;
+  const Bytes least = round_up(miss.size + padding, kSegmentUnit);
+  if (miss.frugal || miss.lane.band == kSmallBand) return least;
+  // Memory cannot move between segments, so a larger one serves more of the requests to come:
+  // middling requests share one, and the others leave room for a slightly larger successor.
+  const Bytes shared = std::min(256 * kMiB, round_up(store_.tally.reserved / 16, kSegmentUnit));
+  if (least * 2 <= shared) return shared;
+  return round_up(least, std::max(kSegmentUnit, std::bit_floor(least) / 8));
+}
+
+Address Segments::allocate(const Region& region) {
+  if (region.source == nullptr) {
+    return store_.device == kPinnedHost
+               ? store_.backend.allocate_pinned(region.device, region.size)
+               : store_.backend.allocate_segment(region.device, region.size);
+  }
+  const Address base = region.source->allocate(region.size);
+  if (base == 0) throw Error(Errc::kOutOfMemory, "the pool's own allocator is out of memory");
+  return base;
+}
+
+void Segments::free(const Region& region) {
+  if (region.source != nullptr) {
+    region.source->free(region.base, region.size);
+  } else if (store_.device == kPinnedHost) {
+    store_.backend.free_pinned(region.device, region.base);
+  } else {
+    store_.backend.free_segment(region.device, region.base);
+  }
+}
+
+Range* Segments::buy(Lock& lock, const Miss& miss) {
+  for (;;) {
+    Pool* const pool = miss.lane.pool;
+    Region region{.size = size_for(miss),
+                  .band = miss.lane.band,
+                  .device = store_.ordinal(),
+                  .pool = pool,
+                  .source = pool != nullptr ? pool->source : nullptr};
+    if (region.size > store_.room()) return nullptr;
+    {
+      store_.promised += region.size;
+      const absl::Cleanup kept = [&] { store_.promised -= region.size; };
+      const Unlocked buying(lock);
+      region.base = allocate(region);
+    }
+    store_.count_growth(region.size);
+    if (pool != nullptr) ++pool->regions;
+    Range* const range = heap_.give(heap_.add_region(std::move(region), store_.unit), miss.lane, 0);
+    if (range->fits(miss.size, miss.alignment))
+      return heap_.carve(range, miss.size, miss.alignment);
+    loosely_aligned_ = true;
+  }
+}
+
+Bytes Segments::drain(Bytes most) {
+  std::vector<Region*> idle;
+  for (auto& [base, region] : heap_.regions()) {
+    if ((region.pool == nullptr || region.pool->references == 0) && wholly_idle(region)) {
+      idle.push_back(&region);
+    }
+  }
+  std::ranges::stable_sort(idle, std::greater(), &Region::size);
+  Bytes drained = 0;
+  for (Region* const region : idle) {
+    if (region->pool == nullptr && region->size > excess(most, drained)) continue;
+    Range* const whole = region->first;
+    heap_.unlist(whole);
+    while (Range* const next = whole->after) {
+      heap_.unlist(next);
+      heap_.join(whole, next);
+    }
+    // A graph may have been replayed long after the pool's last free.
+    if (region->pool != nullptr) whole->epoch = store_.clock.epoch();
+    heap_.list(whole, State::kDraining);
+    drained += region->size;
+  }
+  return drained;
+}
+
+void Segments::reclaim(const Miss& miss) {
+  Range* best = nullptr;
+  for (Range* const range : heap_.draining()) {
+    if (!range->region->paged && range->region->band == miss.lane.band && miss.may_take(*range) &&
+        range->fits(miss.size, miss.alignment) && (best == nullptr || range->size < best->size)) {
+      best = range;
+    }
+  }
+  if (best == nullptr) return;
+  heap_.unlist(best);
+  heap_.give(best, miss.lane, best->epoch);
+}
+
+bool Segments::ready(const Range& range, Epoch safe) {
+  // A pool's blocks, unlike others, become free while their stream is in debt.
+  const bool in_debt = range.region->pool != nullptr && range.lane != nullptr &&
+                       range.lane->stream->debt != kNoEpoch;
+  return !range.region->paged && range.epoch <= safe && !in_debt;
+}
+
+bool Segments::any_ready() const {
+  const Epoch safe = store_.clock.safe();
+  for (const Range* const range : heap_.draining()) {
+    if (ready(*range, safe)) return true;
+  }
+  return false;
+}
+
+void Segments::free_drained(Lock& lock) {
+  // The driver may hand the addresses out again at once, so the regions leave the heap first.
+  std::vector<Region> regions;
+  const Epoch safe = store_.clock.safe();
+  for (Range* const range : heap_.draining()) {
+    if (!ready(*range, safe)) continue;
+    regions.push_back(*range->region);
+    heap_.unlist(range);
+    heap_.remove_region(range);
+  }
+  ++leaving_;
+  for (Region& region : regions) {
+    const bool freed = attempt([&] {
+      const Unlocked freeing(lock);
+      free(region);
+      region.source.reset();
+    });
+    if (freed) {
+      store_.tally.count_return(region.size);
+      if (region.pool != nullptr) --region.pool->regions;
+    } else {
+      Range* const whole = heap_.add_region(std::move(region), store_.unit);
+      heap_.list(whole, State::kDraining);
+    }
+  }
+  --leaving_;
+}
+
+}  // namespace tally

@@ -1,0 +1,191 @@
+#include "allocator/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdlib>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "accounting/text.h"
+#include "backends/error.h"
+
+namespace tally {
+namespace {
+
+using Words = std::span<const std::string_view>;
+
+template <typename... Word>
+constexpr std::array<std::string_view, sizeof...(Word)> words(Word... word) {
+  return {word...};
+}
+
+// In the order of the values that they stand for.
+constexpr auto kModes = words("auto", "pages", "segments");
+constexpr auto kMoves = words("on", "completed", "off");
+constexpr auto kPolicies = words("strict", "adaptive", "auto");
+constexpr auto kStreams = words("transient", "durable");
+constexpr auto kSwitch = words("off", "on", "0", "1", "false", "true");
+
+constexpr auto kKeys = words("mode", "release_threshold", "release_policy", "moves", "trim",
+                             "limit", "streams", "trace", "log");
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), 0);
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t i = 1; i < row.size(); ++i) {
+      const std::size_t replaced = diagonal + (letter == to[i - 1] ? 0 : 1);
+      diagonal = row[i];
+      row[i] = std::min({replaced, row[i] + 1, row[i - 1] + 1});
+    }
+  }
+  return row.back();
+}
+
+/// A word that has the given one inside it is nearer than any that does not.
+std::string_view nearest(std::string_view given, Words valid) {
+  const std::string word = lower(given.substr(0, 64));
+  return *std::ranges::min_element(valid, {}, [&](std::string_view candidate) {
+    return std::pair(candidate.find(word) == std::string_view::npos,
+                     edit_distance(word, candidate));
+  });
+}
+
+std::string listed(Words valid) {
+  std::string text;
+  for (const std::string_view word : valid) text += concat(text.empty() ? "" : ", ", word);
+  return text;
+}
+
+struct Entry {
+  std::string key;
+  std::string_view value;
+
+  [[noreturn]] void reject(std::string_view suggestion, std::string_view valid) const {
+    throw Error(Errc::kBadSetting, concat("bad value ", quote(value), " for ", key,
+                                          ": did you mean '", suggestion, "'? It takes ", valid));
+  }
+
+  std::size_t one_of(Words valid) const {
+    const auto found = std::ranges::find(valid, lower(value));
+    if (found == valid.end()) reject(nearest(value, valid), listed(valid));
+    return static_cast<std::size_t>(found - valid.begin());
+  }
+
+  bool is(std::string_view word) const { return lower(value) == word; }
+
+  Bytes size(Words others, std::string_view valid) const {
+    if (const auto bytes = parse_bytes(value)) return *bytes;
+    const auto number = value.substr(0, value.find_first_not_of("0123456789."));
+    if (number.empty()) reject(nearest(value, others), valid);
+    const auto unit =
+        nearest(trim_blanks(value.substr(number.size())), words("gib", "mib", "kib", "tib"));
+    const std::string guess = concat(number, std::string(1, static_cast<char>(unit[0] - 32)), "iB");
+    reject(parse_bytes(guess) ? guess : "4GiB", valid);
+  }
+};
+
+void set_limit(Settings& settings, const Entry& entry) {
+  settings.limit = kUnlimited;
+  settings.limit_fraction = 1;
+  if (entry.is("off")) return;
+  const bool percent = entry.value.ends_with('%');
+  const auto number = parse_number<double>(entry.value.substr(0, entry.value.size() - percent));
+  const double fraction = number.value_or(0) / (percent ? 100 : 1);
+  if (fraction > 0 && fraction <= 1) {
+    settings.limit_fraction = fraction;
+    return;
+  }
+  constexpr std::string_view kValid = "off, a size such as 40GiB, or a fraction such as 0.9 or 90%";
+  settings.limit = entry.size(words("off"), kValid);
+  if (settings.limit == 0) entry.reject("off", kValid);
+}
+
+void apply(Settings& settings, const Entry& entry) {
+  const std::string& key = entry.key;
+  if (key == "mode") {
+    settings.mode = static_cast<Mode>(entry.one_of(kModes));
+  } else if (key == "release_threshold") {
+    settings.release_threshold.reset();
+    if (entry.is("auto")) return;
+    settings.release_threshold =
+        entry.is("off") ? 0 : entry.size(words("auto", "off"), "auto, off, or a size such as 4GiB");
+  } else if (key == "release_policy") {
+    settings.release_policy = static_cast<ReleasePolicy>(entry.one_of(kPolicies));
+    if (entry.is("auto")) settings.release_policy.reset();
+  } else if (key == "moves") {
+    settings.moves = static_cast<Moves>(entry.one_of(kMoves));
+  } else if (key == "trim") {
+    settings.trim = entry.one_of(kSwitch) % 2 == 1;
+  } else if (key == "limit") {
+    set_limit(settings, entry);
+  } else if (key == "streams") {
+    settings.durable_streams = entry.one_of(kStreams) == 1;
+  } else if (key == "trace") {
+    settings.trace = entry.is("off") ? "" : entry.value;
+  } else if (key == "log") {
+    settings.log = entry.one_of(kSwitch) % 2 == 1;
+  } else {
+    throw Error(Errc::kBadSetting,
+                concat("unknown setting ", quote(key), ": did you mean '", nearest(key, kKeys),
+                       "'? The settings are ", listed(kKeys)));
+  }
+}
+
+std::string limit_text(const Settings& settings) {
+  if (settings.limit != kUnlimited) return concat(settings.limit, "B");
+  if (settings.limit_fraction == 1) return "off";
+  std::array<char, 32> text{};
+  return {text.data(),
+          std::to_chars(text.data(), text.data() + text.size(), settings.limit_fraction).ptr};
+}
+
+}  // namespace
+
+Settings Settings::with(std::string_view text) const {
+  Settings result = *this;
+  while (!text.empty()) {
+    const std::string_view item = text.substr(0, text.find(','));
+    text.remove_prefix(std::min(text.size(), item.size() + 1));
+    if (trim_blanks(item).empty()) continue;
+    const std::size_t split = item.find_first_of("=:");
+    const std::string key = lower(trim_blanks(item.substr(0, split)));
+    const std::string_view value = split == item.npos ? "" : trim_blanks(item.substr(split + 1));
+    if (value.empty() && std::ranges::count(kKeys, key) > 0) {
+      throw Error(Errc::kBadSetting, concat(key, " needs a value: write ", key, "=VALUE"));
+    }
+    apply(result, {key, value});
+  }
+  return result;
+}
+
+Settings Settings::with_environment() const {
+  const char* const conf = std::getenv("TALLYALLOC_CONF");
+  try {
+    return with(conf != nullptr ? conf : "");
+  } catch (const Error& error) {
+    throw Error(error.code(), concat("TALLYALLOC_CONF: ", error.what()));
+  }
+}
+
+std::string Settings::text() const {
+  const auto word = [](Words valid, auto value) { return valid[static_cast<std::size_t>(value)]; };
+  std::string threshold = "auto";
+  if (release_threshold)
+    threshold = *release_threshold == 0 ? "off" : concat(*release_threshold, "B");
+  return concat("mode=", word(kModes, mode), ",release_threshold=", threshold,
+                ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
+                ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),
+                ",limit=", limit_text(*this), ",streams=", word(kStreams, durable_streams),
+                ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0");
+}
+
+Bytes Settings::limit_on(Bytes device_memory) const {
+  if (limit_fraction == 1) return limit;
+  return static_cast<Bytes>(limit_fraction * static_cast<double>(device_memory));
+}
+
+}  // namespace tally

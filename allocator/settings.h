@@ -1,0 +1,48 @@
+// What a user can set, and its text form: "key=value,key=value". See docs/settings.md.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "accounting/bytes.h"
+#include "accounting/release_trigger.h"
+
+namespace tally {
+
+enum class Mode : std::uint8_t { kAuto, kPages, kSegments };
+enum class Moves : std::uint8_t { kOn, kCompleted, kOff };
+
+struct Settings {
+  Mode mode = Mode::kAuto;
+  std::optional<Bytes> release_threshold;       ///< Absent is `auto`; 0 is off.
+  std::optional<ReleasePolicy> release_policy;  ///< Absent follows the threshold.
+  Moves moves = Moves::kOn;
+  bool trim = false;
+  Bytes limit = kUnlimited;
+  double limit_fraction = 1;  ///< Of each device's memory. At most one of the two limits is set.
+  bool durable_streams = false;
+  std::string trace;
+  bool log = false;
+
+  /// These settings with the ones that `text` names changed. Throws Errc::kBadSetting.
+  Settings with(std::string_view text) const;
+
+  /// These settings as changed by TALLYALLOC_CONF.
+  Settings with_environment() const;
+
+  /// Every setting, in a form that with() reads.
+  std::string text() const;
+
+  ReleasePolicy policy() const {
+    return release_policy.value_or(release_threshold ? ReleasePolicy::kStrict
+                                                     : ReleasePolicy::kAdaptive);
+  }
+
+  Bytes limit_on(Bytes device_memory) const;
+
+  bool operator==(const Settings&) const = default;
+};
+
+}  // namespace tally

@@ -1,0 +1,90 @@
+// What the parts of one device's cache have in common. Lock: the device's.
+#pragma once
+
+#include <algorithm>
+
+#include "accounting/release_trigger.h"
+#include "accounting/tally.h"
+#include "allocator/heap.h"
+#include "allocator/pool.h"
+#include "allocator/settings.h"
+#include "allocator/stream_clock.h"
+#include "backends/backend.h"
+
+namespace tally {
+
+/// A request that the index could not serve.
+struct Miss {
+  Lane& lane;
+  Bytes size = 0;
+  Bytes alignment = 0;
+  /// The last epoch whose memory the request's stream may take from other streams.
+  Epoch shareable = 0;
+  /// Memory is short: take no more from the device than the request needs.
+  bool frugal = false;
+
+  /// Whether free or draining memory may be handed to this request.
+  bool may_take(const Range& range) const {
+    if (range.region->pool != lane.pool) return false;
+    if (range.lane != nullptr && range.lane->stream == lane.stream) return true;
+    return lane.pool == nullptr && range.epoch <= shareable;
+  }
+};
+
+struct Store {
+  Backend& backend;
+  const Device device;
+  Tally& tally;
+  const Bytes unit;      ///< Blocks are multiples of it, and aligned to it.
+  const Bytes capacity;  ///< The device's memory.
+  StreamClock clock;
+  Heap heap;
+  Pools pools;
+  ReleaseTrigger trigger;
+  /// Serializes changes to the page table. Taken before the device's lock; never held across a
+  /// wait.
+  std::mutex mapping_mutex;
+  Moves moves = Moves::kOn;
+  bool trim = false;
+  Bytes limit = kUnlimited;
+  Bytes promised = 0;  ///< Being bought by threads that have let go of the lock.
+
+  Bytes ceiling() const { return std::min(limit, capacity); }
+  Bytes room() const { return excess(ceiling(), tally.reserved + promised); }
+
+  /// The back end's number for this device. Pinned memory goes through the caller's GPU.
+  int ordinal() const { return device == kPinnedHost ? backend.current_device() : device.index; }
+
+  /// Visits at least the free ranges of `least` bytes or more, outside the pools.
+  template <typename Visit>
+  void for_each_free(Bytes least, Visit visit) {
+    for (const Timeline& stream : clock.timelines()) {
+      for (const Lane& lane : stream.lanes) lane.index.for_each(least, visit);
+    }
+  }
+
+  /// Visits the free ranges that other streams have in the band of `lane`.
+  template <typename Visit>
+  void for_each_foreign(const Lane& lane, Visit visit) {
+    for (const Timeline& stream : clock.timelines()) {
+      if (&stream != lane.stream) stream.lanes[lane.band].index.for_each(0, visit);
+    }
+  }
+
+  /// Takes the mapping mutex in the right order, which may let go of `lock` for a while.
+  Lock lock_mapping(Lock& lock) {
+    Lock mapping(mapping_mutex, std::try_to_lock);
+    if (!mapping) {
+      const Unlocked queuing(lock);
+      mapping.lock();
+    }
+    return mapping;
+  }
+
+  void count_growth(Bytes size) {
+    tally.count_growth(size);
+    trigger.note_growth(size, backend.now());
+  }
+};
+
+}  // namespace tally

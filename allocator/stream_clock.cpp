@@ -1,0 +1,316 @@
+#include "allocator/stream_clock.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+
+namespace tally {
+namespace {
+
+using namespace std::chrono_literals;
+using Kind = StreamKind;
+
+/// Past this, a stream's newest marker is recorded again instead of adding one.
+constexpr std::size_t kMostMarkers = 256;
+
+/// A stream that may have been destroyed cannot be asked whether its capture has ended. Nothing
+/// that waits on this is unsafe beside such a capture, so the doubt may lapse.
+constexpr Nanos kCaptureDoubt = 5s;
+
+}  // namespace
+
+StreamClock::StreamClock(Backend& backend, std::optional<int> device, bool durable_streams)
+    : backend_(backend), device_(device), durable_streams_(durable_streams) {
+  if (device) {
+    add(key_of(Stream::kDefault, Kind::kDefault, *device, {}), *device, Kind::kDefault);
+  } else {
+    timelines_.emplace_back();
+  }
+}
+
+StreamClock::~StreamClock() {
+  const auto destroy = [this](int device, Event event) {
+    attempt([&] { backend_.destroy_event(device, event); });
+  };
+  for (const Timeline& stream : timelines_) {
+    for (const Timeline::Marker& marker : stream.markers) destroy(stream.device, marker.event);
+  }
+  for (const auto& [device, events] : spare_events_) {
+    for (const Event event : events) destroy(device, event);
+  }
+}
+
+StreamClock::Key StreamClock::key_of(Stream handle, Kind kind, int device, std::thread::id thread) {
+  if (kind == Kind::kDefault) return {Stream::kDefault, device, {}};
+  return {handle, device, kind == Kind::kPerThread ? thread : std::thread::id()};
+}
+
+Timeline& StreamClock::add(const Key& key, int device, Kind kind) {
+  Timeline*& latest = by_handle_[key];
+  Timeline& stream = timelines_.emplace_back();
+  latest = &stream;
+  stream.handle = std::get<Stream>(key);
+  stream.device = device;
+  stream.kind = kind;
+  stream.thread = std::this_thread::get_id();
+  if (kind == Kind::kDefault) {
+    stream.id = 0;
+    stream.durable = true;
+    stream.fenced = device == device_;
+  }
+  return stream;
+}
+
+Timeline& StreamClock::present(int device, Stream handle, bool strict) {
+  const Kind kind = backend_.stream_kind(handle);
+  if (kind == Kind::kDefault && device == device_) return home();
+  const Key key = key_of(handle, kind, device, std::this_thread::get_id());
+  const auto found = by_handle_.find(key);
+  Timeline* stream = found != by_handle_.end() ? found->second : nullptr;
+  if (stream == nullptr) stream = &add(key, device, kind);
+  try {
+    const StreamInfo info = backend_.describe_stream(device, handle);
+    if (!info.capturing && stream->id.value_or(info.id) != info.id) {
+      bury(*stream);
+      stream = &add(key, device, kind);
+    }
+    observe(*stream, info);
+  } catch (const Error&) {
+    stream->unusable = true;
+    if (strict) throw;
+  }
+  return *stream;
+}
+
+void StreamClock::refresh(Timeline& stream) {
+  if (stream.dead) return;
+  const bool answered = attempt([&] {
+    if (out_of_reach(stream)) {
+      stream.unusable = backend_.describe_stream(stream.device, Stream::kDefault).capturing;
+      return;
+    }
+    const StreamInfo info = backend_.describe_stream(stream.device, stream.handle);
+    if (!info.capturing && stream.id.value_or(info.id) != info.id) {
+      bury(stream);
+    } else {
+      observe(stream, info);
+    }
+  });
+  if (!answered) stream.unusable = true;
+}
+
+bool StreamClock::out_of_reach(const Timeline& stream) {
+  return stream.kind == Kind::kPerThread && stream.thread != std::this_thread::get_id();
+}
+
+void StreamClock::observe(Timeline& stream, StreamInfo info) {
+  set_capturing(stream, info.capturing);
+  if (!info.capturing && !stream.id) {
+    stream.device = backend_.stream_device(stream.device, stream.handle);
+    stream.id = info.id;
+    stream.durable = durable_streams_ && stream.kind == Kind::kCreated;
+    stream.fenced = stream.durable && stream.device == device_;
+    if (stream.fenced) stream.debt = kNoEpoch;  // the next fence covers it
+  }
+  stream.unusable = info.capturing || stream.announced_captures > 0;
+  if (stream.debt != kNoEpoch && !stream.unusable) mark(stream);
+}
+
+// A debt that was run up while the id could not be read belongs to the handle's new stream, which
+// is alive and can pay it. Nothing can pay for the dead stream's own blocks, so those stay pending.
+void StreamClock::bury(Timeline& stream) {
+  if (stream.dead) return;
+  set_capturing(stream, false);
+  stream.unusable = stream.debt_is_its_own;
+  if (stream.debt != kNoEpoch) mark(stream);
+  stream.dead = stream.unusable = true;
+  stream.fenced = stream.durable = false;
+}
+
+void StreamClock::mark(Timeline& stream) {
+  if (!stream.unusable && record(stream, std::min(stream.debt, epoch_), epoch_)) {
+    stream.debt = kNoEpoch;
+    stream.debt_is_its_own = false;
+  } else if (!stream.fenced) {
+    stream.debt = std::min(stream.debt, epoch_);
+  }
+}
+
+bool StreamClock::record(Timeline& stream, Epoch first, Epoch last) {
+  return attempt([&] {
+    auto& markers = stream.markers;
+    if (markers.size() >= kMostMarkers) poll(stream);
+    const Stream handle = out_of_reach(stream) ? Stream::kDefault : stream.handle;
+    if (markers.empty() || (markers.back().last < last && markers.size() < kMostMarkers)) {
+      const Event event = take_event(stream.device);
+      absl::Cleanup unused = [&] { spare_events_[stream.device].push_back(event); };
+      backend_.record(stream.device, event, handle);
+      markers.push_back({first, last, event});
+      std::move(unused).Cancel();
+    } else {
+      backend_.record(stream.device, markers.back().event, handle);
+      markers.back().last = last;
+    }
+    stream.marked = last;
+  });
+}
+
+Event StreamClock::take_event(int device) {
+  std::vector<Event>& spare = spare_events_[device];
+  if (spare.empty()) return backend_.create_event(device);
+  const Event event = spare.back();
+  spare.pop_back();
+  return event;
+}
+
+bool StreamClock::fence(Epoch epoch) {
+  if (epoch >= epoch_) tick();
+  if (capture_seen()) return false;
+  bool complete = true;
+  for (Timeline& stream : timelines_) {
+    if (stream.durable && stream.debt != kNoEpoch) refresh(stream);
+    if (!stream.fenced || stream.marked >= epoch) continue;
+    refresh(stream);
+    const Epoch closed = epoch_ - 1;
+    // An idle stream needs no marker, and an event on it would take a moment to complete.
+    bool idle = false;
+    if (stream.unusable ||
+        !attempt([&] { idle = backend_.is_idle(stream.device, stream.handle); })) {
+      complete = false;
+    } else if (idle) {
+      stream.done = stream.marked = closed;
+    } else {
+      complete &= record(stream, closed, closed);
+    }
+  }
+  return complete;
+}
+
+void StreamClock::poll() {
+  for (Timeline& stream : timelines_) {
+    if (!stream.capturing && stream.announced_captures == 0) poll(stream);
+  }
+}
+
+void StreamClock::poll(Timeline& stream) {
+  while (!stream.markers.empty()) {
+    const Timeline::Marker oldest = stream.markers.front();
+    if (oldest.last > stream.done && !backend_.is_done(stream.device, oldest.event)) return;
+    spare_events_[stream.device].push_back(oldest.event);
+    stream.markers.pop_front();
+    if (stream.fenced) stream.done = std::max(stream.done, oldest.last);
+  }
+}
+
+Epoch StreamClock::reached(const Timeline& stream) {
+  if (stream.fenced) return stream.done;
+  return stream.markers.empty() ? kNoEpoch : stream.markers.front().first - 1;
+}
+
+Epoch StreamClock::safe(const Timeline* taker) const {
+  Epoch safe = epoch_ - 1;
+  for (const Timeline& stream : timelines_) {
+    if (&stream != taker) safe = std::min(safe, reached(stream));
+  }
+  return safe;
+}
+
+bool StreamClock::passed(const Timeline& stream, Epoch epoch) const {
+  return epoch < stream.debt && epoch <= reached(stream);
+}
+
+void StreamClock::wait(Lock& lock, Epoch epoch, const Timeline* taker) {
+  for (poll(); !capture_seen(); poll()) {
+    const auto behind = std::find_if(timelines_.begin(), timelines_.end(), [&](const Timeline& it) {
+      return &it != taker && !it.markers.empty() && reached(it) < epoch;
+    });
+    if (behind == timelines_.end()) return;
+    // Events live as long as the clock. If this one is reused meanwhile, the poll sorts it out.
+    const int device = behind->device;
+    const Event event = behind->markers.front().event;
+    const Unlocked waiting(lock);
+    backend_.wait(device, event);
+  }
+}
+
+void StreamClock::wait_at_most(Lock& lock, Epoch epoch, Nanos patience) {
+  const Nanos deadline = backend_.now() + patience;
+  Nanos nap = 20us;
+  for (poll(); safe() < epoch && backend_.now() < deadline && !capture_seen(); poll()) {
+    const Unlocked waiting(lock);
+    backend_.pause(nap);
+    nap = std::min<Nanos>(nap * 2, 1ms);
+  }
+}
+
+bool StreamClock::all_idle(Timeline* caller) {
+  if (capture_seen()) return false;
+  for (Timeline& stream : timelines_) {
+    if (stream.durable || &stream == caller) {
+      refresh(stream);
+      if (stream.unusable || !backend_.is_idle(stream.device, stream.handle)) return false;
+    } else if (!stream.markers.empty()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void StreamClock::announce_capture(Timeline& stream) {
+  ++stream.announced_captures;
+  ++stream.users;
+  ++capture_signs_;
+}
+
+void StreamClock::withdraw_capture(Timeline& stream) {
+  --stream.announced_captures;
+  --stream.users;
+  --capture_signs_;
+  // Streams that were forked into the capture have left it too.
+  if (std::none_of(timelines_.begin(), timelines_.end(),
+                   [](const Timeline& it) { return it.announced_captures > 0; })) {
+    drop_doubts();
+  }
+  refresh(stream);
+}
+
+void StreamClock::set_capturing(Timeline& stream, bool capturing) {
+  capture_signs_ += static_cast<int>(capturing) - static_cast<int>(stream.capturing);
+  stream.capturing = capturing;
+  if (capturing) stream.seen_capturing = backend_.now();
+}
+
+bool StreamClock::review_captures() {
+  for (Timeline& stream : timelines_) {
+    if (stream.announced_captures > 0) return true;
+    if (!stream.capturing) continue;
+    if (stream.durable) {
+      refresh(stream);
+    } else if (backend_.now() - stream.seen_capturing > kCaptureDoubt) {
+      set_capturing(stream, false);
+    }
+  }
+  return capture_signs_ > 0;
+}
+
+bool StreamClock::capture_found() {
+  if (capture_seen()) return true;
+  for (Timeline& stream : timelines_) {
+    if (stream.fenced) refresh(stream);
+  }
+  return capture_signs_ > 0;
+}
+
+void StreamClock::drop_doubts() {
+  for (Timeline& stream : timelines_) {
+    if (!stream.durable) set_capturing(stream, false);
+  }
+}
+
+void StreamClock::forget(std::list<Timeline>::iterator stream) {
+  absl::erase_if(by_handle_, [&](const auto& entry) { return entry.second == &*stream; });
+  set_capturing(*stream, false);
+  timelines_.erase(stream);
+}
+
+}  // namespace tally

@@ -1,0 +1,158 @@
+// Knows which streams' work has ended, so that freed memory can change hands.
+//
+// Epochs
+// ------
+// A free is stamped with the current epoch. Closing the epoch puts a marker (an event) behind the
+// work of every stream that needs one, so one fence covers a batch of frees. A stream has *passed*
+// an epoch when its markers up to that epoch have completed, and an epoch is *safe* when all known
+// streams have passed it. Only then may memory stamped with it be unmapped. It may go to another
+// stream as soon as all but that stream have passed: the taker's own work is in order anyway.
+//
+// A *fenced* stream cannot die, so it is marked only when somebody needs the answer. Any other may
+// be gone by then, so it is marked at each free, and never named again unless a caller presents it.
+// When that marker cannot be recorded, in a capture or after a driver failure, the stream is in
+// *debt* from that epoch until it is next seen.
+//
+// Lock: the device's. Stream and event calls are quick, and are made under it; waits are not.
+#pragma once
+
+#include <absl/container/btree_map.h>
+
+#include <cstdint>
+#include <deque>
+#include <limits>
+#include <list>
+#include <optional>
+#include <thread>
+#include <tuple>
+#include <vector>
+
+#include "allocator/free_index.h"
+#include "allocator/unlocked.h"
+#include "backends/backend.h"
+
+namespace tally {
+
+inline constexpr Epoch kNoEpoch = std::numeric_limits<Epoch>::max();
+
+/// One stream, as one device's cache knows it.
+struct Timeline {
+  struct Marker {
+    Epoch first = 0;  ///< It stands behind the work of these epochs.
+    Epoch last = 0;
+    Event event{};
+  };
+
+  int users = 0;  ///< Blocks, uses, pools and calls in progress that point here.
+  Epoch last_free = 0;
+  bool fenced = false;
+  bool durable = false;    ///< It cannot die, so it may be asked at any time.
+  bool dead = false;       ///< Its handle has come back as another stream's.
+  bool unusable = false;   ///< When last seen it was capturing, or the driver would not say.
+  bool capturing = false;  ///< When last seen.
+  int announced_captures = 0;
+  Nanos seen_capturing{};
+
+  Stream handle = Stream::kDefault;
+  int device = 0;
+  StreamKind kind = StreamKind::kDefault;
+  std::optional<std::uint64_t> id;
+  std::thread::id thread;  ///< That presented it first.
+
+  std::deque<Marker> markers;  ///< Unfinished, oldest first.
+  Epoch marked = 0;            ///< The last epoch that a marker covers.
+  Epoch done = 0;              ///< Fenced streams only: the last epoch passed.
+  Epoch debt = kNoEpoch;
+  bool debt_is_its_own = false;  ///< The debt is for a block known to be this very stream's.
+
+  Lanes lanes{this, nullptr};
+};
+
+class StreamClock {
+ public:
+  /// `device` is absent for pinned memory, whose streams are on any device and never fenced.
+  StreamClock(Backend& backend, std::optional<int> device, bool durable_streams);
+  StreamClock(const StreamClock&) = delete;
+  StreamClock& operator=(const StreamClock&) = delete;
+  ~StreamClock();
+
+  Epoch epoch() const { return epoch_; }
+
+  /// The default stream; for pinned memory, a stream that never has work.
+  Timeline& home() { return timelines_.front(); }
+  std::list<Timeline>& timelines() { return timelines_; }
+
+  /// Identifies a stream that is alive now, and pays its debt. If the driver fails, the stream is
+  /// unusable; `strict` turns that into an exception.
+  Timeline& present(int device, Stream handle, bool strict);
+
+  /// Looks again at a stream that the caller knows to be alive.
+  void refresh(Timeline& stream);
+
+  /// Puts a marker for this epoch on a stream just presented or refreshed, or notes a debt. A
+  /// fenced stream's marker vouches for the whole epoch, so tick() must follow before another free.
+  void mark(Timeline& stream);
+
+  /// Closes the epoch without marking anything.
+  void tick() { ++epoch_; }
+
+  /// Sees to it that `epoch` is closed and that markers cover it. False if a stream was capturing
+  /// or the driver failed, in which case a later call goes on.
+  bool fence(Epoch epoch);
+
+  /// Notes the markers that have completed. Throws if the driver fails.
+  void poll();
+
+  /// The last epoch that all streams but `taker` have passed.
+  Epoch safe(const Timeline* taker = nullptr) const;
+  bool passed(const Timeline& stream, Epoch epoch) const;
+
+  /// Blocks, without the lock, until the markers up to `epoch` on all but `taker` have completed.
+  void wait(Lock& lock, Epoch epoch, const Timeline* taker = nullptr);
+  /// The same for all streams, giving up after `patience`.
+  void wait_at_most(Lock& lock, Epoch epoch, Nanos patience);
+
+  /// Whether no stream is known to have work. `caller`, if any, is alive and is asked too.
+  bool all_idle(Timeline* caller);
+
+  void announce_capture(Timeline& stream);
+  void withdraw_capture(Timeline& stream);
+
+  /// Whether a capture is announced, or one that was seen is not known to have ended.
+  bool capture_seen() { return capture_signs_ > 0 && review_captures(); }
+  /// The same, after asking every fenced stream.
+  bool capture_found();
+  /// Presumes that the captures of streams that cannot be asked have ended.
+  void drop_doubts();
+
+  /// Drops a stream that has no users, markers, debt or free ranges.
+  void forget(std::list<Timeline>::iterator stream);
+
+ private:
+  // Special handles name a different stream on each device, and perhaps in each thread.
+  using Key = std::tuple<Stream, int, std::thread::id>;
+
+  static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
+  static bool out_of_reach(const Timeline& stream);
+  static Epoch reached(const Timeline& stream);
+
+  Timeline& add(const Key& key, int device, StreamKind kind);
+  void observe(Timeline& stream, StreamInfo info);
+  void bury(Timeline& stream);
+  void set_capturing(Timeline& stream, bool capturing);
+  bool review_captures();
+  Event take_event(int device);
+  bool record(Timeline& stream, Epoch first, Epoch last);
+  void poll(Timeline& stream);
+
+  Epoch epoch_ = 1;
+  int capture_signs_ = 0;  // announcements, and streams last seen capturing
+  Backend& backend_;
+  const std::optional<int> device_;
+  const bool durable_streams_;
+  std::list<Timeline> timelines_;
+  absl::btree_map<Key, Timeline*> by_handle_;  // the latest stream with each handle
+  absl::btree_map<int, std::vector<Event>> spare_events_;
+};
+
+}  // namespace tally

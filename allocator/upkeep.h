@@ -1,0 +1,87 @@
+// Everything that happens to one device's cache between requests: following the streams, and
+// giving memory back, whether for the threshold, on request, or because memory is short.
+//
+// Giving back has two halves. A *sweep* takes idle memory out of the lanes, as draining ranges, and
+// fences. Once the fence has completed, in the same call or a later one, the memory is returned.
+//
+// Locks: the device's, which every function that is given it may let go of for a while.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "allocator/pager.h"
+#include "allocator/pending_blocks.h"
+#include "allocator/segments.h"
+#include "allocator/store.h"
+
+namespace tally {
+
+class Upkeep {
+ public:
+  Upkeep(Store& store, Pager& pager, Segments& segments, PendingBlocks& pending)
+      : store_(store), pager_(pager), segments_(segments), pending_(pending) {}
+
+  /// Counts a call, and says whether it should go on to attend().
+  bool due() { return countdown_ <= 0 || --countdown_ == 0; }
+  void attend_soon() { countdown_ = 0; }
+
+  /// Runs a release that is due and returns what earlier ones left. Blocks only for a strict
+  /// release, and not for long. A failure of the driver leaves the work for a later call. Says
+  /// whether a release ran.
+  bool attend(Lock& lock, Timeline& caller);
+
+  /// An explicit release: waits for the streams, or is put off if there is a capture.
+  bool release(Lock& lock);
+
+  /// Waits for the streams, and returns all idle memory.
+  void flush(Lock& lock);
+
+  /// Returns the wholly idle segments, with a bounded wait.
+  void trim(Lock& lock, Timeline& caller);
+
+  /// Starts to return memory until at most `keep` bytes are held. Does not wait.
+  void shrink(Lock& lock, Bytes keep);
+
+  /// Starts to return the idle segments of pools that nobody refers to, and drops the empty ones.
+  void retire_pools(Lock& lock);
+
+  /// Learns how far the streams are, fencing `epoch` and whatever else is waiting, and acts on it.
+  /// The caller holds the mapping mutex.
+  void catch_up(Lock& lock, Epoch epoch = 0);
+
+ private:
+  enum class Wait : std::uint8_t { kNever, kBounded, kUntilDone };
+
+  struct Sweep {
+    Epoch epoch = 0;
+    Bytes keep = 0;
+    bool again = false;  // there were pending blocks, which can be drained only later
+  };
+
+  void release_if_due(Lock& lock, Timeline& caller);
+  void count_release(Bytes size);
+  bool put_off_by_capture();
+  void release_all(Lock& lock, Timeline* caller, Wait wait);
+  void return_all(Lock& lock, Timeline* caller, Wait wait);
+  Bytes drain(Bytes keep);
+  Bytes sweep(Bytes keep);
+  void free_segments(Lock& lock, Timeline* caller, bool fenced);
+  void drop_dead_pools(Lock& lock);
+  void forget_idle_streams();
+  bool has_chores() const;
+
+  int countdown_ = 1;
+  Store& store_;
+  Pager& pager_;
+  Segments& segments_;
+  PendingBlocks& pending_;
+  std::optional<Sweep> sweep_;
+  bool deferred_ = false;
+  bool requested_ = false;      // the deferred release was an explicit one
+  std::uint64_t releases_ = 0;  // unlike the ledger's count, never reset
+  int calls_since_sweep_ = 0;
+  std::size_t most_streams_ = 16;
+};
+
+}  // namespace tally
