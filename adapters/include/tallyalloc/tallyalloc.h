@@ -1,0 +1,121 @@
+/* The C ABI of libtallyalloc.so: one allocator and one ledger for the whole process.
+ * Every function is thread-safe. A stream is a cudaStream_t or CUstream, and is ignored for
+ * ordinary host memory. Loading the library calls no driver. See docs/c-api.md. */
+#ifndef TALLYALLOC_TALLYALLOC_H_
+#define TALLYALLOC_TALLYALLOC_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TALLY_API __attribute__((visibility("default")))
+
+typedef enum tally_status {
+  TALLY_OK = 0,
+  TALLY_OUT_OF_MEMORY = 1,
+  TALLY_INVALID_ARGUMENT = 2,
+  TALLY_INVALID_POINTER = 3, /* A double free, or a pointer that is not tallyalloc's. */
+  TALLY_BAD_SETTING = 4,
+  TALLY_CAPTURING = 5, /* The stream is being captured into a graph. */
+  TALLY_NO_DEVICE = 6, /* No such device, no driver, or a back end that was not built. */
+  TALLY_FORKED = 7,    /* A GPU was asked for in a forked child. */
+  TALLY_DRIVER_ERROR = 8
+} tally_status;
+
+/* A device is a type and an index. */
+enum {
+  TALLY_CUDA = 0,
+  TALLY_CPU = 2,    /* Index 0 is ordinary host memory. */
+  TALLY_PINNED = 1, /* The index, under TALLY_CPU, of pinned host memory. */
+  TALLY_ALL = -1    /* As a type or an index, where a function acts on several devices. */
+};
+
+/* ---- As PyTorch's CUDAPluggableAllocator takes them. `device` is a CUDA index. ---- */
+
+/* PyTorch does not check for null, so a failure is thrown as a C++ std::runtime_error. From C, use
+ * tally_allocate. A size of 0 gives null. */
+TALLY_API void* tally_malloc(size_t size, int device, void* stream);
+
+/* Frees behind the work queued on `stream`. Null does nothing. A failure is printed on standard
+ * error and kept for tally_last_error, never thrown. `size` is not needed. */
+TALLY_API void tally_free(void* pointer, size_t size, int device, void* stream);
+
+/* Delays the reuse of the block that holds `pointer` until `stream` has passed its free. The stream
+ * must live until that free. Memory that is not tallyalloc's is ignored, as PyTorch passes such
+ * pointers too. A failure is printed as well as returned. */
+TALLY_API tally_status tally_record_stream(void* pointer, void* stream);
+
+/* Waits for the known streams, and returns all idle memory of all devices. During a graph capture
+ * it returns at once, and the release runs afterwards. */
+TALLY_API tally_status tally_release(void);
+
+/* ---- For C ---- */
+
+/* `alignment` is a power of two, or 0 for the least: 64 on the CPU, otherwise 512. `*pointer` is
+ * null after a failure, and for a size of 0. */
+TALLY_API tally_status tally_allocate(void** pointer, size_t size, size_t alignment, int type,
+                                      int index, void* stream);
+
+/* If `stream` is not the one that the block was allocated on, order it after that one first. */
+TALLY_API tally_status tally_deallocate(void* pointer, void* stream);
+
+/* tally_release for some devices. */
+TALLY_API tally_status tally_release_device(int type, int index);
+
+/* Lets CUDA device `device` reach the blocks of CUDA device `peer`, present and future. */
+TALLY_API tally_status tally_enable_peer(int device, int peer);
+
+/* Changes all the settings in "key=value,key=value", or none, on top of TALLYALLOC_CONF. */
+TALLY_API tally_status tally_configure(const char* settings);
+
+/* These two give null after a failure. The text is valid until the thread next calls the function.
+ */
+TALLY_API const char* tally_settings(void);
+/* "pages: WHY" or "segments: WHY". Opens the device. */
+TALLY_API const char* tally_mode(int type, int index);
+
+/* In bytes, down to `returned_ever`. Later versions only add fields at the end. */
+typedef struct tally_figures {
+  uint64_t requested; /* Live blocks, as they were asked for. */
+  uint64_t allocated; /* Live blocks, rounded up. */
+  uint64_t pending;   /* Freed blocks that wait for another stream or a capture. */
+  uint64_t reserved;  /* Held from the device. */
+  uint64_t peak_requested;
+  uint64_t peak_allocated;
+  uint64_t peak_reserved;
+  uint64_t freed_since_release; /* As requested: what the threshold is compared with. */
+  uint64_t allocated_ever;
+  uint64_t freed_ever;
+  uint64_t returned_ever; /* Given back to the device. */
+  uint64_t allocations;
+  uint64_t frees;
+  uint64_t releases;
+  uint64_t releases_deferred; /* Put off by a capture. They count again when they run. */
+  uint64_t releases_skipped;  /* Crossings at which the adaptive policy kept the cache. */
+  uint64_t pages_moved;
+  uint64_t out_of_memory_errors;
+} tally_figures;
+
+/* The sum over the chosen devices at one instant. `size` is sizeof(tally_figures). */
+TALLY_API tally_status tally_get_figures(int type, int index, tally_figures* figures, size_t size);
+
+/* Lowers the peaks to the present levels. */
+TALLY_API tally_status tally_reset_peaks(int type, int index);
+
+/* Zeroes the fields from `allocated_ever` on. */
+TALLY_API tally_status tally_reset_totals(int type, int index);
+
+/* The message of this thread's latest failure, or "". Valid until its next failure. */
+TALLY_API const char* tally_last_error(void);
+
+/* Such as "0.1.0". */
+TALLY_API const char* tally_version(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TALLYALLOC_TALLYALLOC_H_ */
