@@ -1,0 +1,113 @@
+#include "bench/replay/metered_backend.h"
+
+#include <absl/cleanup/cleanup.h>
+
+namespace tally {
+namespace {
+
+using Guard = std::lock_guard<std::mutex>;
+
+}  // namespace
+
+template <typename Operation>
+auto MeteredBackend::metered(Call call, Operation operation) {
+  before(call);
+  const absl::Cleanup count = [this, call, start = now()] {
+    const Nanos took = now() - start;
+    const Guard guard(mutex_);
+    meter_.add(call, call == Call::kEventWait ? Nanos{} : took);
+    if (call == Call::kEventWait) meter_.waited += took;
+  };
+  return operation();
+}
+
+Meter MeteredBackend::meter() const {
+  const Guard guard(mutex_);
+  return meter_;
+}
+
+Address MeteredBackend::allocate_segment(int device, Bytes size) {
+  const Address base =
+      metered(Call::kMalloc, [&] { return inner_->allocate_segment(device, size); });
+  const Guard guard(mutex_);
+  segments_.emplace(base, size);
+  meter_.hold(size);
+  return base;
+}
+
+void MeteredBackend::free_segment(int device, Address base) {
+  metered(Call::kFree, [&] { inner_->free_segment(device, base); });
+  const Guard guard(mutex_);
+  meter_.held -= segments_.extract(base).mapped();
+}
+
+Address MeteredBackend::allocate_pinned(int device, Bytes size) {
+  return metered(Call::kMalloc, [&] { return inner_->allocate_pinned(device, size); });
+}
+
+void MeteredBackend::free_pinned(int device, Address base) {
+  metered(Call::kFree, [&] { inner_->free_pinned(device, base); });
+}
+
+Address MeteredBackend::reserve(int device, Bytes size) {
+  return metered(Call::kReserve, [&] { return inner_->reserve(device, size); });
+}
+
+void MeteredBackend::unreserve(int device, Address base, Bytes size) {
+  metered(Call::kUnreserve, [&] { inner_->unreserve(device, base, size); });
+}
+
+PageHandle MeteredBackend::create_page(int device, Bytes size) {
+  const PageHandle page = metered(Call::kCreate, [&] { return inner_->create_page(device, size); });
+  const Guard guard(mutex_);
+  pages_.emplace(page, size);
+  meter_.hold(size);
+  return page;
+}
+
+void MeteredBackend::release_page(int device, PageHandle page) {
+  metered(Call::kRelease, [&] { inner_->release_page(device, page); });
+  const Guard guard(mutex_);
+  meter_.held -= pages_.extract(page).mapped();
+}
+
+void MeteredBackend::map(int device, Address address, Bytes size, PageHandle page) {
+  metered(Call::kMap, [&] { inner_->map(device, address, size, page); });
+}
+
+void MeteredBackend::grant(int device, Address address, Bytes size,
+                           std::span<const int> accessors) {
+  metered(Call::kSetAccess, [&] { inner_->grant(device, address, size, accessors); });
+}
+
+void MeteredBackend::unmap(int device, Address address, Bytes size, PageHandle page) {
+  metered(Call::kUnmap, [&] { inner_->unmap(device, address, size, page); });
+}
+
+StreamInfo MeteredBackend::describe_stream(int device, Stream stream) {
+  return metered(Call::kStreamIdentify, [&] { return inner_->describe_stream(device, stream); });
+}
+
+bool MeteredBackend::is_idle(int device, Stream stream) {
+  return metered(Call::kStreamQuery, [&] { return inner_->is_idle(device, stream); });
+}
+
+void MeteredBackend::record(int device, Event event, Stream stream) {
+  metered(Call::kEventRecord, [&] { inner_->record(device, event, stream); });
+}
+
+bool MeteredBackend::is_done(int device, Event event) {
+  return metered(Call::kEventQuery, [&] { return inner_->is_done(device, event); });
+}
+
+void MeteredBackend::wait(int device, Event event) {
+  metered(Call::kEventWait, [&] { inner_->wait(device, event); });
+}
+
+void MeteredBackend::pause(Nanos duration) {
+  inner_->pause(duration);
+  const Guard guard(mutex_);
+  meter_.waited += duration;
+}
+
+}  // namespace tally

@@ -1,0 +1,71 @@
+// Passes every operation on to another back end, counting and timing the calls and the bytes held.
+// Lock: one mutex around the meter, not held during a call.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "backends/backend.h"
+#include "backends/meter.h"
+
+namespace tally {
+
+class MeteredBackend : public Backend {
+ public:
+  explicit MeteredBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
+
+  /// Pinned memory is not counted as held.
+  Meter meter() const;
+
+  DeviceType type() const override { return inner_->type(); }
+  int device_count() override { return inner_->device_count(); }
+  DeviceInfo describe(int device) override { return inner_->describe(device); }
+  int current_device() override { return inner_->current_device(); }
+  Paging open(int device) override { return inner_->open(device); }
+  Bytes free_memory(int device) override { return inner_->free_memory(device); }
+  void enable_peer(int device, int peer) override { inner_->enable_peer(device, peer); }
+  Address allocate_segment(int device, Bytes size) override;
+  void free_segment(int device, Address base) override;
+  Address allocate_pinned(int device, Bytes size) override;
+  void free_pinned(int device, Address base) override;
+  Address reserve(int device, Bytes size) override;
+  void unreserve(int device, Address base, Bytes size) override;
+  PageHandle create_page(int device, Bytes size) override;
+  void release_page(int device, PageHandle page) override;
+  void map(int device, Address address, Bytes size, PageHandle page) override;
+  void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
+  void unmap(int device, Address address, Bytes size, PageHandle page) override;
+  StreamKind stream_kind(Stream stream) const noexcept override {
+    return inner_->stream_kind(stream);
+  }
+  StreamInfo describe_stream(int device, Stream stream) override;
+  int stream_device(int device, Stream stream) override {
+    return inner_->stream_device(device, stream);
+  }
+  bool is_idle(int device, Stream stream) override;
+  Event create_event(int device) override { return inner_->create_event(device); }
+  void destroy_event(int device, Event event) override { inner_->destroy_event(device, event); }
+  void record(int device, Event event, Stream stream) override;
+  bool is_done(int device, Event event) override;
+  void wait(int device, Event event) override;
+  Nanos now() override { return inner_->now(); }
+  void pause(Nanos duration) override;
+
+ protected:
+  /// Runs before each metered call, and may throw in its place.
+  virtual void before(Call /*call*/) {}
+
+ private:
+  template <typename Operation>
+  auto metered(Call call, Operation operation);
+
+  const std::shared_ptr<Backend> inner_;
+  mutable std::mutex mutex_;
+  Meter meter_;
+  // Another thread may be given a handle before its last holder has been struck off here.
+  std::multimap<Address, Bytes> segments_;
+  std::multimap<PageHandle, Bytes> pages_;
+};
+
+}  // namespace tally
