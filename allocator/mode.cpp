@@ -29,19 +29,12 @@ std::string engine_in(std::string_view name) {
   return has("sglang") || has("sgl_kernel") ? "SGLang" : "";
 }
 
-// Only a file directly in the engine's package counts: a folder further up may be no more than the
-// name of a virtual environment.
-std::string engine_of_library(std::string_view path) {
-  const std::size_t packages = path.rfind("-packages/");
-  return packages == path.npos ? "" : engine_in(path.substr(packages));
-}
-
 std::string find_engine() {
   std::string engine;
   std::ifstream command("/proc/self/cmdline");
   std::string word;
   for (int i = 0; i < 3 && engine.empty() && std::getline(command, word, '\0'); ++i) {
-    engine = engine_in(word.substr(word.rfind('/') + 1));
+    engine = engine_of_argument(word);
   }
   dl_iterate_phdr(
       [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
@@ -54,6 +47,17 @@ std::string find_engine() {
 }
 
 }  // namespace
+
+std::string engine_of_argument(std::string_view argument) {
+  return engine_in(argument.substr(argument.rfind('/') + 1));
+}
+
+// Only a file directly in the engine's package counts: a folder further up may be no more than the
+// name of a virtual environment.
+std::string engine_of_library(std::string_view path) {
+  const std::size_t packages = path.rfind("-packages/");
+  return packages == path.npos ? "" : engine_in(path.substr(packages));
+}
 
 std::string find_exporter() {
   for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {

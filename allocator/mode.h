@@ -21,6 +21,10 @@ struct Route {
 /// Looks in the environment, the command line and the loaded libraries for such a program.
 std::string find_exporter();
 
+/// The serving engine that a word of the command line or a library's path belongs to, or nothing.
+std::string engine_of_argument(std::string_view argument);
+std::string engine_of_library(std::string_view path);
+
 struct ModeChoice {
   Paging paging;  ///< A granularity of 0 means segments.
   std::string reason;

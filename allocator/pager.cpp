@@ -23,7 +23,8 @@ bool Pager::add_addresses(Lock& lock, const Miss& miss) {
   // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
   const Band band = miss.lane.band;
   const Bytes usual = band != kSmallBand ? std::min(2 * store_.capacity, 256 * kGiB) : kGiB;
-  const Bytes least = round_up(miss.size + excess(miss.alignment, granule_), granule_);
+  // The driver's own granularity may be finer than ours, and then both ends are trimmed.
+  const Bytes least = round_up(miss.size, granule_) + std::max(miss.alignment, granule_);
   Region region{.band = band, .paged = true, .device = store_.device.index};
   {
     const Unlocked calling(lock);
@@ -34,7 +35,7 @@ bool Pager::add_addresses(Lock& lock, const Miss& miss) {
       region.size = std::max(least, round_up(region.size / 4, granule_));
     }
   }
-  heap_.make_hole(heap_.add_region(region, store_.unit));
+  heap_.make_hole(heap_.add_region(region, granule_));
   return true;
 }
 
@@ -275,7 +276,7 @@ void Pager::drop_empty_regions(Lock& lock) {
       const Unlocked calling(lock);
       store_.backend.unreserve(region.device, region.base, region.size);
     });
-    if (!dropped) heap_.make_hole(heap_.add_region(region, store_.unit));
+    if (!dropped) heap_.make_hole(heap_.add_region(region, granule_));
   }
 }
 

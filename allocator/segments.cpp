@@ -90,7 +90,7 @@ Bytes Segments::drain(Bytes most) {
   std::ranges::stable_sort(idle, std::greater(), &Region::size);
   Bytes drained = 0;
   for (Region* const region : idle) {
-    if (region->pool == nullptr && region->size > excess(most, drained)) continue;
+    if (region->pool == nullptr && region->size / 2 > excess(most, drained)) continue;
     Range* const whole = region->first;
     heap_.unlist(whole);
     while (Range* const next = whole->after) {

@@ -19,8 +19,8 @@ class Segments {
   /// Claims a block in a new segment. Throws if the driver fails; null if the limit leaves no room.
   Range* buy(Lock& lock, const Miss& miss);
 
-  /// Marks up to `most` bytes of wholly idle segments as draining, and says how many. Those of
-  /// pools that nobody refers to are drained regardless.
+  /// Marks about `most` bytes of wholly idle segments as draining, and says how many. One that is
+  /// mostly surplus goes whole. Those of pools that nobody refers to are drained regardless.
   Bytes drain(Bytes most);
 
   /// Takes back the smallest draining segment that `miss` fits in, if there is one.
