@@ -1,0 +1,168 @@
+// libtallyalloc.so on the stand-in driver. The numbers are those of the table in docs/safety.md.
+#include <sys/wait.h>
+#include <tallyalloc/tallyalloc.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <stdexcept>
+
+#include "tests/support/cuda_job.h"
+
+namespace tally::test {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+constexpr std::size_t kBlock = 8 * kMiB;
+
+/// The library has one allocator for the life of a process, so each test gets a process of its own.
+template <typename Body>
+void in_new_process(const char* conf, Body body, const char* expected_stderr = "") {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto run = [&] {
+    setenv("TALLYALLOC_CONF", conf, 1);
+    body();
+    const auto& result = *testing::UnitTest::GetInstance()->current_test_info()->result();
+    for (int i = 0; i < result.total_part_count(); ++i) {
+      const auto& part = result.GetTestPartResult(i);
+      std::fprintf(stderr, "line %d: %s\n", part.line_number(), part.message());
+    }
+    std::exit(result.Failed() ? 1 : 0);
+  };
+  EXPECT_EXIT(run(), testing::ExitedWithCode(0), expected_stderr);
+}
+
+CUdeviceptr address(void* pointer) {
+  return reinterpret_cast<CUdeviceptr>(pointer);
+}
+
+tally_figures figures(int type = TALLY_ALL, int index = TALLY_ALL) {
+  tally_figures result{};
+  EXPECT_EQ(tally_get_figures(type, index, &result, sizeof result), TALLY_OK);
+  return result;
+}
+
+TEST(CAbi, LoadingItAndAskingForNothingCallNoDriver) {
+  in_new_process("", [] {
+    EXPECT_EQ(tally_malloc(0, 0, nullptr), nullptr);
+    tally_free(nullptr, 0, 0, nullptr);
+    EXPECT_EQ(tally_release(), TALLY_OK);
+    EXPECT_EQ(figures().allocations, 0);
+    EXPECT_EQ(stand_in::total_calls(), 0);
+  });
+}
+
+TEST(CAbi, ServesPyTorchsPluggableRouteWithRecordStream) {
+  in_new_process("", [] {
+    void* const block = tally_malloc(kBlock, 0, nullptr);
+    use_device(0);
+    CUstream side = cu(new_stream());
+    stand_in::launch_touch(side, address(block), kBlock);
+    EXPECT_EQ(tally_record_stream(block, side), TALLY_OK);
+    EXPECT_EQ(tally_record_stream(&side, side), TALLY_OK);
+    tally_free(block, kBlock, 0, nullptr);
+    EXPECT_EQ(figures(TALLY_CUDA, 0).pending, kBlock);
+    EXPECT_NE(tally_malloc(kBlock, 0, nullptr), block);
+    stand_in::finish_all();
+    EXPECT_EQ(tally_malloc(kBlock, 0, nullptr), block);
+  });
+}
+
+TEST(CAbi, AFailedMallocThrowsAndNeverGivesNull) {
+  in_new_process("limit=0.5", [] {
+    EXPECT_THAT([] { tally_malloc(600 * kMiB, 0, nullptr); },
+                ThrowsMessage<std::runtime_error>(testing::StartsWith("CUDA out of memory.")));
+    EXPECT_THAT(tally_last_error(), HasSubstr("a limit of 512.00 MiB"));
+    EXPECT_THAT([] { tally_malloc(1, 5, nullptr); },
+                ThrowsMessage<std::runtime_error>(HasSubstr("cuda:5")));
+    EXPECT_NE(tally_malloc(kBlock, 0, nullptr), nullptr);
+  });
+}
+
+TEST(CAbi, ABadEnvironmentIsNamedAtTheFirstCall) {
+  in_new_process("mod=pages", [] {
+    EXPECT_THAT(
+        [] { tally_malloc(1, 0, nullptr); },
+        ThrowsMessage<std::runtime_error>(HasSubstr("TALLYALLOC_CONF: unknown setting 'mod'")));
+  });
+}
+
+TEST(CAbi, ADoubleFreeIsPrintedAndNotThrown) {
+  const auto body = [] {
+    void* const block = tally_malloc(kBlock, 0, nullptr);
+    tally_free(block, kBlock, 0, nullptr);
+    tally_free(block, kBlock, 0, nullptr);
+    EXPECT_EQ(figures().frees, 1);
+  };
+  in_new_process("", body, "tallyalloc: cannot free 0x[0-9a-f]+: a double free");
+}
+
+TEST(CAbi, SeveralGpusMeanSegmentsAndAreSummedByType) {
+  in_new_process("", [] {
+    stand_in::reset({.devices = 2});
+    void* const block = tally_malloc(kBlock, 0, nullptr);
+    tally_malloc(2 * kBlock, 1, nullptr);
+    void* pinned = nullptr;
+    EXPECT_EQ(tally_allocate(&pinned, 512, 0, TALLY_CPU, TALLY_PINNED, nullptr), TALLY_OK);
+    EXPECT_THAT(tally_mode(TALLY_CUDA, 1), HasSubstr("segments: several GPUs"));
+    EXPECT_EQ(figures(TALLY_CUDA).allocated, 3 * kBlock);
+    EXPECT_EQ(figures().allocated, 3 * kBlock + 512);
+    EXPECT_EQ(tally_enable_peer(1, 0), TALLY_OK);
+    EXPECT_TRUE(stand_in::can_access(1, address(block), kBlock));
+    EXPECT_EQ(tally_enable_peer(2, 0), TALLY_NO_DEVICE);
+  });
+}
+
+// H19
+TEST(CAbi, AFreeAfterTheDriversShutdownCallsNothing) {
+  static void* block = nullptr;
+  static CUstream stream = nullptr;
+  const auto body = [] {
+    // Handlers run last to first, as the destructor of an older static object and the driver's do.
+    std::atexit([] {
+      tally_free(block, kBlock, 0, stream);
+      tally_release();
+      std::fprintf(stderr, "freed %d\n", static_cast<int>(figures().frees));
+    });
+    ok(cuInit(0));
+    std::atexit(stand_in::shut_down);
+    use_device(0);
+    stream = cu(new_stream());
+    block = tally_malloc(kBlock, 0, stream);
+  };
+  in_new_process("release_threshold=1MiB", body, "^freed 1\n$");
+}
+
+// H20: any driver call would end the child with the stand-in's own status.
+TEST(CAbi, AForkedChildFreesAndUsesTheCpuButIsToldWhyItCannotUseTheGpu) {
+  in_new_process("release_threshold=12MiB", [] {
+    tally_free(tally_malloc(512, 0, nullptr), 512, 0, nullptr);
+    use_device(0);
+    CUstream stream = cu(new_stream());
+    void* const first = tally_malloc(kBlock, 0, nullptr);
+    void* const second = tally_malloc(kBlock, 0, stream);
+    const pid_t child = fork();
+    if (child == 0) {
+      tally_free(first, kBlock, 0, nullptr);
+      tally_free(second, kBlock, 0, stream);
+      for (int i = 0; i < 100; ++i) {
+        EXPECT_THAT([] { tally_malloc(512, 0, nullptr); },
+                    ThrowsMessage<std::runtime_error>(HasSubstr("fork")));
+      }
+      void* host = nullptr;
+      EXPECT_EQ(tally_allocate(&host, 512, 0, TALLY_CPU, TALLY_PINNED, nullptr), TALLY_FORKED);
+      EXPECT_EQ(tally_allocate(&host, kBlock, 0, TALLY_CPU, 0, nullptr), TALLY_OK);
+      EXPECT_EQ(tally_release(), TALLY_OK);
+      std::exit(testing::Test::HasFailure() ? 1 : 0);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0);
+    EXPECT_EQ(figures(TALLY_CUDA).allocated, 2 * kBlock);
+  });
+}
+
+}  // namespace
+}  // namespace tally::test

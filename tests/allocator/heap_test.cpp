@@ -1,0 +1,79 @@
+#include "allocator/heap.h"
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "allocator/live_table.h"
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+class OneRegion : public testing::Test {
+ protected:
+  OneRegion() { heap.give(heap.add_region({.base = kTiB, .size = 80 * kGiB}, 512), lane, 0); }
+
+  Range* take(Bytes size) {
+    Range* const block = heap.carve(lane.index.find(size), size, 512);
+    block->state = State::kLive;
+    return block;
+  }
+
+  Heap heap;
+  Lane lane;
+};
+
+TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
+  std::mt19937 random(1);
+  std::vector<Range*> blocks;
+  LiveTable table;
+  for (int step = 0; step < 20'000; ++step) {
+    if (blocks.empty() || random() % 5 < 3) {
+      const Bytes size = 512 * (1 + random() % (Bytes{1} << random() % 16));
+      blocks.push_back(take(size));
+      ASSERT_EQ(blocks.back()->size, size);
+      table.make_room();
+      table.insert(blocks.back());
+    } else {
+      std::swap(blocks[random() % blocks.size()], blocks.back());
+      ASSERT_EQ(table.find(blocks.back()->address), blocks.back());
+      table.erase(blocks.back());
+      ASSERT_EQ(table.find(blocks.back()->address), nullptr);
+      heap.give(blocks.back(), lane, 0);
+      blocks.pop_back();
+    }
+    if (step % 500 == 0) heap.validate();
+  }
+  for (Range* const block : blocks) heap.give(block, lane, 0);
+  EXPECT_EQ(take(80 * kGiB)->address, kTiB);
+}
+
+TEST_F(OneRegion, AMergedRangeHasTheLatestEpochOfItsParts) {
+  Range* const first = take(512);
+  Range* const second = take(512);
+  take(512);
+  heap.give(first, lane, 9);
+  EXPECT_EQ(heap.give(second, lane, 4)->epoch, 9);
+}
+
+TEST_F(OneRegion, SearchFindsAFitThatACrowdedBinHidesFromFind) {
+  std::vector<Range*> blocks;
+  for (int i = 0; i < 20; ++i) {
+    blocks.push_back(take(kMiB + (i == 0 ? 1024 : 0)));
+    take(512);
+  }
+  take(lane.index.find(kGiB)->size);
+  for (Range* const block : blocks) heap.give(block, lane, 0);
+  EXPECT_EQ(lane.index.search(kMiB + 512, 512), blocks.front());
+  EXPECT_EQ(lane.index.search(kMiB + 1536, 512), nullptr);
+}
+
+TEST_F(OneRegion, ValidateNoticesARangeThatWasChangedBehindItsBack) {
+  take(1024)->size = 512;
+  EXPECT_THROW(heap.validate(), std::logic_error);
+}
+
+}  // namespace
+}  // namespace tally

@@ -1,0 +1,125 @@
+// When memory may pass from one stream to another.
+#include "tests/support/sim_fixture.h"
+
+namespace tally::test {
+namespace {
+
+constexpr Bytes kBlock = 8 * kMiB;
+
+class Sharing : public OnSim, public testing::WithParamInterface<const char*> {
+ protected:
+  Sharing() { start(GetParam()); }
+
+  /// Whether a request is served without new memory.
+  bool reuses(Stream stream) {
+    const Bytes before = held();
+    use(kBlock, stream);
+    EXPECT_EQ(waited(), Nanos{});
+    return held() == before;
+  }
+};
+
+TEST_P(Sharing, TheSameStreamReusesABlockAtOnce) {
+  use_and_free(kBlock, kSide);
+  EXPECT_TRUE(reuses(kSide));
+}
+
+TEST_P(Sharing, AnotherStreamWaitsForTheOwnerButNotForItself) {
+  use_and_free(kBlock, kSide);
+  EXPECT_FALSE(reuses(kThird));
+  sim->finish(0, kSide);
+  EXPECT_TRUE(reuses(kThird));
+}
+
+TEST_P(Sharing, TheDefaultStreamIsFencedThoughNobodyRecordedIt) {
+  const Address block = use(kBlock, kSide);
+  sim->queue_work(0, Stream::kDefault);
+  allocator->deallocate(block);
+  sim->finish(0, kSide);
+  EXPECT_FALSE(reuses(kThird));
+  sim->finish(0, Stream::kDefault);
+  EXPECT_TRUE(reuses(kThird));
+}
+
+TEST_P(Sharing, ARecordedStreamHoldsABlockBackFromItsOwnStreamToo) {
+  const Address block = use(kBlock);
+  EXPECT_TRUE(allocator->record_stream(block, kSide));
+  sim->queue_work(0, kSide);
+  allocator->deallocate(block);
+  EXPECT_EQ(tally().pending, kBlock);
+  EXPECT_FALSE(reuses(Stream::kDefault));
+  sim->finish(0, kSide);
+  sim->queue_work(0, kSide);  // later work does not matter
+  EXPECT_TRUE(reuses(Stream::kDefault));
+  EXPECT_EQ(tally().pending, 0);
+}
+
+TEST_P(Sharing, RecordingTheOwnStreamOrAForeignPointerDoesNothing) {
+  const Address block = use(kBlock, kSide);
+  EXPECT_TRUE(allocator->record_stream(block, kSide));
+  EXPECT_FALSE(allocator->record_stream(0x1000, kThird));
+  allocator->deallocate(block);
+  EXPECT_TRUE(reuses(kSide));
+}
+
+TEST_P(Sharing, AFreeOnAnotherStreamWaitsForThatStream) {
+  const Address block = use(kBlock);
+  sim->queue_work(0, kSide);
+  allocator->deallocate(block, kSide);
+  EXPECT_FALSE(reuses(Stream::kDefault));
+  sim->finish(0, kSide);
+  EXPECT_TRUE(reuses(Stream::kDefault));
+}
+
+TEST_P(Sharing, PinnedMemoryWaitsEvenForItsOwnStream) {
+  const Request request{kBlock, kPinnedHost, kSide};
+  const Address block = allocator->allocate(request);
+  sim->queue_work(0, kSide);
+  allocator->deallocate(block);
+  EXPECT_NE(allocator->allocate(request), block);
+  sim->finish(0, kSide);
+  EXPECT_EQ(allocator->allocate({kBlock, kPinnedHost, kThird}), block);
+  EXPECT_EQ(allocator->ledger().snapshot().sum(DeviceType::kCpu).allocated, 2 * kBlock);
+}
+
+TEST_P(Sharing, MemoryThatSeveralStreamsHoldPartsOfIsStillReleased) {
+  std::vector<Address> blocks;
+  for (const Stream stream : {kSide, kThird, Stream::kDefault}) {
+    blocks.push_back(use(1000, stream));
+    sim->finish_all();
+  }
+  for (const Address block : blocks) allocator->deallocate(block);
+  EXPECT_EQ(held(), 2 * kMiB);
+  allocator->release();
+  EXPECT_EQ(held(), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(EachSetting, Sharing,
+                         testing::Values("mode=pages", "mode=segments",
+                                         "mode=pages,streams=durable",
+                                         "mode=segments,streams=durable"));
+
+using Streams = OnSim;
+
+TEST_F(Streams, DurableOnesAreAllFencedAndNeedNoEventAtAFree) {
+  start("streams=durable");
+  use(kBlock, kThird);
+  use_and_free(kBlock, kSide);
+  sim->finish(0, kSide);
+  EXPECT_EQ(calls(Call::kEventRecord), 0);
+  use(kBlock);
+  EXPECT_EQ(held(), 3 * kBlock);
+}
+
+TEST_F(Streams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
+  for (std::uintptr_t handle = 1; handle <= 3000; ++handle) {
+    use_and_free(kBlock, Stream{handle});
+    sim->destroy_stream(0, Stream{handle});
+    sim->finish_all();
+  }
+  EXPECT_EQ(held(), kBlock);
+  EXPECT_LT(calls(Call::kEventQuery), 2 * 3000);
+}
+
+}  // namespace
+}  // namespace tally::test

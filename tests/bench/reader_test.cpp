@@ -1,0 +1,100 @@
+#include <gmock/gmock.h>
+
+#include <iterator>
+
+#include "tests/support/trace_text.h"
+
+namespace tally::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Op = TraceEvent::Op;
+
+const std::string kClean = kHeader + "5,alloc,7,1024,3\n6,free,7,,\n9,step,,,\n";
+const std::vector<TraceEvent> kEvents{
+    {.size = 1024, .stream = 1}, {.time = 1us, .op = Op::kFree}, {.time = 4us, .op = Op::kStep}};
+
+auto is_refused_with(const std::string& words) {
+  return testing::ThrowsMessage<TraceError>(testing::HasSubstr(words));
+}
+
+TEST(TraceReader, ReadsFormatVersion1) {
+  EXPECT_EQ(trace_of(kClean).events, kEvents);
+}
+
+TEST(TraceReader, ReadsFormatVersion2) {
+  const Trace trace = trace_of(
+      "# tallyalloc trace 2\n"
+      "time_us,op,id,size,stream,device,thread,pool\n"
+      "0,pool_create,,,,cuda:1,0,4\n"
+      "0,alloc,1,512,0,cuda:1,0,4\n"
+      "0,record_stream,1,,2,cuda:1,1,\n"
+      "0,release,,,,cpu:0,0,\n"
+      "0,pool_release,,,,cuda:1,0,4\n");
+  EXPECT_THAT(trace.devices, testing::ElementsAre("cuda:1", "cpu:0"));
+  EXPECT_EQ(trace.events, (std::vector<TraceEvent>{{.pool = 1, .op = Op::kPoolCreate},
+                                                   {.size = 512, .pool = 1},
+                                                   {.stream = 1, .op = Op::kRecordStream},
+                                                   {.device = 1, .op = Op::kRelease},
+                                                   {.pool = 1, .op = Op::kPoolRelease}}));
+}
+
+TEST(TraceReader, GivesTheSameForAFileAsPeopleSaveIt) {
+  std::string utf16 = "\xFF\xFE";
+  for (const char letter : kClean) utf16 += {letter, '\0'};
+  for (const std::string& text : std::vector<std::string>{
+           utf16, "\xEF\xBB\xBF" + kClean, "My trace, from Monday\n\n" + kClean + ",,,,\n\n",
+           "time_us,op,id,size,stream\r\n5,alloc,7,1024,3\r\n6,free,7,,\r\n9,step,,,",
+           "time_us;op;id;size;stream\r5;alloc;7;1024,0;3\r6;free;7\r9;step\r",
+           "Op\tSIZE\tnote\tid\tstream\ttime_us\nALLOC\t1024."
+           "0\tx\t7\t3\t5\nfree\t\t\t7\t\t6\nstep\t\t\t\t\t9\n",
+           "\"time_us\", op ,id,size,stream,note\n5, \"alloc\",7,\"1024\",3,\"a, "
+           "\"\"b\"\"\"\n6,free,7,,\n9,step,,,\n"}) {
+    EXPECT_EQ(trace_of(text).events, kEvents) << text;
+  }
+}
+
+TEST(TraceReader, NamesTheLineAndTheCauseOfWhatIsWrong) {
+  for (const auto& [row, cause] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"9,free,8,,", "free of id 8, which was never allocated"},
+           {"9,alloc,1,8,0", "id 1 is allocated again"},
+           {"9,alloc,2,1.05E+06,0", "size is '1.05E+06'"},
+           {"9,alloc,2,1.000,0", "size is '1.000'"},
+           {"9,alloc,2,-4,0", "size is '-4'"},
+           {"9,alloc,2,18446744073709551616,0", "size is '18446744073709551616'"},
+           {"9,alloc,2,1,024,0", "6 fields, but the header has 5"},
+           {"9,alloc,2,10", "stream is missing"},
+           {"9,malloc\x1b,2,8,0", "op is 'malloc\\x1b'"},
+           {"9999999999999999,step,,,", "time_us is 9999999999999999"},
+           {"9,\"step,,,", "a field has a stray or unclosed quote"}}) {
+    const std::string text = kHeader + "1,alloc,1,8,0\r\n" + row;
+    EXPECT_THAT([&] { trace_of(text); }, is_refused_with(concat(".csv:3: ", cause)));
+  }
+}
+
+TEST(TraceReader, RefusesWhatIsNoTraceOfAKnownFormat) {
+  EXPECT_THAT([] { trace_of(""); }, is_refused_with("not a trace"));
+  EXPECT_THAT([] { trace_of("time_us,op,id,bytes,stream\n"); },
+              is_refused_with(":1: the header has no column 'size'"));
+  EXPECT_THAT([] { trace_of("time_us,op,id,size,size,stream\n"); },
+              is_refused_with("'size' twice"));
+  EXPECT_THAT([] { trace_of("# tallyalloc trace 3\n" + kClean); },
+              is_refused_with("format '3' is unknown"));
+  EXPECT_THAT([] { trace_of(std::string(3 << 20, 'x')); }, is_refused_with("longer than 1 MiB"));
+  EXPECT_THAT([] { read_trace("/no/such/file"); }, is_refused_with("/no/such/file: cannot open"));
+  EXPECT_THAT([] { read_trace(TALLY_TRACES); }, is_refused_with("Is a directory"));
+}
+
+TEST(TraceReader, RefusesGzipDataThatIsCutOffOrDamaged) {
+  std::ifstream file(TALLY_TRACES "/gnn_sampled.csv.gz", std::ios::binary);
+  std::string bytes(std::istreambuf_iterator<char>(file), {});
+  EXPECT_EQ(trace_of(bytes).blocks, 16918);
+  for (const std::size_t size : {bytes.size() / 2, bytes.size() - 1}) {
+    EXPECT_THAT([&] { trace_of(bytes.substr(0, size)); }, is_refused_with("cut off"));
+  }
+  bytes[bytes.size() - 6] ^= 1;
+  EXPECT_THAT([&] { trace_of(bytes); }, is_refused_with("damaged"));
+}
+
+}  // namespace
+}  // namespace tally::test

@@ -1,0 +1,149 @@
+// Graph capture. The numbers are those of the table in docs/safety.md.
+#include "tests/support/cuda_fixture.h"
+
+namespace tally::test {
+namespace {
+
+using Capture = OnCuda;
+
+void begin(Stream stream, CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL) {
+  ok(cuStreamBeginCapture(cu(stream), mode));
+}
+
+// H1
+TEST_P(Capture, RunningOutOfMemoryNeitherFreesNorWaitsAndTheCaptureStillEnds) {
+  start("", {.memory = 64 * kMiB});
+  const Stream stream = new_stream();
+  const PoolId pool = allocator->create_pool(kCuda0);
+  use_and_free(40 * kMiB, stream);
+  begin(stream);
+  EXPECT_THAT([&] { allocator->allocate({40 * kMiB, kCuda0, stream, 0, pool}); },
+              fails_with(Errc::kOutOfMemory, "while a graph is being captured"));
+  EXPECT_EQ(waits_and_frees(), 0);
+  EXPECT_NE(allocator->allocate({kBlock, kCuda0, stream, 0, pool}), 0);
+  end_valid_capture(stream);
+  EXPECT_NE(allocator->allocate({40 * kMiB, kCuda0, stream, 0, pool}), 0);
+}
+
+// H2
+TEST_P(Capture, AReleaseIsPutOffAndRunsOnceAtTheFirstCallAfterwards) {
+  for (const char* settings : {"release_threshold=4MiB", "release_threshold=off"}) {
+    start(settings);
+    const Stream stream = new_stream();
+    const std::array blocks{use(kBlock, stream), use(kBlock, stream)};
+    stand_in::finish_all();
+    begin(stream);
+    for (const Address block : blocks) allocator->deallocate(block, stream);
+    if (allocator->settings().release_threshold == 0) allocator->release();
+    EXPECT_EQ(tally().freed_since_release, 2 * kBlock);
+    EXPECT_EQ(stand_in::held_bytes(0), 2 * kBlock);
+    EXPECT_EQ(std::pair(tally().releases, tally().releases_deferred), std::pair(0UL, 1UL));
+    end_valid_capture(stream);
+
+    use(512, stream);
+    EXPECT_EQ(stand_in::held_bytes(0), 2 * kMiB);
+    use_and_free(512, stream);
+    EXPECT_EQ(tally().releases, 1);
+  }
+}
+
+// H3
+TEST_P(Capture, AnotherThreadsCrossingLeavesItValidInEveryMode) {
+  for (const auto mode : {CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+                          CU_STREAM_CAPTURE_MODE_RELAXED}) {
+    // Known to the allocator by announcement, by the legacy stream, or by asking a durable stream.
+    for (const std::string_view known_by : {"announcement", "blocking", "durable"}) {
+      SCOPED_TRACE(concat(known_by, " ", static_cast<int>(mode)));
+      start(concat("release_threshold=8MiB", known_by == "durable" ? ",streams=durable" : ""));
+      const Stream captured =
+          new_stream(known_by == "blocking" ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
+      const Stream other = new_stream();
+      const Address input = use(kBlock, captured);
+      if (known_by == "announcement") allocator->begin_capture(kCuda0, captured);
+      begin(captured, mode);
+      stand_in::launch_touch(cu(captured), input, kBlock);
+      const std::uint64_t legacy_uses = stand_in::legacy_stream_uses();
+      on_thread([&] { use_and_free(kBlock, other); }).join();
+      EXPECT_EQ(stand_in::legacy_stream_uses(), legacy_uses);
+      EXPECT_EQ(waits_and_frees(), 0);
+      EXPECT_EQ(tally().releases_deferred, 1);
+      end_valid_capture(captured);
+
+      stand_in::finish_all();
+      if (known_by == "announcement") allocator->end_capture(kCuda0, captured);
+      use(512, other);
+      EXPECT_EQ(stand_in::held_bytes(0), kBlock + 2 * kMiB);
+    }
+  }
+}
+
+// H3, where nothing gives the capture away.
+TEST_P(Capture, OneThatTheAllocatorCannotSeeSurvivesARelease) {
+  start("release_threshold=8MiB");
+  const Stream captured = new_stream();
+  const Stream other = new_stream();
+  const Address block = use(kBlock, other);
+  stand_in::finish_all();
+  begin(captured);
+  on_thread([&] { allocator->deallocate(block); }).join();
+  EXPECT_EQ(tally().releases, 1);
+  EXPECT_EQ(stand_in::calls("cuCtxSynchronize"), 0);
+  end_valid_capture(captured);
+}
+
+TEST_P(Capture, AnOrdinaryRequestGetsAClearErrorAndDoesNoHarm) {
+  start();
+  const Stream stream = new_stream();
+  use_and_free(kBlock, stream);
+  begin(stream);
+  EXPECT_THAT([&] { use(kBlock, stream); }, fails_with(Errc::kCapturing, "private pool"));
+  end_valid_capture(stream);
+}
+
+TEST_P(Capture, AnOrdinaryBlockFreedDuringItIsHeldUntilItEnds) {
+  start();
+  const Stream stream = new_stream();
+  const Address block = use(kBlock);
+  allocator->begin_capture(kCuda0, stream);
+  begin(stream);
+  allocator->deallocate(block);
+  EXPECT_NE(use(kBlock), block);
+  end_valid_capture(stream);
+  allocator->end_capture(kCuda0, stream);
+  EXPECT_EQ(use(kBlock), block);
+  EXPECT_THAT([&] { allocator->end_capture(kCuda0, stream); }, fails_with(Errc::kInvalidArgument));
+}
+
+TEST_P(Capture, AGraphReplaysOnItsPoolAfterChurnAndARelease) {
+  start();
+  const Stream stream = new_stream();
+  const Request request{kBlock, kCuda0, stream, 0, allocator->create_pool(kCuda0)};
+  allocator->begin_capture(kCuda0, stream);
+  begin(stream);
+  const Address scratch = allocator->allocate(request);
+  stand_in::launch_fill(cu(stream), scratch, kBlock, 3);
+  allocator->deallocate(scratch);
+  EXPECT_EQ(allocator->allocate(request), scratch);
+  stand_in::launch_check(cu(stream), scratch, kBlock, 3);
+  allocator->deallocate(scratch);
+  CUgraph graph = nullptr;
+  CUgraphExec runnable = nullptr;
+  ok(cuStreamEndCapture(cu(stream), &graph));
+  allocator->end_capture(kCuda0, stream);
+  ok(cuGraphInstantiateWithFlags(&runnable, graph, 0));
+
+  use_and_free(3 * kBlock);
+  allocator->release();
+  ok(cuGraphLaunch(runnable, nullptr));
+  ok(cuGraphExecDestroy(runnable));
+  ok(cuGraphDestroy(graph));
+  allocator->release_pool(kCuda0, request.pool);
+  EXPECT_EQ(stand_in::held_bytes(0), kBlock);
+  allocator->release();
+  EXPECT_EQ(stand_in::held_bytes(0), 0);
+}
+
+TALLY_IN_EACH_MODE(Capture);
+
+}  // namespace
+}  // namespace tally::test

@@ -1,0 +1,99 @@
+// Several threads. The numbers are those of the table in docs/safety.md.
+#include <atomic>
+#include <latch>
+#include <random>
+
+#include "tests/support/cuda_fixture.h"
+
+namespace tally::test {
+namespace {
+
+using Threads = OnCuda;
+
+// H7: the work on `collective` cannot end until this thread has allocated again.
+TEST_P(Threads, AStrictReleaseCannotHangAHalfLaunchedCollective) {
+  start("release_threshold=8MiB", {.waits_block = true});
+  const Stream collective = new_stream();
+  const Address input = use(kBlock, collective);
+  on_thread([&] { allocator->deallocate(input); }).join();
+  EXPECT_EQ(tally().releases, 1);
+  use(2 * kBlock, collective);
+  EXPECT_EQ(waits_and_frees(), 0);
+}
+
+// H7
+TEST_P(Threads, NoLockIsHeldWhileOneWaitsInARelease) {
+  start("", {.waits_block = true});
+  const Stream collective = new_stream();
+  use_and_free(kBlock, collective);
+  const std::jthread releasing = on_thread([&] { allocator->release(); });
+  until_a_thread_blocks();
+  use_and_free(2 * kBlock, collective);
+  use_and_free(100, collective);
+  EXPECT_EQ(tally().frees, 3);
+  stand_in::set_waits_block(false);
+  stand_in::finish_all();
+}
+
+TEST_P(Threads, AHitDoesNotWaitForAnotherThreadsDriverCall) {
+  start();
+  use(1000);  // so that the miss cannot take the cached block's page
+  const Address cached = use_and_free(1000);
+  std::latch inside(1);
+  std::latch go_on(1);
+  const char* const call = pages() ? "cuMemSetAccess" : "cuMemAlloc";
+  stand_in::before_call(call, [&] {
+    inside.count_down();
+    go_on.wait();
+  });
+  std::jthread missing = on_thread([&] { use(kBlock); });
+  inside.wait();
+  for (int i = 0; i < 200; ++i) EXPECT_EQ(use_and_free(1000), cached);
+  go_on.count_down();
+  missing.join();
+  stand_in::before_call(call, {});
+}
+
+TEST_P(Threads, ManyAtOnceKeepTheirDataAndTheLedgerExactUnderALimit) {
+  constexpr int kThreads = 4;
+  constexpr int kRounds = 400;
+  start("limit=200MiB,release_threshold=300MiB");
+  std::atomic<int> running = kThreads;
+  std::vector<std::jthread> threads;
+  threads.reserve(kThreads);
+  for (std::uint8_t number = 1; number <= kThreads; ++number) {
+    threads.push_back(on_thread([&, number] {
+      std::mt19937 random(number);
+      const Stream stream = number == 1 ? Stream::kDefault : new_stream();
+      for (int round = 0; round < kRounds; ++round) {
+        std::array<std::pair<Address, Bytes>, 2> blocks;
+        for (auto& [block, size] : blocks) {
+          size = 64 + random() % (random() % 2 == 0 ? 100 * kKiB : 12 * kMiB);
+          block = use(size, stream);
+          stand_in::launch_fill(cu(stream), block + size - 64, 64, number);
+        }
+        for (const auto& [block, size] : blocks) {
+          stand_in::launch_check(cu(stream), block + size - 64, 64, number);
+          allocator->deallocate(block);
+        }
+      }
+      --running;
+    }));
+  }
+  while (running > 0) {
+    stand_in::finish_all();
+    const Tally now = tally();
+    EXPECT_EQ(now.allocated, now.allocated_ever - now.freed_ever);
+    std::this_thread::yield();
+  }
+  threads.clear();
+  allocator->release();
+  EXPECT_EQ(tally().frees, 2 * kThreads * kRounds);
+  EXPECT_LE(tally().peak_reserved, 200 * kMiB);
+  EXPECT_EQ(stand_in::held_bytes(0), 0);
+}
+
+TALLY_IN_EACH_MODE(Threads);
+
+}  // namespace
+}  // namespace tally::test
