@@ -4,6 +4,7 @@ project(tallyalloc VERSION 0.1.0 LANGUAGES C CXX)
 option(TALLY_TOOLS "Build the tallyalloc command" ${PROJECT_IS_TOP_LEVEL})
 option(TALLY_TESTS "Build the tests and the microbenchmarks" OFF)
 option(TALLY_CUDA "Build the CUDA back end if cuda.h is found" ON)
+option(TALLY_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -26,7 +27,8 @@ function(tally_layer name)
   target_include_directories(tally_${name} PUBLIC ${PROJECT_SOURCE_DIR})
 endfunction()
 
-add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers)
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
+                    $<$<BOOL:${TALLY_WERROR}>:-Werror>)
 
 add_subdirectory(accounting)
 add_subdirectory(backends)

@@ -9,12 +9,17 @@ if(TALLY_CUDA)
   find_path(TALLY_CUDA_INCLUDE cuda.h
     HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
   if(TALLY_CUDA_INCLUDE)
+    file(STRINGS ${TALLY_CUDA_INCLUDE}/cuda.h cuda_version REGEX "^#define CUDA_VERSION ")
+  endif()
+  if(cuda_version MATCHES "([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 12000)
     set(TALLY_HAVE_CUDA ON)
     add_library(tally_cuda_headers INTERFACE)
     target_include_directories(tally_cuda_headers SYSTEM INTERFACE ${TALLY_CUDA_INCLUDE})
   endif()
 endif()
 if(NOT TALLY_HAVE_CUDA)
-  message(NOTICE "tallyalloc: building without the CUDA back end and its tests, because cuda.h was "
-                 "not found or TALLY_CUDA is off. Set CUDA_HOME to a toolkit to include them.")
+  message(NOTICE "tallyalloc: building without the CUDA back end and its tests, because no cuda.h of "
+                 "CUDA 12 or later was found or TALLY_CUDA is off."
+                 " Set CUDA_HOME to a toolkit to include them.")
+  unset(TALLY_CUDA_INCLUDE CACHE)
 endif()
