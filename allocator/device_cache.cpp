@@ -160,7 +160,8 @@ bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
 void DeviceCache::deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle) {
   StreamClock& clock = store_.clock;
   pending_.make_room();
-  Timeline* caller = store_.device == kPinnedHost ? block->uses->stream : block->lane->stream;
+  Timeline* caller = block->lane->stream;
+  if (store_.device == kPinnedHost && block->uses != nullptr) caller = block->uses->stream;
   // If the driver cannot say which GPU is current, the block's own streams are all that is known.
   if (!handle || !attempt([&] { caller = &clock.present(store_.ordinal(), *handle, false); })) {
     clock.refresh(*caller);

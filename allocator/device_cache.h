@@ -51,8 +51,8 @@ class DeviceCache {
   /// The start of the live block that holds `address`.
   std::optional<Address> block_at(Address address);
 
-  /// `stream_device` gives meaning to special handles. False if `block` is not live.
-  bool record_stream(Address block, int stream_device, Stream stream);
+  /// `stream_device` gives meaning to special handles. False if no live block starts at `address`.
+  bool record_stream(Address address, int stream_device, Stream handle);
 
   void release();
   void open_to(int accessor);
@@ -64,9 +64,9 @@ class DeviceCache {
   void begin_capture(Stream stream);
   void end_capture(Stream stream);
 
-  /// False if `block` is not live, or has no registration to end.
-  bool begin_registration(Address block);
-  bool end_registration(Address block);
+  /// False if no live block starts at `address`, or there is no registration to end.
+  bool begin_registration(Address address);
+  bool end_registration(Address address);
 
   /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
   void validate();

@@ -28,9 +28,8 @@ class FreeIndex {
     const unsigned bin = range->bin;
     bins_[bin].remove(range);
     if (!bins_[bin].empty()) return;
-    if ((occupied_[bin / kSteps] &= ~(1U << (bin % kSteps))) == 0) {
-      levels_ &= ~(std::uint64_t{1} << (bin / kSteps));
-    }
+    occupied_[bin / kSteps] &= ~(1U << (bin % kSteps));
+    if (occupied_[bin / kSteps] == 0) levels_ &= ~(std::uint64_t{1} << (bin / kSteps));
   }
 
   /// A close fit, in constant time. It can overlook one in a crowded bin; see search().

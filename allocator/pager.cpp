@@ -192,7 +192,8 @@ Bytes Pager::drain(Bytes most) {
     if (last->end() - first->address >= granule_) runs.push_back({last, first->address});
   });
   // What stays should be in few long runs, so the short ones go first, each from its end.
-  std::ranges::stable_sort(runs, {}, [](const Run& run) { return run.last->end() - run.from; });
+  std::ranges::sort(runs, {},
+                    [](const Run& run) { return std::pair(run.last->end() - run.from, run.from); });
   Bytes drained = 0;
   for (const Run& run : runs) {
     Range* cursor = run.last;

@@ -87,7 +87,8 @@ Bytes Segments::drain(Bytes most) {
       idle.push_back(&region);
     }
   }
-  std::ranges::stable_sort(idle, std::greater(), &Region::size);
+  std::ranges::sort(idle, std::greater(),
+                    [](const Region* it) { return std::pair(it->size, it->base); });
   Bytes drained = 0;
   for (Region* const region : idle) {
     if (region->pool == nullptr && region->size / 2 > excess(most, drained)) continue;

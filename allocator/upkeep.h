@@ -23,7 +23,10 @@ class Upkeep {
       : store_(store), pager_(pager), segments_(segments), pending_(pending) {}
 
   /// Counts a call, and says whether it should go on to attend().
-  bool due() { return countdown_ <= 0 || --countdown_ == 0; }
+  bool due() {
+    if (countdown_ > 0) --countdown_;
+    return countdown_ == 0;
+  }
   void attend_soon() { countdown_ = 0; }
 
   /// Runs a release that is due and returns what earlier ones left. Blocks only for a strict

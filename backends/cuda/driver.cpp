@@ -111,7 +111,7 @@ int Driver::device_of(CUcontext context) {
   throw Error(Errc::kNoDevice, "a CUDA context belongs to no visible device");
 }
 
-void Driver::check_callable(const char* name, bool present) const {
+void Driver::check_usable() const {
   if (process == Process::kForked) {
     throw Error(Errc::kForked, "CUDA cannot be used after a fork from a process that started it");
   }
@@ -120,10 +120,11 @@ void Driver::check_callable(const char* name, bool present) const {
     throw Error(Errc::kDriver, concat("CUDA cannot be used after its earlier error ",
                                       static_cast<int>(lost_.load())));
   }
-  if (!present) {
-    throw Error(Errc::kDriver,
-                concat("the CUDA driver has no ", name, "; one for CUDA 12 or later is needed"));
-  }
+}
+
+void Driver::fail_as_missing(const char* name) {
+  throw Error(Errc::kDriver,
+              concat("the CUDA driver has no ", name, "; one for CUDA 12 or later is needed"));
 }
 
 void Driver::fail(const char* name, CUresult result) {

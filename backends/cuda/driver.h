@@ -27,11 +27,13 @@ struct Function {
 // cuda.h renames many functions to their current version, as in cuMemAlloc_v2. The extra macro
 // lets that happen before the name becomes a string.
 #define TALLY_CUDA_SYMBOL(function) #function
+// NOLINTBEGIN(bugprone-macro-parentheses): `member` is the name being declared.
 #define TALLY_CUDA_FUNCTION(member, function)                                                      \
   const Function<decltype(&(function))> member {                                                   \
     #function,                                                                                     \
         reinterpret_cast<decltype(&(function))>(find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
   }
+// NOLINTEND(bugprone-macro-parentheses)
 
 /// A function that the library lacks is null, and an error only when it is called.
 struct Api {
@@ -106,7 +108,8 @@ class Driver {
   template <typename Pointer, typename... Args>
   bool call_unless(CUresult answer, Function<Pointer> const Api::* function, Args... args) {
     const auto& [name, pointer] = api_.*function;
-    check_callable(name, pointer != nullptr);
+    check_usable();
+    if (pointer == nullptr) fail_as_missing(name);
     const CUresult result = pointer(args...);
     if (result != CUDA_SUCCESS && result != answer) fail(name, result);
     return result == CUDA_SUCCESS;
@@ -152,7 +155,8 @@ class Driver {
   bool lost() const { return lost_ != CUDA_SUCCESS; }
 
  private:
-  void check_callable(const char* name, bool present) const;
+  void check_usable() const;
+  [[noreturn]] static void fail_as_missing(const char* name);
   [[noreturn]] void fail(const char* name, CUresult result);
 
   const Api api_;

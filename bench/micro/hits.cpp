@@ -56,11 +56,9 @@ int main(int argc, char** argv) try {
   benchmark::Initialize(&argc, argv);
   for (int i = 1; i < argc; ++i) {
     const tally::Trace trace = tally::read_trace(argv[i]);
-    // NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns what it registers.
     benchmark::RegisterBenchmark((trace.name + "/tallyalloc").c_str(), tally::time_tallyalloc,
                                  trace);
     benchmark::RegisterBenchmark((trace.name + "/malloc").c_str(), tally::time_malloc, trace);
-    // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
   }
   benchmark::RunSpecifiedBenchmarks();
   return 0;

@@ -61,7 +61,8 @@ TEST(CAbi, ServesPyTorchsPluggableRouteWithRecordStream) {
     CUstream side = cu(new_stream());
     stand_in::launch_touch(side, address(block), kBlock);
     EXPECT_EQ(tally_record_stream(block, side), TALLY_OK);
-    EXPECT_EQ(tally_record_stream(&side, side), TALLY_OK);
+    int foreign = 0;
+    EXPECT_EQ(tally_record_stream(&foreign, side), TALLY_OK);
     tally_free(block, kBlock, 0, nullptr);
     EXPECT_EQ(figures(TALLY_CUDA, 0).pending, kBlock);
     EXPECT_NE(tally_malloc(kBlock, 0, nullptr), block);

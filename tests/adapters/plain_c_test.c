@@ -15,7 +15,7 @@ static void check(int holds, const char* text) {
 
 int main(void) {
   void* block = NULL;
-  void* none = &block;
+  void* none = &failures;
   tally_figures figures;
 
   tally_free(NULL, 0, 0, NULL);

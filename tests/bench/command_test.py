@@ -20,9 +20,7 @@ CLEAN = {k: v for k, v in os.environ.items() if k not in ("NO_COLOR", "TALLYALLO
 
 def run(*arguments, stdin=None, **environment):
     command = [BUILD / "bin" / "tallyalloc", *arguments]
-    return subprocess.run(
-        command, input=stdin, capture_output=True, text=True, env=CLEAN | environment, check=False
-    )
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=CLEAN | environment, check=False)
 
 
 def on_terminal(*arguments, **environment):

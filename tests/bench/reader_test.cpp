@@ -42,16 +42,20 @@ TEST(TraceReader, ReadsFormatVersion2) {
 TEST(TraceReader, GivesTheSameForAFileAsPeopleSaveIt) {
   std::string utf16 = "\xFF\xFE";
   for (const char letter : kClean) utf16 += {letter, '\0'};
-  for (const std::string& text : std::vector<std::string>{
-           utf16, "\xEF\xBB\xBF" + kClean, "My trace, from Monday\n\n" + kClean + ",,,,\n\n",
-           "time_us,op,id,size,stream\r\n5,alloc,7,1024,3\r\n6,free,7,,\r\n9,step,,,",
-           "time_us;op;id;size;stream\r5;alloc;7;1024,0;3\r6;free;7\r9;step\r",
-           "Op\tSIZE\tnote\tid\tstream\ttime_us\nALLOC\t1024."
-           "0\tx\t7\t3\t5\nfree\t\t\t7\t\t6\nstep\t\t\t\t\t9\n",
-           "\"time_us\", op ,id,size,stream,note\n5, \"alloc\",7,\"1024\",3,\"a, "
-           "\"\"b\"\"\"\n6,free,7,,\n9,step,,,\n"}) {
+  const auto expect_same = [](const std::string& text) {
     EXPECT_EQ(trace_of(text).events, kEvents) << text;
-  }
+  };
+  expect_same(utf16);
+  expect_same("\xEF\xBB\xBF" + kClean);
+  expect_same("My trace, from Monday\n\n" + kClean + ",,,,\n\n");
+  expect_same("time_us,op,id,size,stream\r\n5,alloc,7,1024,3\r\n6,free,7,,\r\n9,step,,,");
+  expect_same("time_us;op;id;size;stream\r5;alloc;7;1024,0;3\r6;free;7\r9;step\r");
+  expect_same(
+      "Op\tSIZE\tnote\tid\tstream\ttime_us\n"
+      "ALLOC\t1024.0\tx\t7\t3\t5\nfree\t\t\t7\t\t6\nstep\t\t\t\t\t9\n");
+  expect_same(
+      "\"time_us\", op ,id,size,stream,note\n"
+      "5, \"alloc\",7,\"1024\",3,\"a, \"\"b\"\"\"\n6,free,7,,\n9,step,,,\n");
 }
 
 TEST(TraceReader, NamesTheLineAndTheCauseOfWhatIsWrong) {

@@ -69,7 +69,8 @@ TEST(Targets, OneReleaseAtEachCrossing) {
     std::uint64_t crossings = 0;
     for (const TraceEvent& event : trace.events) {
       if (event.op == TraceEvent::Op::kAlloc) sizes[event.block] = event.size;
-      if (event.op == TraceEvent::Op::kFree && (freed += sizes[event.block]) >= 4 * kGiB) {
+      if (event.op == TraceEvent::Op::kFree) freed += sizes[event.block];
+      if (freed >= 4 * kGiB) {
         freed = 0;
         ++crossings;
       }

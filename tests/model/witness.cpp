@@ -16,8 +16,9 @@ bool Witness::Memory::shares_bytes_with(const std::vector<Span>& other) const {
 Witness::Memory Witness::resolve(Address address, Bytes size) const {
   Memory memory{{address, address + size}};
   for (Address at = address; at < address + size;) {
-    auto entry = backing_.upper_bound(at);
-    if (entry == backing_.begin() || (--entry)->first + entry->second.size <= at ||
+    const auto after = backing_.upper_bound(at);
+    const auto entry = after == backing_.begin() ? backing_.end() : std::prev(after);
+    if (entry == backing_.end() || entry->first + entry->second.size <= at ||
         !entry->second.granted) {
       ADD_FAILURE() << "a block has addresses with no accessible memory behind them";
       break;
