@@ -29,7 +29,9 @@ void Heap::remove_region(Range* whole) {
 Range* Heap::range_at(Address address) {
   const auto after = regions_.upper_bound(address);
   if (after == regions_.begin()) return nullptr;
-  Range* range = std::prev(after)->second.first;
+  const Region& region = std::prev(after)->second;
+  if (address - region.base >= region.size) return nullptr;
+  Range* range = region.first;
   while (range != nullptr && range->end() <= address) range = range->after;
   return range != nullptr && range->address <= address ? range : nullptr;
 }

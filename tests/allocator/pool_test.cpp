@@ -64,6 +64,23 @@ TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
   EXPECT_EQ(held(), 0);
 }
 
+TEST_F(Pool, KeepsABlockFreedInACaptureUntilItsStreamsEarlierWorkCanBeFenced) {
+  start("", {.work_time = std::chrono::hours(1)});
+  const PoolId pool = allocator->create_pool(kGpu);
+  const Address block = use(8 * kMiB, kSide, pool);
+  sim->set_capturing(0, kSide, true);
+  allocator->deallocate(block);
+  sim->set_capturing(0, kSide, false);
+  sim->set_time(std::chrono::minutes(1));
+  allocator->release_pool(kGpu, pool);
+  allocator->release();
+  EXPECT_EQ(held(), 8 * kMiB);
+
+  use_and_free(512, kSide);
+  allocator->release();
+  EXPECT_EQ(held(), 0);
+}
+
 TEST_F(Pool, TakesItsMemoryFromAUsersAllocatorWithNoLockHeld) {
   std::map<Address, Bytes> segments;
   auto source = std::make_shared<Source>(*allocator, segments);
