@@ -18,7 +18,6 @@ tally_test(allocator_test
   allocator/allocator_test.cpp allocator/heap_test.cpp allocator/pool_test.cpp
   allocator/release_test.cpp allocator/settings_test.cpp allocator/sharing_test.cpp)
 tally_test(model_test model/model_test.cpp model/witness.cpp)
-tally_test(bench_test bench/reader_test.cpp bench/replay_test.cpp bench/targets_test.cpp)
 
 # An executable of its own, because it replaces operator new.
 tally_test(warm_hit_test allocator/warm_hit_test.cpp)
@@ -27,9 +26,6 @@ add_executable(plain_c_test adapters/plain_c_test.c)
 target_link_libraries(plain_c_test PRIVATE tally::tallyalloc)
 set_target_properties(plain_c_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_test(NAME CAbi.ServesAPlainCProgram COMMAND plain_c_test)
-
-add_test(NAME Command COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/bench/command_test.py)
-set(command_environment TALLY_BUILD=${PROJECT_BINARY_DIR})
 
 if(TALLY_HAVE_CUDA)
   add_subdirectory(stand_in)
@@ -42,6 +38,6 @@ if(TALLY_HAVE_CUDA)
     hazards/threads_test.cpp)
   tally_test(c_abi_test adapters/c_abi_test.cpp)
   target_link_libraries(c_abi_test PRIVATE tally::tallyalloc)
-  list(APPEND command_environment TALLY_STAND_IN=$<TARGET_FILE_DIR:stand_in_cuda>)
 endif()
-set_tests_properties(Command PROPERTIES ENVIRONMENT "${command_environment}")
+
+add_subdirectory(bench)

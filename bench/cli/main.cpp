@@ -120,6 +120,13 @@ int run(int argc, char** argv) {
         ->allow_extra_args(false);
   }
 
+  // The Python package's command takes this one itself, and hands the others to this program.
+  app.add_subcommand("run", "Run a command with tallyalloc under PyTorch")
+      ->preparse_callback([](std::size_t /*arguments*/) {
+        throw Error(Errc::kInvalidArgument,
+                    "run comes with the Python package: pip install it, and use its command");
+      });
+
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
