@@ -1,2 +1,3 @@
-tally_layer(accounting bytes.cpp device.cpp ledger.cpp release_trigger.cpp summary.cpp text.cpp)
+tally_layer(accounting
+  bytes.cpp census.cpp device.cpp ledger.cpp release_trigger.cpp summary.cpp text.cpp)
 target_link_libraries(tally_accounting PUBLIC Threads::Threads)

@@ -1,5 +1,6 @@
 #include "accounting/bytes.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -20,11 +21,14 @@ std::optional<Bytes> unit_size(std::string_view unit) {
 
 }  // namespace
 
-std::string format_bytes(Bytes size) {
+std::string format_bytes(Bytes size, Bytes largest_unit) {
   constexpr std::array kUnits{" B", " KiB", " MiB", " GiB", " TiB"};
   auto value = static_cast<double>(size);
   std::size_t unit = 0;
-  for (; value >= 1024 && unit + 1 < kUnits.size(); ++unit) value /= 1024;
+  for (Bytes next = kKiB; value >= 1024 && next <= std::min(largest_unit, kTiB); next *= kKiB) {
+    value /= 1024;
+    ++unit;
+  }
   return fixed(value, 2) + kUnits[unit];
 }
 

@@ -32,8 +32,8 @@ constexpr Bytes excess(Bytes have, Bytes base) {
   return have > base ? have - base : 0;
 }
 
-/// Two decimals and a binary unit up to TiB: "0.00 B", "1.50 KiB".
-std::string format_bytes(Bytes size);
+/// Two decimals and a binary unit up to `largest_unit`: "0.00 B", "1.50 KiB".
+std::string format_bytes(Bytes size, Bytes largest_unit = kTiB);
 
 /// Reads "4096", "4GiB" or "1.5 gb". KiB, MiB, GiB and TiB, and the bare letters K, M, G and T, are
 /// powers of 1024; KB, MB, GB and TB are powers of 1000. A number with no unit must be whole.

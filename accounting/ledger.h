@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "accounting/census.h"
 #include "accounting/device.h"
 #include "accounting/tally.h"
 
@@ -16,6 +17,8 @@ namespace tally {
 struct alignas(64) Account {
   mutable std::mutex mutex;
   Tally tally;
+  Census census;
+  Tally before_resets;  ///< The peaks and totals that resets have taken out of `tally`.
 };
 
 /// All devices, the devices of one type, or one device.
@@ -48,6 +51,10 @@ class Ledger {
   Account& account(Device device);
 
   Snapshot snapshot() const;
+  /// The same, with the peaks and totals as they would be had nobody reset them.
+  Snapshot whole_run() const;
+  /// Empty for a device that has no account.
+  Census census(Device device) const;
 
   /// Lowers the peaks to the present levels.
   void reset_peaks(Selection selection = {});

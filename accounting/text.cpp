@@ -17,6 +17,12 @@ std::size_t width(std::string_view text) {
 
 }  // namespace
 
+std::string hex(std::uint64_t number) {
+  std::array<char, 16> digits{};
+  return "0x" + std::string(digits.data(),
+                            std::to_chars(digits.data(), digits.data() + 16, number, 16).ptr);
+}
+
 std::string fixed(double value, int decimals) {
   std::array<char, 400> buffer{};
   char* const begin = buffer.data();

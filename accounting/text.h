@@ -2,6 +2,7 @@
 #pragma once
 
 #include <charconv>
+#include <cstdint>
 #include <cstdio>
 #include <optional>
 #include <span>
@@ -36,6 +37,8 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
+/// Such as "0x7f00".
+std::string hex(std::uint64_t number);
 std::string fixed(double value, int decimals);
 std::string lower(std::string_view text);
 std::string_view trim_blanks(std::string_view text);

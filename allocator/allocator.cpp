@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <charconv>
 #include <cstdio>
 #include <utility>
 
@@ -19,12 +18,6 @@ using Guard = std::lock_guard<std::mutex>;
 
 std::size_t slot(DeviceType type) {
   return static_cast<std::size_t>(type);
-}
-
-std::string hex(Address address) {
-  std::array<char, 16> digits{};
-  return "0x" + std::string(digits.data(),
-                            std::to_chars(digits.data(), digits.data() + 16, address, 16).ptr);
 }
 
 }  // namespace
@@ -101,6 +94,7 @@ DeviceCache& Allocator::open(Device device) {
       std::make_unique<DeviceCache>(backend, device, ledger_.account(device), std::move(mode),
                                     settings_.durable_streams, [this] { log_summary(); });
   tune(*opened);
+  opened->set_observers(observers_);
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
   ++cache_count_;
   by_device_[slot(device.type)][static_cast<std::size_t>(device.index)] = &result;
@@ -122,8 +116,12 @@ void Allocator::tune(DeviceCache& cache) {
     }
     threshold = smallest / 3;
   }
-  cache.tune({threshold, settings_.policy(), settings_.limit_on(cache.capacity()), settings_.moves,
-              settings_.trim});
+  Bytes limit = settings_.limit_on(cache.capacity());
+  if (const auto own = fractions_.find(device); own != fractions_.end()) {
+    limit =
+        std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
+  }
+  cache.tune({threshold, settings_.policy(), limit, settings_.moves, settings_.trim});
 }
 
 Address Allocator::allocate(const Request& request) {
@@ -132,8 +130,7 @@ Address Allocator::allocate(const Request& request) {
                 concat("the alignment ", request.alignment, " is not a power of two"));
   }
   if (request.size == 0) return 0;
-  const Address address =
-      cache(request.device).allocate(request.size, request.alignment, request.stream, request.pool);
+  const Address address = cache(request.device).allocate(request);
   if (recorder_ != nullptr) {
     recorder_->allocated(address, request.size, request.device, request.stream, request.pool);
   }
@@ -142,27 +139,39 @@ Address Allocator::allocate(const Request& request) {
 
 void Allocator::deallocate(Address address, std::optional<Stream> stream,
                            std::optional<Device> hint) {
-  if (address == 0) return;
-  if (cache_count_ > 0 && recorder_ != nullptr) recorder_->freeing(address);
-  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
-  if (hinted != nullptr && hinted->deallocate(address, stream)) return;
-  if (any_cache([&](DeviceCache& it) { return it.deallocate(address, stream); })) return;
-
-  std::string cause = "it is not in this allocator's memory: a foreign pointer, or a double free";
-  any_cache([&](DeviceCache& it) {
-    if (!it.covers(address)) return false;
-    const std::optional<Address> block = it.block_at(address);
-    cause = block ? concat("it points into the live block at ", hex(*block), ", not at its start")
-                  : concat("a double free, as no block is live there on ", to_string(it.device()));
-    return true;
-  });
-  throw Error(Errc::kInvalidPointer, concat("cannot free ", hex(address), ": ", cause));
+  if (deallocate_if_ours(address, stream, hint)) return;
+  throw Error(
+      Errc::kInvalidPointer,
+      concat("cannot free ", hex(address),
+             ": it is not in this allocator's memory: a foreign pointer, or a double free"));
 }
 
-bool Allocator::record_stream(Address address, Stream stream, std::optional<int> stream_device) {
+bool Allocator::deallocate_if_ours(Address address, std::optional<Stream> stream,
+                                   std::optional<Device> hint) {
+  if (address == 0) return true;
+  if (cache_count_ > 0 && recorder_ != nullptr) recorder_->freeing(address);
+  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
+  if (hinted != nullptr && hinted->deallocate(address, stream)) return true;
+  if (any_cache([&](DeviceCache& it) { return it.deallocate(address, stream); })) return true;
+
+  return any_cache([&](DeviceCache& it) {
+    if (!it.covers(address)) return false;
+    const std::optional<Placement> found = it.locate(address);
+    throw Error(Errc::kInvalidPointer,
+                concat("cannot free ", hex(address), ": ",
+                       found ? concat("it points into the live block at ",
+                                      hex(found->block.address), ", not at its start")
+                             : concat("a double free, as no block is live there on ",
+                                      to_string(it.device()))));
+  });
+}
+
+bool Allocator::record_stream(Address address, Stream stream, std::optional<int> stream_device,
+                              Lifetime lifetime) {
   return address != 0 && any_cache([&](DeviceCache& it) {
-           const std::optional<Address> block = it.block_at(address);
-           if (!block) return false;
+           const std::optional<Placement> found = it.locate(address);
+           if (!found) return false;
+           const Address block = found->block.address;
            const Device device = it.device();
            std::uint64_t devices = 0;
            if (stream_device) {
@@ -177,9 +186,9 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
              }
            }
            for (; devices != 0; devices &= devices - 1) {
-             it.record_stream(*block, std::countr_zero(devices), stream);
+             it.record_stream(block, std::countr_zero(devices), stream, lifetime);
            }
-           if (recorder_ != nullptr) recorder_->used(*block, stream);
+           if (recorder_ != nullptr) recorder_->used(block, stream);
            return true;
          });
 }
@@ -211,9 +220,9 @@ void Allocator::enable_peer(Device device, Device peer) {
                                                                        << device.index;
 }
 
-PoolId Allocator::create_pool(Device device, std::shared_ptr<SegmentSource> source) {
+PoolId Allocator::create_pool(Device device, std::shared_ptr<SegmentSource> source, PoolName name) {
   const PoolId pool{++last_pool_};
-  cache(device).create_pool(pool, std::move(source));
+  cache(device).create_pool(pool, std::move(source), name);
   if (recorder_ != nullptr) recorder_->pool_event("pool_create", device, pool);
   return pool;
 }
@@ -228,12 +237,36 @@ void Allocator::release_pool(Device device, PoolId pool) {
   }
 }
 
+void Allocator::set_pool_option(Device device, PoolId pool, PoolOption option, bool on) {
+  cache(device).set_pool_option(pool, option, on);
+}
+
+void Allocator::return_pools(Selection selection) {
+  any_cache([&](DeviceCache& it) {
+    if (selection.contains(it.device())) it.return_pools();
+    return false;
+  });
+}
+
 void Allocator::begin_capture(Device device, Stream stream) {
   cache(device).begin_capture(stream);
 }
 
 void Allocator::end_capture(Device device, Stream stream) {
   cache(device).end_capture(stream);
+}
+
+void Allocator::expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime) {
+  cache(device).expect_capture(stream, lifetime);
+}
+
+void Allocator::end_expected_captures(Device device) {
+  if (DeviceCache* const found = find(device)) found->end_expected_captures();
+}
+
+bool Allocator::capturing(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr && found->capturing();
 }
 
 void Allocator::begin_registration(Address block) {
@@ -247,6 +280,98 @@ void Allocator::end_registration(Address block) {
   if (!any_cache([block](DeviceCache& it) { return it.end_registration(block); })) {
     throw Error(Errc::kInvalidPointer, concat(hex(block), " is not registered"));
   }
+}
+
+Export Allocator::export_block(Address address) {
+  const Placement found = require_live(address);
+  return cache(found.device).exports().describe(found, address);
+}
+
+void Allocator::export_pages(const PageRun& run, const PageSink& sink) {
+  DeviceCache* const owner = find(run.device);
+  if (owner == nullptr) throw Error(Errc::kInvalidArgument, "that device has shared nothing");
+  owner->exports().supply(run, sink);
+}
+
+Address Allocator::import_segment(Device device, const std::string& key, std::string_view handle) {
+  return cache(device).imports().open_segment(key, handle);
+}
+
+Address Allocator::import_pages(Device device, const std::string& key, Bytes size,
+                                const PageSupply& supply) {
+  return cache(device).imports().open_pages(key, size, supply);
+}
+
+void Allocator::drop_import(Device device, const std::string& key) {
+  cache(device).drop_import(key);
+}
+
+std::optional<Placement> Allocator::locate(Address address, std::optional<Device> hint) {
+  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
+  std::optional<Placement> found = hinted != nullptr ? hinted->locate(address) : std::nullopt;
+  if (!found) any_cache([&](DeviceCache& it) { return (found = it.locate(address)).has_value(); });
+  return found;
+}
+
+Placement Allocator::require_live(Address address) {
+  if (const std::optional<Placement> found = locate(address)) return *found;
+  throw Error(Errc::kInvalidPointer, concat("invalid device pointer: ", hex(address),
+                                            " is in no live block of tallyalloc"));
+}
+
+Placement Allocator::segment_of(Address address) {
+  const Placement found = require_live(address);
+  if (!found.paged) return found;
+  throw Error(Errc::kInvalidArgument, concat("the block at ", hex(address),
+                                             " is made of pages, and has no base allocation; "
+                                             "set mode=segments to have one behind each block"));
+}
+
+std::vector<SegmentView> Allocator::layout(Device device, std::optional<PoolId> pool,
+                                           const std::function<void()>& meanwhile) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->layout(pool, meanwhile) : std::vector<SegmentView>();
+}
+
+Bytes Allocator::largest_idle(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->largest_idle() : 0;
+}
+
+void Allocator::add_observer(Observer& observer) {
+  const Guard guard(mutex_);
+  if (std::ranges::count(observers_, &observer) == 0) observers_.push_back(&observer);
+  share_observers();
+}
+
+void Allocator::remove_observer(Observer& observer) {
+  const Guard guard(mutex_);
+  std::erase(observers_, &observer);
+  share_observers();
+}
+
+void Allocator::share_observers() {
+  any_cache([this](DeviceCache& it) {
+    it.set_observers(observers_);
+    return false;
+  });
+}
+
+void Allocator::set_fraction(Device device, double fraction) {
+  if (!(fraction >= 0 && fraction <= 1)) {
+    throw Error(Errc::kInvalidArgument,
+                concat("invalid fraction ", fixed(fraction, 3), ": it has to be from 0 to 1"));
+  }
+  const Guard guard(mutex_);
+  fractions_[device] = fraction;
+  if (fraction == 1) fractions_.erase(device);
+  if (DeviceCache* const found = find(device)) tune(*found);
+}
+
+double Allocator::fraction(Device device) const {
+  const Guard guard(mutex_);
+  const auto found = fractions_.find(device);
+  return found != fractions_.end() ? found->second : 1;
 }
 
 Settings Allocator::settings() const {

@@ -6,30 +6,26 @@
 #include <array>
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "accounting/ledger.h"
+#include "allocator/exchange.h"
 #include "allocator/mode.h"
 #include "allocator/out_of_memory.h"
-#include "allocator/pool.h"
+#include "allocator/request.h"
 #include "allocator/settings.h"
+#include "allocator/views.h"
 #include "backends/backend.h"
 
 namespace tally {
 
 class DeviceCache;
 class Recorder;
-
-struct Request {
-  Bytes size = 0;
-  Device device;
-  Stream stream = Stream::kDefault;
-  Bytes alignment = 0;  ///< A power of two. At least 512 is given on a GPU, and 64 on the CPU.
-  PoolId pool = PoolId::kNone;
-};
 
 class Allocator {
  public:
@@ -54,10 +50,15 @@ class Allocator {
   void deallocate(Address address, std::optional<Stream> stream = {},
                   std::optional<Device> hint = {});
 
+  /// The same, but false for an address that is not in this allocator's memory at all.
+  bool deallocate_if_ours(Address address, std::optional<Stream> stream,
+                          std::optional<Device> hint);
+
   /// Delays the reuse of the block that holds `address` until `stream`, which must live that long,
   /// has passed the block's free. Without `stream_device`, a special handle is taken on every
   /// device that it could mean. False for memory that is not a live block of this allocator.
-  bool record_stream(Address address, Stream stream, std::optional<int> stream_device = {});
+  bool record_stream(Address address, Stream stream, std::optional<int> stream_device = {},
+                     Lifetime lifetime = Lifetime::kUnknown);
 
   /// Waits for the streams and returns all idle memory. During a capture, does so afterwards.
   void release(Selection selection = {});
@@ -66,19 +67,58 @@ class Allocator {
   void enable_peer(Device device, Device peer);
 
   /// A pool starts with one reference. At none its idle memory goes back; live blocks stay valid.
-  PoolId create_pool(Device device, std::shared_ptr<SegmentSource> source = nullptr);
+  PoolId create_pool(Device device, std::shared_ptr<SegmentSource> source = nullptr,
+                     PoolName name = {});
   void retain_pool(Device device, PoolId pool);
   void release_pool(Device device, PoolId pool);
+  void set_pool_option(Device device, PoolId pool, PoolOption option, bool on);
+  /// Waits until the idle memory of the pools without references is back, unless there is a
+  /// capture.
+  void return_pools(Selection selection = {});
 
   /// Bracket a graph capture on `stream`: before it begins, and after it has ended. Captures are
   /// also noticed without this, but only once a call meets a capturing stream.
   void begin_capture(Device device, Stream stream);
   void end_capture(Device device, Stream stream);
+  /// For a caller that may never report the end: this thread is about to begin a capture.
+  void expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime);
+  void end_expected_captures(Device device);
+  bool capturing(Device device);
 
   /// While a block is registered or exported its memory is neither moved nor returned, even if the
   /// block is freed.
   void begin_registration(Address block);
   void end_registration(Address block);
+
+  /// What another process needs to map the live block that holds `address`.
+  Export export_block(Address address);
+  void export_pages(const PageRun& run, const PageSink& sink);
+  /// Map what another process has exported. `key` stands for it, and each call adds a user.
+  Address import_segment(Device device, const std::string& key, std::string_view handle);
+  Address import_pages(Device device, const std::string& key, Bytes size, const PageSupply& supply);
+  /// After the last user, waits for the device and unmaps. In a capture that is left to a later
+  /// call.
+  void drop_import(Device device, const std::string& key);
+
+  // These open no device.
+  /// Finds the live block that holds `address`.
+  std::optional<Placement> locate(Address address, std::optional<Device> hint = {});
+  /// The same for a caller who needs one allocation of the driver behind it. Throws if there is
+  /// none.
+  Placement segment_of(Address address);
+  /// `meanwhile` runs at the instant that is described, under the same rules as an Observer.
+  std::vector<SegmentView> layout(Device device, std::optional<PoolId> pool = {},
+                                  const std::function<void()>& meanwhile = {});
+  /// The largest request that idle memory alone could serve.
+  Bytes largest_idle(Device device);
+
+  /// An observer hears of all devices, and of nothing once it has been removed.
+  void add_observer(Observer& observer);
+  void remove_observer(Observer& observer);
+
+  /// A limit for one device, as a share of its memory, beside the one in the settings.
+  void set_fraction(Device device, double fraction);
+  double fraction(Device device) const;
 
   Settings settings() const;
   /// Changes all the settings in `text`, or none.
@@ -102,8 +142,10 @@ class Allocator {
   DeviceCache* find(Device device) const;
   DeviceCache& cache(Device device);
   DeviceCache& open(Device device);
+  Placement require_live(Address address);
   Backend& backend_for(Device device);
   void tune(DeviceCache& cache);
+  void share_observers();
   void log_summary();
   template <typename Visit>
   bool any_cache(Visit visit) const;
@@ -115,6 +157,8 @@ class Allocator {
   const BackendSource backend_source_;
   const RouteSource route_source_;
   Settings settings_;
+  std::map<Device, double> fractions_;
+  std::vector<Observer*> observers_;
   Ledger ledger_;
   std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_;
   std::array<Bytes, kDeviceTypes> smallest_gpu_{};

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "accounting/text.h"
+#include "allocator/layout.h"
 #include "backends/host_memory.h"
 
 namespace tally {
@@ -30,11 +31,13 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, Mode
       store_{.backend = backend,
              .device = device,
              .tally = account.tally,
+             .census = account.census,
              .unit = device == kHost ? Bytes{64} : Bytes{512},
              .capacity = device == kPinnedHost ? host_memory().total
                                                : backend.describe(device.index).memory,
              .clock{backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
-                    durable_streams}},
+                    durable_streams},
+             .journal{device, account}},
       pager_(store_, mode.paging),
       mode_(std::move(mode)),
       on_release_(std::move(on_release)) {}
@@ -57,32 +60,40 @@ void DeviceCache::tune(const Tuning& tuning) {
   if (!forked_ && store_.tally.reserved > store_.limit) upkeep_.shrink(lock, store_.limit);
 }
 
-Address DeviceCache::allocate(Bytes size, Bytes alignment, Stream stream, PoolId pool) {
-  Lock lock(mutex_);
-  if (stream == Stream::kDefault && pool == PoolId::kNone && alignment <= store_.unit &&
-      size <= kLargestBlock && store_.clock.home().fenced && !upkeep_.due()) {
-    const Bytes rounded = round_up(size, store_.unit);
-    Lane& lane = store_.clock.home().lanes[band_of(rounded)];
-    if (Range* const range = lane.index.find(rounded)) {
-      store_.heap.reserve_cuts(1);
-      live_.make_room();
-      return hand_out(store_.heap.cut(range, range->address, range->address + rounded), lane, size);
-    }
-  }
-  return allocate_slowly(lock, size, alignment, stream, pool);
+void DeviceCache::set_observers(std::vector<Observer*> observers) {
+  const Lock lock(mutex_);
+  store_.journal.set_observers(std::move(observers));
 }
 
-Address DeviceCache::allocate_slowly(Lock& lock, Bytes requested, Bytes alignment, Stream handle,
-                                     PoolId id) {
-  refuse_if_forked();
-  if (requested > kLargestBlock || alignment > kLargestBlock) {
-    misses_.out_of_memory(lock, std::max(requested, alignment), false);
+Address DeviceCache::allocate(const Request& request) {
+  Lock lock(mutex_);
+  if (request.stream == Stream::kDefault && request.pool == PoolId::kNone && request.address == 0 &&
+      request.alignment <= store_.unit && request.size <= kLargestBlock &&
+      store_.clock.home().fenced && !upkeep_.due()) {
+    const Bytes size = round_up(request.size, store_.unit);
+    if (Range* const range = store_.clock.home().lanes[band_of(size)].index.find(size)) {
+      store_.heap.reserve_cuts(1);
+      live_.make_room();
+      return hand_out(store_.heap.cut(range, range->address, range->address + size), request.size);
+    }
   }
-  const Bytes size = round_up(requested, store_.unit);
-  alignment = std::max(alignment, store_.unit);
-  Timeline& stream = store_.clock.present(store_.ordinal(), handle, true);
+  return allocate_slowly(lock, request);
+}
+
+Address DeviceCache::allocate_slowly(Lock& lock, const Request& request) {
+  refuse_if_forked();
+  if (request.size > kLargestBlock || request.alignment > kLargestBlock) {
+    misses_.out_of_memory(lock, std::max(request.size, request.alignment), false);
+  }
+  const Bytes size = round_up(request.size, store_.unit);
+  const Bytes alignment = std::max(request.alignment, store_.unit);
+  if (request.address % alignment != 0) {
+    throw Error(Errc::kInvalidArgument,
+                concat("the address ", hex(request.address), " is no multiple of ", alignment));
+  }
+  Timeline& stream = store_.clock.present(store_.ordinal(), request.stream, true, request.lifetime);
   const auto held = hold(stream);
-  if (stream.capturing && stream.kind != StreamKind::kDefault && id == PoolId::kNone) {
+  if (stream.capturing && stream.kind != StreamKind::kDefault && request.pool == PoolId::kNone) {
     throw Error(Errc::kCapturing,
                 "the stream is being captured into a graph, so its memory must come from a private "
                 "pool; allocate before the capture begins, or name a pool");
@@ -92,35 +103,51 @@ Address DeviceCache::allocate_slowly(Lock& lock, Bytes requested, Bytes alignmen
   // The host writes to pinned memory outside any stream, so there even the block's own stream is
   // one that has to pass the free first.
   const bool pinned = store_.device == kPinnedHost;
-  Lane& lane = lane_for(pinned ? store_.clock.home() : stream, size, id);
+  const Range* const site = request.address != 0 ? store_.heap.range_at(request.address) : nullptr;
+  Lane& lane = lane_for(pinned ? store_.clock.home() : stream,
+                        site != nullptr ? site->region->band : band_of(size), request.pool);
   live_.make_room();
   absl::Cleanup unused = [this] { live_.cancel(); };
-  Range* block = lane.index.find(size);
-  if (block != nullptr && !block->fits(size, alignment)) {
-    block = lane.index.find(size + alignment - store_.unit);
-  }
-  if (block != nullptr) {
-    block = store_.heap.carve(block, size, alignment);
-  } else {
-    int unpooled = 0;
-    int& regions = lane.pool != nullptr ? lane.pool->regions : unpooled;
-    ++regions;
-    const absl::Cleanup bought = [&regions] { --regions; };
-    block = misses_.serve(lock, {lane, size, alignment}, requested);
-  }
+  Range* const block = claim(lock, {lane, size, alignment}, request);
   std::move(unused).Cancel();
+  const Pool* const owner = block->lane->pool;
+  if (owner != nullptr && owner->unsplit && block->after != nullptr &&
+      block->after->state == State::kFree) {
+    store_.heap.unlist(block->after);
+    store_.heap.join(block, block->after);
+  }
   if (pinned) pending_.add_use(*block, stream);
-  return hand_out(block, lane, requested);
+  return hand_out(block, request.size);
 }
 
-inline Address DeviceCache::hand_out(Range* block, Lane& lane, Bytes requested) {
+Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) {
+  if (request.address == 0) {
+    Range* range = miss.lane.index.find(miss.size);
+    if (range != nullptr && !range->fits(miss.size, miss.alignment)) {
+      range = miss.lane.index.find(miss.size + miss.alignment - store_.unit);
+    }
+    if (range != nullptr) return store_.heap.carve(range, miss.size, miss.alignment);
+  }
+  int unpooled = 0;
+  int& regions = miss.lane.pool != nullptr ? miss.lane.pool->regions : unpooled;
+  ++regions;
+  const absl::Cleanup bought = [&regions] { --regions; };
+  if (request.address != 0) return misses_.serve_at(lock, miss, request.address, request.size);
+  if (request.on_miss != nullptr) {
+    const Unlocked telling(lock);
+    request.on_miss();
+  }
+  return misses_.serve(lock, miss, request.size);
+}
+
+inline Address DeviceCache::hand_out(Range* block, Bytes requested) {
+  Lane& lane = *block->lane;
   block->state = State::kLive;
-  block->lane = &lane;
   block->requested = requested;
   ++lane.stream->users;
   lane.peak_live = std::max(lane.peak_live, lane.live += block->size);
   live_.insert(block);
-  store_.tally.count_allocation(requested, block->size);
+  store_.journal.allocated(*block, lane.band);
   store_.trigger.note_allocation(store_.tally);
   return block->address;
 }
@@ -128,15 +155,15 @@ inline Address DeviceCache::hand_out(Range* block, Lane& lane, Bytes requested) 
 inline void DeviceCache::take_back(Range* block) {
   live_.erase(block);
   block->lane->live -= block->size;
-  store_.tally.count_free(block->requested, block->size);
+  store_.journal.freed(*block, block->lane->band);
 }
 
-Lane& DeviceCache::lane_for(Timeline& stream, Bytes size, PoolId id) {
-  if (id == PoolId::kNone) return stream.lanes[band_of(size)];
+Lane& DeviceCache::lane_for(Timeline& stream, Band band, PoolId id) {
+  if (id == PoolId::kNone) return stream.lanes[band];
   Pool& owner = pool(id);
   const auto [entry, added] = owner.lanes.try_emplace(&stream, &stream, &owner);
   if (added) ++stream.users;
-  return entry->second[band_of(size)];
+  return entry->second[band];
 }
 
 bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
@@ -152,6 +179,7 @@ bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
   }
   take_back(block);
   --own.users;
+  store_.journal.reusable(*block, lane.band);
   store_.heap.give(block, lane, own.last_free = store_.clock.epoch());
   if (store_.trigger.crossed(store_.tally) || upkeep_.due()) attend(lock, own);
   return true;
@@ -190,20 +218,44 @@ bool DeviceCache::covers(Address address) {
   return store_.heap.range_at(address) != nullptr;
 }
 
-std::optional<Address> DeviceCache::block_at(Address address) {
-  const Lock lock(mutex_);
-  if (live_.find(address) != nullptr) return address;
-  const Range* const range = store_.heap.range_at(address);
-  if (range == nullptr || range->state != State::kLive) return {};
-  return range->address;
+Range* DeviceCache::live_block(Address address) {
+  if (Range* const block = live_.find(address)) return block;
+  Range* const range = store_.heap.range_at(address);
+  return range != nullptr && range->state == State::kLive ? range : nullptr;
 }
 
-bool DeviceCache::record_stream(Address address, int stream_device, Stream handle) {
+std::optional<Placement> DeviceCache::locate(Address address) {
+  const Lock lock(mutex_);
+  const Range* const block = live_block(address);
+  if (block == nullptr) return {};
+  return placement_of(store_, *block);
+}
+
+std::vector<SegmentView> DeviceCache::layout(std::optional<PoolId> pool,
+                                             const std::function<void()>& meanwhile) {
+  const Lock mapping(store_.mapping_mutex);
+  const Lock lock(mutex_);
+  if (meanwhile) meanwhile();
+  return layout_of(store_, pool);
+}
+
+Bytes DeviceCache::largest_idle() {
+  const Lock mapping(store_.mapping_mutex);
+  const Lock lock(mutex_);
+  Bytes largest = 0;
+  store_.for_each_free(0, [&](const Range* range) { largest = std::max(largest, range->size); });
+  return std::max(largest, pager_.idle_pages());
+}
+
+bool DeviceCache::record_stream(Address address, int stream_device, Stream handle,
+                                Lifetime lifetime) {
   const Lock lock(mutex_);
   Range* const block = live_.find(address);
   if (block == nullptr) return false;
-  Timeline& stream = store_.clock.present(stream_device, handle, false);
+  Timeline& stream = store_.clock.present(stream_device, handle, false, lifetime);
   if (&stream != block->lane->stream) pending_.add_use(*block, stream);
+  block->captured |=
+      store_.device == kPinnedHost && block->lane->pool != nullptr && stream.capturing;
   return true;
 }
 
@@ -211,10 +263,17 @@ void DeviceCache::release() {
   Lock lock(mutex_);
   if (forked_ || !upkeep_.release(lock)) return;
   lock.unlock();
+  imports_.close_unused();
   on_release_();
 }
 
+void DeviceCache::return_pools() {
+  Lock lock(mutex_);
+  if (!forked_) upkeep_.return_pools(lock);
+}
+
 void DeviceCache::open_to(int accessor) {
+  imports_.open_to(accessor);
   const Lock mapping(store_.mapping_mutex);
   pager_.table().add_accessor(accessor);
 }
@@ -228,9 +287,14 @@ Pool& DeviceCache::pool(PoolId id) {
   return found->second;
 }
 
-void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source) {
+void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
   const Lock lock(mutex_);
-  store_.pools[id].source = std::move(source);
+  store_.pools[id] = {.id = id, .name = name, .source = std::move(source)};
+}
+
+void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
+  const Lock lock(mutex_);
+  (option == PoolOption::kLends ? pool(id).lends : pool(id).unsplit) = on;
 }
 
 int DeviceCache::reference_pool(PoolId id, int change) {
@@ -254,6 +318,42 @@ void DeviceCache::end_capture(Stream stream) {
   }
   store_.clock.withdraw_capture(captured);
   attend(lock, captured);
+}
+
+void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime) {
+  const Lock lock(mutex_);
+  refuse_if_forked();
+  StreamClock& clock = store_.clock;
+  clock.expect_capture(stream ? clock.present(store_.ordinal(), *stream, true, lifetime)
+                              : clock.home());
+}
+
+void DeviceCache::end_expected_captures() {
+  const Lock lock(mutex_);
+  store_.clock.end_expectations();
+  upkeep_.attend_soon();
+}
+
+bool DeviceCache::capturing() {
+  const Lock lock(mutex_);
+  return store_.clock.capture_found();
+}
+
+// Their locks may have been held at a fork.
+Exports& DeviceCache::exports() {
+  refuse_if_forked();
+  return exports_;
+}
+
+Imports& DeviceCache::imports() {
+  refuse_if_forked();
+  return imports_;
+}
+
+void DeviceCache::drop_import(const std::string& key) {
+  if (forked_) return;
+  imports_.remove_user(key);
+  if (!capturing()) imports_.close_unused();
 }
 
 bool DeviceCache::begin_registration(Address address) {
@@ -296,6 +396,16 @@ void DeviceCache::validate() {
   require_invariant(bytes[State::kLive] == tally.allocated, "the ledger counts the live bytes");
   require_invariant(bytes[State::kPending] == tally.pending, "the ledger counts the pending bytes");
   require_invariant(held == tally.reserved, "the ledger counts the reserved bytes");
+  const Census& census = store_.census;
+  std::array<Bytes, kBands> usable{};
+  for (const SegmentView& it : layout_of(store_, {}))
+    usable[it.small ? kSmallBand : kLargeBand] += it.size;
+  require_invariant(census.bytes.all.current() == tally.allocated &&
+                        census.active_bytes.all.current() == tally.allocated + tally.pending &&
+                        census.reserved.all.current() == tally.reserved &&
+                        census.reserved.bands[kSmallBand].current() == usable[kSmallBand] &&
+                        census.reserved.bands[kLargeBand].current() == usable[kLargeBand],
+                    "the census agrees with the ledger and the heap");
 }
 
 void DeviceCache::after_fork() {

@@ -9,6 +9,8 @@
 #include <optional>
 
 #include "accounting/ledger.h"
+#include "allocator/exports.h"
+#include "allocator/imports.h"
 #include "allocator/live_table.h"
 #include "allocator/miss_handler.h"
 #include "allocator/mode.h"
@@ -41,28 +43,44 @@ class DeviceCache {
   const ModeChoice& mode() const { return mode_; }
   void tune(const Tuning& tuning);
 
-  /// `size` is not 0; `alignment` is 0 or a power of two.
-  Address allocate(Bytes size, Bytes alignment, Stream stream, PoolId pool);
+  void set_observers(std::vector<Observer*> observers);
+
+  /// The size is not 0, and the alignment is 0 or a power of two.
+  Address allocate(const Request& request);
   /// False if no live block starts at `address`.
   bool deallocate(Address address, std::optional<Stream> stream);
 
   /// Whether `address` is anywhere in this device's memory.
   bool covers(Address address);
-  /// The start of the live block that holds `address`.
-  std::optional<Address> block_at(Address address);
+  /// Finds the live block that holds `address`.
+  std::optional<Placement> locate(Address address);
+  std::vector<SegmentView> layout(std::optional<PoolId> pool,
+                                  const std::function<void()>& meanwhile);
+  /// The largest request that idle memory alone could serve.
+  Bytes largest_idle();
 
   /// `stream_device` gives meaning to special handles. False if no live block starts at `address`.
-  bool record_stream(Address address, int stream_device, Stream handle);
+  bool record_stream(Address address, int stream_device, Stream handle, Lifetime lifetime);
 
   void release();
+  void return_pools();
   void open_to(int accessor);
 
-  void create_pool(PoolId id, std::shared_ptr<SegmentSource> source);
+  void create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name);
+  void set_pool_option(PoolId id, PoolOption option, bool on);
   /// Gives the references that are left.
   int reference_pool(PoolId id, int change);
 
   void begin_capture(Stream stream);
   void end_capture(Stream stream);
+  void expect_capture(std::optional<Stream> stream, Lifetime lifetime);
+  void end_expected_captures();
+  bool capturing();
+
+  Exports& exports();
+  Imports& imports();
+  /// Takes one user from an import, and closes it if that was the last.
+  void drop_import(const std::string& key);
 
   /// False if no live block starts at `address`, or there is no registration to end.
   bool begin_registration(Address address);
@@ -76,12 +94,14 @@ class DeviceCache {
   void after_fork();
 
  private:
-  Lane& lane_for(Timeline& stream, Bytes size, PoolId id);
+  Range* live_block(Address address);
+  Lane& lane_for(Timeline& stream, Band band, PoolId id);
   Pool& pool(PoolId id);
   void attend(Lock& lock, Timeline& caller);
   void refuse_if_forked() const;
-  Address allocate_slowly(Lock& lock, Bytes requested, Bytes alignment, Stream handle, PoolId id);
-  Address hand_out(Range* block, Lane& lane, Bytes requested);
+  Address allocate_slowly(Lock& lock, const Request& request);
+  Range* claim(Lock& lock, const Miss& miss, const Request& request);
+  Address hand_out(Range* block, Bytes requested);
   void take_back(Range* block);
   void deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle);
   void register_span(Address from, Address to, int change);
@@ -95,6 +115,8 @@ class DeviceCache {
   Upkeep upkeep_{store_, pager_, segments_, pending_};
   const ModeChoice mode_;
   MissHandler misses_{store_, pager_, segments_, upkeep_, mode_.pages()};
+  Exports exports_{store_.backend, store_.device, pager_.table(), store_.mapping_mutex};
+  Imports imports_{store_.backend, store_.device};
   const std::function<void()> on_release_;
   std::multimap<Address, Address> registrations_;  // a block's start, to its end
   bool forked_ = false;

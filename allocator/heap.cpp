@@ -13,6 +13,7 @@ Range* Heap::add_region(Region region, Bytes unit) {
   nodes_.reserve(1);
   const Address base = region.base;
   Region& added = regions_.emplace(base, std::move(region)).first->second;
+  added.serial = regions_ever_++;
   const Address from = round_up(base, unit);
   added.first = nodes_.take();
   *added.first = {
@@ -39,6 +40,7 @@ Range* Heap::range_at(Address address) {
 std::map<Heap::State, Bytes> Heap::validate() const {
   std::map<State, Bytes> bytes;
   std::set<const Lane*> lanes;
+  Bytes gap_bytes = 0;
   for (const auto& [base, region] : regions_) {
     require_invariant(region.first->before == nullptr, "a region starts with its first range");
     for (const Range* range = region.first; range != nullptr; range = range->after) {
@@ -51,6 +53,7 @@ std::map<Heap::State, Bytes> Heap::validate() const {
                           "a free range is in a lane of its region's band and pool");
         lanes.insert(range->lane);
       }
+      if (range->state == State::kFree && is_gap(*range)) gap_bytes += range->size;
       const Range* const after = range->after;
       if (after == nullptr) continue;
       require_invariant(after->before == range && after->address == range->end(),
@@ -73,6 +76,7 @@ std::map<Heap::State, Bytes> Heap::validate() const {
     for (const Range* range : list) count(range);
   }
   require_invariant(listed == bytes, "each range is in the list for its state");
+  require_invariant(gap_bytes == census_.gap_bytes.all.current(), "the census counts the gaps");
   return bytes;
 }
 

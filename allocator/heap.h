@@ -7,6 +7,7 @@
 #include <array>
 #include <map>
 
+#include "accounting/census.h"
 #include "allocator/free_index.h"
 #include "allocator/node_pool.h"
 #include "allocator/range.h"
@@ -16,6 +17,9 @@ namespace tally {
 class Heap {
  public:
   using State = Range::State;
+
+  /// Keeps the gaps of `census` up to date.
+  explicit Heap(Census& census) : census_(census) {}
 
   /// After this, `count` calls of cut() or carve() cannot fail.
   void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
@@ -68,6 +72,10 @@ class Heap {
     range->state = state;
     if (state == State::kFree) {
       range->lane->index.insert(range);
+      if (is_gap(*range)) {
+        census_.gaps.add(range->region->band, 1);
+        census_.gap_bytes.add(range->region->band, range->size);
+      }
     } else {
       list_for(*range).push(range);
     }
@@ -77,6 +85,10 @@ class Heap {
   void unlist(Range* range) {
     if (range->state == State::kFree) {
       range->lane->index.remove(range);
+      if (is_gap(*range)) {
+        census_.gaps.remove(range->region->band, 1);
+        census_.gap_bytes.remove(range->region->band, range->size);
+      }
     } else {
       list_for(*range).remove(range);
     }
@@ -115,6 +127,11 @@ class Heap {
   std::map<State, Bytes> validate() const;
 
  private:
+  // A range gains its first neighbour or loses its last only while it is claimed.
+  static bool is_gap(const Range& range) {
+    return !range.region->paged && (range.before != nullptr || range.after != nullptr);
+  }
+
   RangeList& list_for(const Range& range) {
     if (range.state == State::kHole) return holes_[range.region->band];
     if (range.state == State::kPending) return pending_;
@@ -139,6 +156,8 @@ class Heap {
     return range;
   }
 
+  Census& census_;
+  std::uint64_t regions_ever_ = 0;
   NodePool<Range> nodes_;
   std::array<RangeList, kBands> holes_;
   RangeList pending_;

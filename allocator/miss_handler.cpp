@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "accounting/text.h"
 #include "allocator/out_of_memory.h"
 #include "allocator/window.h"
 #include "backends/host_memory.h"
@@ -22,15 +23,15 @@ Range* MissHandler::serve(Lock& lock, Miss miss, Bytes requested) {
   if (Range* const block = try_to_serve(lock, miss)) return block;
   miss.frugal = true;
   if (Range* const block = try_to_serve(lock, miss)) return block;
+  if (Range* const block = borrow(miss)) return block;
 
   // Only the freeing of a segment could harm a capture that may or may not be going on.
   if (pages_ && !miss.lane.stream->capturing) clock.drop_doubts();
   if (clock.capture_found()) out_of_memory(lock, requested, true);
-  const Epoch epoch = clock.epoch();
-  clock.fence(epoch);
-  clock.wait(lock, epoch, miss.lane.stream);
+  clock.wait_for_present(lock, miss.lane.stream);
   if (Range* const block = try_to_serve(lock, miss)) return block;
 
+  ++store_.census.retries;
   for (int flushes = 0; flushes < kMostFlushes; ++flushes) {
     const Tally before = store_.tally;
     const bool others_are_buying = store_.promised > 0;
@@ -39,6 +40,41 @@ Range* MissHandler::serve(Lock& lock, Miss miss, Bytes requested) {
     if (!others_are_buying && before.frees == store_.tally.frees) break;
   }
   out_of_memory(lock, requested, false);
+}
+
+Range* MissHandler::serve_at(Lock& lock, Miss miss, Address address, Bytes requested) {
+  miss.frugal = true;
+  for (bool waited = false;; waited = true) {
+    {
+      const Lock mapping = store_.lock_mapping(lock);
+      upkeep_.catch_up(lock);
+      miss.shareable = store_.clock.safe(miss.lane.stream);
+      if (const std::optional<Window> window = window_at(store_, miss, address)) {
+        if (Range* const block = pager_.fill(lock, miss, *window)) return block;
+        break;
+      }
+    }
+    if (waited || store_.clock.capture_found()) {
+      throw Error(Errc::kInvalidArgument,
+                  concat("cannot allocate ", requested, " bytes at ", hex(address),
+                         ": they are in use, or not in the memory of this stream and pool"));
+    }
+    store_.clock.wait_for_present(lock);
+  }
+  out_of_memory(lock, requested, false);
+}
+
+Range* MissHandler::borrow(const Miss& miss) {
+  if (miss.lane.pool != nullptr) return nullptr;
+  for (auto& [id, pool] : store_.pools) {
+    const auto lanes = pool.lanes.find(miss.lane.stream);
+    if (!pool.lends || lanes == pool.lanes.end()) continue;
+    if (Range* const range =
+            lanes->second[miss.lane.band].index.search(miss.size, miss.alignment)) {
+      return store_.heap.carve(range, miss.size, miss.alignment);
+    }
+  }
+  return nullptr;
 }
 
 Range* MissHandler::try_to_serve(Lock& lock, Miss& miss) {

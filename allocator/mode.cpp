@@ -6,6 +6,7 @@
 #include <fstream>
 
 #include "accounting/text.h"
+#include "allocator/torch_conf.h"
 
 namespace tally {
 namespace {
@@ -59,12 +60,9 @@ std::string engine_of_library(std::string_view path) {
   return packages == path.npos ? "" : engine_in(path.substr(packages));
 }
 
-std::string find_exporter() {
-  for (const char* name : {"PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"}) {
-    if (environment(name).find("expandable_segments:false") != std::string::npos) {
-      return concat("a program run with ", name, "=expandable_segments:False");
-    }
-  }
+std::string find_exporter(std::optional<bool> expandable) {
+  if (!expandable) expandable = expandable_segments(torch_conf_of_environment());
+  if (expandable) return *expandable ? "" : "a program run with expandable_segments:False";
   for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
                            "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
     const std::string value = environment(name);

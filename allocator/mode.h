@@ -1,6 +1,7 @@
 // Chooses between pages and segments for a device, and says why.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "allocator/settings.h"
@@ -19,7 +20,8 @@ struct Route {
 };
 
 /// Looks in the environment, the command line and the loaded libraries for such a program.
-std::string find_exporter();
+/// A choice of PyTorch's expandable_segments settles it: `expandable`, or else the environment's.
+std::string find_exporter(std::optional<bool> expandable = {});
 
 /// The serving engine that a word of the command line or a library's path belongs to, or nothing.
 std::string engine_of_argument(std::string_view argument);

@@ -12,7 +12,8 @@ std::string describe(const Shortage& it) {
       type == DeviceType::kCuda  ? "CUDA"
       : type == DeviceType::kHip ? "HIP"
                                  : "CPU",
-      " out of memory. Tried to allocate ", format_bytes(it.request), ". ",
+      " out of memory. Tried to allocate ",
+      it.request >= kTiB * kMiB ? "more than 1EB memory" : format_bytes(it.request, kGiB), ". ",
       it.device.is_gpu() ? concat("GPU ", it.device.index) : to_string(it.device),
       " has a total capacity of ", format_bytes(it.device_total), " of which ",
       it.device_free ? format_bytes(*it.device_free) : "an unknown amount",

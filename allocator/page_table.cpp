@@ -9,8 +9,17 @@ namespace tally {
 void PageTable::map_new(Address address, Bytes size) {
   Pages created(1);
   created.front() = {backend_.create_page(device_, size), size};
-  held_ += size;
-  strays_.splice(strays_.begin(), created);
+  map_first(address, std::move(created));
+}
+
+void PageTable::map_adopted(Address address, PageHandle handle, Bytes size) {
+  map_first(address, {{handle, size}});
+}
+
+void PageTable::map_first(Address address, Pages page) {
+  page.front().serial = ++pages_ever_;
+  held_ += page.front().size;
+  strays_.splice(strays_.begin(), page);
   map(address, strays_.begin());
 }
 

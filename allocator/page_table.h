@@ -17,6 +17,7 @@ class PageTable {
   struct Page {
     PageHandle handle{};
     Bytes size = 0;
+    std::uint64_t serial = 0;  ///< Unlike the handle, never that of another page.
     int mappings = 0;
     int registrations = 0;  ///< While there are any, the page keeps its address.
   };
@@ -37,11 +38,18 @@ class PageTable {
     return std::prev(mappings_.upper_bound(address))->first;
   }
   const Page& page_at(Address start) const { return *mappings_.find(start)->second; }
+  /// The page that is mapped from `start` on, or null.
+  const Page* find(Address start) const {
+    const auto mapping = mappings_.find(start);
+    return mapping != mappings_.end() ? &*mapping->second : nullptr;
+  }
   Bytes held() const { return held_; }
   bool has_strays() const { return !strays_.empty(); }
 
   // These throw if the driver fails, and then have mapped or unmapped nothing.
   void map_new(Address address, Bytes size);
+  /// Takes over a page that was made elsewhere, also if it throws.
+  void map_adopted(Address address, PageHandle handle, Bytes size);
   /// Gives the page at `from` a second address.
   void map_again(Address address, Address from);
   void unmap(Address address);
@@ -58,6 +66,7 @@ class PageTable {
  private:
   using Pages = std::list<Page>;
 
+  void map_first(Address address, Pages page);
   void map(Address address, Pages::iterator page);
 
   Backend& backend_;
@@ -67,6 +76,7 @@ class PageTable {
   Pages strays_;
   absl::btree_map<Address, Pages::iterator> mappings_;
   Bytes held_ = 0;
+  std::uint64_t pages_ever_ = 0;
 };
 
 }  // namespace tally

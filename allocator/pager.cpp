@@ -25,7 +25,10 @@ bool Pager::add_addresses(Lock& lock, const Miss& miss) {
   const Bytes usual = band != kSmallBand ? std::min(2 * store_.capacity, 256 * kGiB) : kGiB;
   // The driver's own granularity may be finer than ours, and then both ends are trimmed.
   const Bytes least = round_up(miss.size, granule_) + std::max(miss.alignment, granule_);
-  Region region{.band = band, .paged = true, .device = store_.device.index};
+  Region region{.band = band,
+                .paged = true,
+                .device = store_.device.index,
+                .stream = miss.lane.stream->handle};
   {
     const Unlocked calling(lock);
     const auto reserve = [&] { region.base = store_.backend.reserve(region.device, region.size); };
@@ -46,6 +49,7 @@ Range* Pager::fill(Lock& lock, const Miss& miss, const Window& window) {
 
   const std::vector<Claim> claims = claim(miss, window, plan);
   if (!plan.fills.empty()) {
+    const Nanos start = store_.backend.now();
     try {
       store_.promised += plan.created;
       const absl::Cleanup kept = [&] { store_.promised -= plan.created; };
@@ -55,7 +59,7 @@ Range* Pager::fill(Lock& lock, const Miss& miss, const Window& window) {
       roll_back(lock, claims);
       throw;
     }
-    settle_ledger();
+    settle_ledger(start);
     store_.tally.pages_moved += plan.moved_pages;
     slack_.note_miss(store_.backend.now(), move_cost_ * plan.moved_pages, plan.created,
                      table_.held());
@@ -110,14 +114,16 @@ void Pager::map_pages(const PagePlan& plan) {
 Range* Pager::commit(const Miss& miss, Address start, const std::vector<Claim>& claims) {
   Epoch epoch = 0;
   for (const Claim& it : claims) epoch = std::max(epoch, it.range->epoch);
+  for (const Claim& it : claims) {
+    if (!it.donor) continue;
+    store_.journal.lost(*it.range->region, it.from, it.to - it.from);
+    it.range->lane = nullptr;
+    heap_.list(it.range, State::kStale);
+  }
   Range* whole = nullptr;
   for (const Claim& it : claims) {
-    if (it.donor) {
-      it.range->lane = nullptr;
-      heap_.list(it.range, State::kStale);
-    } else {
-      whole = heap_.give(it.range, miss.lane, epoch);
-    }
+    if (it.hole) store_.journal.gained(*it.range->region, it.from, it.to - it.from);
+    if (!it.donor) whole = heap_.give(it.range, miss.lane, epoch);
   }
   return heap_.cut(whole, start, start + miss.size);
 }
@@ -137,6 +143,7 @@ void Pager::roll_back(Lock& lock, const std::vector<Claim>& claims) {
 // The mappings in each range start at its first address, and may stop short of its end. They go
 // from the last to the first, so that this still holds for a range that a failure leaves stale.
 void Pager::unmap_claimed(Lock& lock, const std::vector<Range*>& ranges) {
+  const Nanos start = store_.backend.now();
   std::vector<Address> mapped_until(ranges.size());
   {
     const Unlocked unmapping(lock);
@@ -166,13 +173,13 @@ void Pager::unmap_claimed(Lock& lock, const std::vector<Range*>& ranges) {
     range->lane = nullptr;
     heap_.list(range, State::kStale);
   }
-  settle_ledger();
+  settle_ledger(start);
 }
 
-void Pager::settle_ledger() {
+void Pager::settle_ledger(Nanos start) {
   const Bytes held = table_.held();
-  if (held > counted_) store_.count_growth(held - counted_);
-  if (held < counted_) store_.tally.count_return(counted_ - held);
+  if (held > counted_) store_.count_growth(held - counted_, start);
+  if (held < counted_) store_.journal.returned(counted_ - held, store_.backend.now() - start);
   counted_ = held;
 }
 
@@ -230,6 +237,17 @@ Range* Pager::drain_page(Range* cursor, Address from, Address to) {
   return page;
 }
 
+Bytes Pager::idle_pages() const {
+  Bytes idle = 0;
+  store_.for_each_free(granule_, [&](const Range* range) {
+    table_.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {
+      if (at + page.size <= range->end() && page.registrations == 0) idle += page.size;
+      return true;
+    });
+  });
+  return idle;
+}
+
 void Pager::reclaim(const Miss& miss) {
   std::vector<Range*> ranges;
   for (Range* const range : heap_.draining()) {
@@ -257,7 +275,12 @@ void Pager::reap(Lock& lock) {
     }
   }
   if (ranges.empty() && !table_.has_strays()) return;
-  for (Range* const range : ranges) heap_.unlist(range);
+  for (Range* const range : ranges) {
+    if (range->state == State::kDraining) {
+      store_.journal.lost(*range->region, range->address, range->size);
+    }
+    heap_.unlist(range);
+  }
   unmap_claimed(lock, ranges);
 }
 

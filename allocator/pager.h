@@ -30,6 +30,9 @@ class Pager {
   /// Marks up to `most` bytes of whole idle pages as draining, and says how many.
   Bytes drain(Bytes most);
 
+  /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
+  Bytes idle_pages() const;
+
   /// Takes back as many draining pages as `miss` could use.
   void reclaim(const Miss& miss);
 
@@ -63,7 +66,8 @@ class Pager {
   void unmap_claimed(Lock& lock, const std::vector<Range*>& ranges);
   /// `cursor` is a range at or after the page. Gives the draining range that the page is now in.
   Range* drain_page(Range* cursor, Address from, Address to);
-  void settle_ledger();
+  /// The driver calls that changed what is held began at `start`.
+  void settle_ledger(Nanos start);
 
   Store& store_;
   Heap& heap_;

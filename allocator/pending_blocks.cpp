@@ -54,7 +54,7 @@ Epoch PendingBlocks::settle() {
   if (store_.heap.pending().empty() || clock.capture_seen()) return 0;
   Epoch unfenced = 0;
   for (Range* const block : store_.heap.pending()) {
-    bool passed = true;
+    bool passed = !block->captured || block->lane->pool->references == 0;
     for (const Use* use = block->uses; use != nullptr; use = use->next) {
       const Timeline& stream = *use->stream;
       if (clock.passed(stream, block->epoch)) continue;
@@ -77,6 +77,8 @@ void PendingBlocks::finish(Range* block) {
     uses_.give(use);
   }
   --block->lane->stream->users;
+  block->captured = false;
+  store_.journal.reusable(*block, block->lane->band);
   store_.heap.give(block, *block->lane, block->epoch);
 }
 

@@ -2,32 +2,23 @@
 // long as it is referenced. Lock: the device's.
 #pragma once
 
-#include <cstdint>
 #include <map>
 #include <memory>
 
+#include "accounting/memory_event.h"
 #include "allocator/free_index.h"
+#include "allocator/request.h"
 
 namespace tally {
 
-enum class PoolId : std::uint64_t { kNone = 0 };
-
-/// A user's allocator behind a pool. It is called, and destroyed, with no lock held.
-class SegmentSource {
- public:
-  SegmentSource() = default;
-  SegmentSource(const SegmentSource&) = delete;
-  SegmentSource& operator=(const SegmentSource&) = delete;
-  virtual ~SegmentSource() = default;
-
-  /// 0 means out of memory.
-  virtual Address allocate(Bytes size) = 0;
-  virtual void free(Address base, Bytes size) = 0;
-};
-
 struct Pool {
+  PoolId id = PoolId::kNone;
+  PoolName name;
   int references = 1;
   int regions = 0;  ///< Its segments, and the ones being bought.
+  Bytes reserved = 0;
+  bool lends = false;
+  bool unsplit = false;
   std::shared_ptr<SegmentSource> source;
   /// A graph may replay on any stream, so no marker shows its memory to be idle, and streams never
   /// share inside a pool.
@@ -35,5 +26,9 @@ struct Pool {
 };
 
 using Pools = std::map<PoolId, Pool>;
+
+inline PoolName name_of(const Pool* pool) {
+  return pool != nullptr ? pool->name : PoolName{};
+}
 
 }  // namespace tally

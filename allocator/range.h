@@ -31,8 +31,10 @@ struct Region {
   Bytes size = 0;
   Band band = kSmallBand;
   bool paged = false;
-  int device = 0;         ///< The back end's device that it came from.
-  int registrations = 0;  ///< Of blocks in a segment.
+  int device = 0;                    ///< The back end's device that it came from.
+  int registrations = 0;             ///< Of blocks in a segment.
+  Stream stream = Stream::kDefault;  ///< Whose request brought it about.
+  std::uint64_t serial = 0;
   Pool* pool = nullptr;
   std::shared_ptr<SegmentSource> source;  ///< Null for the back end's own memory.
   Range* first = nullptr;
@@ -63,13 +65,14 @@ struct Range {
   Range* next = nullptr;
   Lane* lane = nullptr;  ///< Null for a hole, a stale range, or draining memory of no one stream.
   Region* region = nullptr;
-  union {
-    Bytes requested = 0;  ///< While live.
-    Epoch epoch;          ///< Otherwise: of the latest free whose work may touch this memory.
-  };
+  Bytes requested = 0;  ///< While live or pending.
+  Epoch epoch = 0;      ///< Unless live: of the latest free whose work may touch this memory.
   Use* uses = nullptr;
   std::uint16_t bin = 0;
   State state = State::kClaimed;
+  /// A pool's pinned block that a graph reads or writes at each replay. The host could overwrite it
+  /// at any time if it were reused, so once freed it stays pending while the pool is referenced.
+  bool captured = false;
 
   Address end() const { return address + size; }
 

@@ -10,7 +10,7 @@
 #include <thread>
 #include <unordered_map>
 
-#include "allocator/pool.h"
+#include "allocator/request.h"
 #include "backends/backend.h"
 
 namespace tally {

@@ -27,11 +27,18 @@ bool wholly_idle(const Region& region) {
 Bytes Segments::size_for(const Miss& miss) const {
   const Bytes padding = miss.alignment > store_.unit || loosely_aligned_ ? miss.alignment : 0;
   const Bytes least = round_up(miss.size + padding, kSegmentUnit);
-  if (miss.frugal || miss.lane.band == kSmallBand) return least;
+  const Pool* const pool = miss.lane.pool;
+  if (miss.frugal || miss.lane.band == kSmallBand || (pool != nullptr && pool->unsplit))
+    return least;
   // Memory cannot move between segments, so a larger one serves more of the requests to come:
   // middling requests share one, and the others leave room for a slightly larger successor.
-  const Bytes shared = std::min(256 * kMiB, round_up(store_.tally.reserved / 16, kSegmentUnit));
+  // A pool goes by its own size alone, as there may be hundreds, and as ranks that register their
+  // pools with one another need the same segments in each.
+  const Bytes heap = pool != nullptr ? pool->reserved : store_.tally.reserved;
+  const Bytes shared = std::min(256 * kMiB, round_up(heap / 16, kSegmentUnit));
   if (least * 2 <= shared) return shared;
+  // Where little lies idle, blocks are being kept, and room beside them would be lost.
+  if (pool != nullptr || store_.tally.cached() < least / 2) return least;
   return round_up(least, std::max(kSegmentUnit, std::bit_floor(least) / 8));
 }
 
@@ -62,16 +69,19 @@ Range* Segments::buy(Lock& lock, const Miss& miss) {
     Region region{.size = size_for(miss),
                   .band = miss.lane.band,
                   .device = store_.ordinal(),
+                  .stream = miss.lane.stream->handle,
                   .pool = pool,
                   .source = pool != nullptr ? pool->source : nullptr};
     if (region.size > store_.room()) return nullptr;
+    const Nanos start = store_.backend.now();
     {
       store_.promised += region.size;
       const absl::Cleanup kept = [&] { store_.promised -= region.size; };
       const Unlocked buying(lock);
       region.base = allocate(region);
     }
-    store_.count_growth(region.size);
+    store_.count_growth(region.size, start);
+    store_.journal.gained(region, region.base, region.size);
     if (pool != nullptr) ++pool->regions;
     Range* const range = heap_.give(heap_.add_region(std::move(region), store_.unit), miss.lane, 0);
     if (range->fits(miss.size, miss.alignment))
@@ -141,20 +151,23 @@ void Segments::free_drained(Lock& lock) {
   for (Range* const range : heap_.draining()) {
     if (!ready(*range, safe)) continue;
     regions.push_back(*range->region);
+    store_.journal.lost(*range->region, range->region->base, range->region->size);
     heap_.unlist(range);
     heap_.remove_region(range);
   }
   ++leaving_;
   for (Region& region : regions) {
+    const Nanos start = store_.backend.now();
     const bool freed = attempt([&] {
       const Unlocked freeing(lock);
       free(region);
       region.source.reset();
     });
     if (freed) {
-      store_.tally.count_return(region.size);
+      store_.journal.returned(region.size, store_.backend.now() - start);
       if (region.pool != nullptr) --region.pool->regions;
     } else {
+      store_.journal.gained(region, region.base, region.size);
       Range* const whole = heap_.add_region(std::move(region), store_.unit);
       heap_.list(whole, State::kDraining);
     }

@@ -6,6 +6,7 @@
 #include "accounting/release_trigger.h"
 #include "accounting/tally.h"
 #include "allocator/heap.h"
+#include "allocator/journal.h"
 #include "allocator/pool.h"
 #include "allocator/settings.h"
 #include "allocator/stream_clock.h"
@@ -35,10 +36,12 @@ struct Store {
   Backend& backend;
   const Device device;
   Tally& tally;
+  Census& census;
   const Bytes unit;      ///< Blocks are multiples of it, and aligned to it.
   const Bytes capacity;  ///< The device's memory.
   StreamClock clock;
-  Heap heap;
+  Journal journal;
+  Heap heap{census};
   Pools pools;
   ReleaseTrigger trigger;
   /// Serializes changes to the page table. Taken before the device's lock; never held across a
@@ -81,9 +84,11 @@ struct Store {
     return mapping;
   }
 
-  void count_growth(Bytes size) {
-    tally.count_growth(size);
-    trigger.note_growth(size, backend.now());
+  /// The driver calls that gave `size` bytes began at `start`.
+  void count_growth(Bytes size, Nanos start) {
+    const Nanos now = backend.now();
+    journal.bought(size, now - start);
+    trigger.note_growth(size, now);
   }
 };
 

@@ -3,6 +3,7 @@
 #include <absl/cleanup/cleanup.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace tally {
 namespace {
@@ -61,7 +62,7 @@ Timeline& StreamClock::add(const Key& key, int device, Kind kind) {
   return stream;
 }
 
-Timeline& StreamClock::present(int device, Stream handle, bool strict) {
+Timeline& StreamClock::present(int device, Stream handle, bool strict, Lifetime lifetime) {
   const Kind kind = backend_.stream_kind(handle);
   if (kind == Kind::kDefault && device == device_) return home();
   const Key key = key_of(handle, kind, device, std::this_thread::get_id());
@@ -79,6 +80,7 @@ Timeline& StreamClock::present(int device, Stream handle, bool strict) {
     stream->unusable = true;
     if (strict) throw;
   }
+  if (lifetime == Lifetime::kDurable && kind == Kind::kCreated) make_durable(*stream);
   return *stream;
 }
 
@@ -108,12 +110,20 @@ void StreamClock::observe(Timeline& stream, StreamInfo info) {
   if (!info.capturing && !stream.id) {
     stream.device = backend_.stream_device(stream.device, stream.handle);
     stream.id = info.id;
-    stream.durable = durable_streams_ && stream.kind == Kind::kCreated;
-    stream.fenced = stream.durable && stream.device == device_;
-    if (stream.fenced) stream.debt = kNoEpoch;  // the next fence covers it
+    if (durable_streams_ && stream.kind == Kind::kCreated) make_durable(stream);
   }
   stream.unusable = info.capturing || stream.announced_captures > 0;
   if (stream.debt != kNoEpoch && !stream.unusable) mark(stream);
+}
+
+void StreamClock::make_durable(Timeline& stream) {
+  if (std::exchange(stream.durable, true) || stream.device != device_) return;
+  // The markers so far stand behind single frees, and vouch for no whole epoch. The next fence
+  // covers those frees, and any debt.
+  stream.fenced = true;
+  for (Timeline::Marker& marker : stream.markers) marker.first = marker.last = 0;
+  stream.marked = 0;
+  stream.debt = kNoEpoch;
 }
 
 // A debt that was run up while the id could not be read belongs to the handle's new stream, which
@@ -233,6 +243,12 @@ void StreamClock::wait(Lock& lock, Epoch epoch, const Timeline* taker) {
   }
 }
 
+void StreamClock::wait_for_present(Lock& lock, const Timeline* taker) {
+  const Epoch present = epoch_;
+  fence(present);
+  wait(lock, present, taker);
+}
+
 void StreamClock::wait_at_most(Lock& lock, Epoch epoch, Nanos patience) {
   const Nanos deadline = backend_.now() + patience;
   Nanos nap = 20us;
@@ -262,16 +278,50 @@ void StreamClock::announce_capture(Timeline& stream) {
   ++capture_signs_;
 }
 
-void StreamClock::withdraw_capture(Timeline& stream) {
+void StreamClock::drop_announcement(Timeline& stream) {
   --stream.announced_captures;
   --stream.users;
   --capture_signs_;
-  // Streams that were forked into the capture have left it too.
+  if (stream.durable) refresh(stream);
+}
+
+void StreamClock::withdraw_capture(Timeline& stream) {
+  drop_announcement(stream);
+  forget_forks();
+  refresh(stream);
+}
+
+// Streams that were forked into a capture have left it when it ends.
+void StreamClock::forget_forks() {
   if (std::none_of(timelines_.begin(), timelines_.end(),
                    [](const Timeline& it) { return it.announced_captures > 0; })) {
     drop_doubts();
   }
-  refresh(stream);
+}
+
+void StreamClock::expect_capture(Timeline& stream) {
+  expectations_.push_back({&stream, std::this_thread::get_id(), backend_.now()});
+  announce_capture(stream);
+}
+
+void StreamClock::end_expectations() {
+  std::erase_if(expectations_, [this](const Expectation& it) {
+    if (it.thread != std::this_thread::get_id()) return false;
+    drop_announcement(*it.stream);
+    return true;
+  });
+  forget_forks();
+}
+
+// The expecting thread does nothing else before it begins the capture. If it is back, and the
+// stream is not capturing, the capture has failed.
+bool StreamClock::lapsed(const Expectation& expectation) {
+  Timeline& stream = *expectation.stream;
+  if (stream.durable && &stream != &home()) {
+    refresh(stream);
+    if (stream.capturing || expectation.thread == std::this_thread::get_id()) return true;
+  }
+  return backend_.now() - expectation.since > kCaptureDoubt;
 }
 
 void StreamClock::set_capturing(Timeline& stream, bool capturing) {
@@ -281,6 +331,11 @@ void StreamClock::set_capturing(Timeline& stream, bool capturing) {
 }
 
 bool StreamClock::review_captures() {
+  std::erase_if(expectations_, [this](const Expectation& it) {
+    if (!lapsed(it)) return false;
+    drop_announcement(*it.stream);
+    return true;
+  });
   for (Timeline& stream : timelines_) {
     if (stream.announced_captures > 0) return true;
     if (!stream.capturing) continue;

@@ -28,6 +28,7 @@
 #include <vector>
 
 #include "allocator/free_index.h"
+#include "allocator/request.h"
 #include "allocator/unlocked.h"
 #include "backends/backend.h"
 
@@ -84,7 +85,7 @@ class StreamClock {
 
   /// Identifies a stream that is alive now, and pays its debt. If the driver fails, the stream is
   /// unusable; `strict` turns that into an exception.
-  Timeline& present(int device, Stream handle, bool strict);
+  Timeline& present(int device, Stream handle, bool strict, Lifetime lifetime = Lifetime::kUnknown);
 
   /// Looks again at a stream that the caller knows to be alive.
   void refresh(Timeline& stream);
@@ -112,11 +113,20 @@ class StreamClock {
   /// The same for all streams, giving up after `patience`.
   void wait_at_most(Lock& lock, Epoch epoch, Nanos patience);
 
+  /// Fences the present epoch, and waits for that.
+  void wait_for_present(Lock& lock, const Timeline* taker = nullptr);
+
   /// Whether no stream is known to have work. `caller`, if any, is alive and is asked too.
   bool all_idle(Timeline* caller);
 
   void announce_capture(Timeline& stream);
   void withdraw_capture(Timeline& stream);
+
+  /// An announcement that needs no withdrawal, for a caller that never speaks of a capture that has
+  /// failed. It lapses once the stream tells the rest. Pass home() if the stream is not known.
+  void expect_capture(Timeline& stream);
+  /// This thread's captures are over.
+  void end_expectations();
 
   /// Whether a capture is announced, or one that was seen is not known to have ended.
   bool capture_seen() { return capture_signs_ > 0 && review_captures(); }
@@ -132,14 +142,24 @@ class StreamClock {
   // Special handles name a different stream on each device, and perhaps in each thread.
   using Key = std::tuple<Stream, int, std::thread::id>;
 
+  struct Expectation {
+    Timeline* stream = nullptr;
+    std::thread::id thread;
+    Nanos since{};
+  };
+
   static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
   static bool out_of_reach(const Timeline& stream);
   static Epoch reached(const Timeline& stream);
 
   Timeline& add(const Key& key, int device, StreamKind kind);
   void observe(Timeline& stream, StreamInfo info);
+  void make_durable(Timeline& stream);
   void bury(Timeline& stream);
   void set_capturing(Timeline& stream, bool capturing);
+  void drop_announcement(Timeline& stream);
+  void forget_forks();
+  bool lapsed(const Expectation& expectation);
   bool review_captures();
   Event take_event(int device);
   bool record(Timeline& stream, Epoch first, Epoch last);
@@ -151,6 +171,7 @@ class StreamClock {
   const std::optional<int> device_;
   const bool durable_streams_;
   std::list<Timeline> timelines_;
+  std::vector<Expectation> expectations_;
   absl::btree_map<Key, Timeline*> by_handle_;  // the latest stream with each handle
   absl::btree_map<int, std::vector<Event>> spare_events_;
 };

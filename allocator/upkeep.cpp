@@ -112,6 +112,7 @@ void Upkeep::flush(Lock& lock) {
 
 void Upkeep::return_all(Lock& lock, Timeline* caller, Wait wait) {
   StreamClock& clock = store_.clock;
+  if (wait != Wait::kNever) ++store_.census.waits;
   shrink(lock, 0);
   // The second round is for blocks that were pending in the first, if their memory has a later
   // epoch.
@@ -213,6 +214,20 @@ void Upkeep::retire_pools(Lock& lock) {
     attend_soon();
   }
   drop_dead_pools(lock);
+}
+
+void Upkeep::return_pools(Lock& lock) {
+  StreamClock& clock = store_.clock;
+  const auto dead = [](const auto& entry) { return entry.second.references == 0; };
+  // The second round is for segments that had pending blocks in the first.
+  for (int round = 0; round < 2; ++round) {
+    if (std::ranges::none_of(store_.pools, dead) || clock.capture_found()) break;
+    clock.wait_for_present(lock);
+    pending_.settle();
+    free_segments(lock, nullptr, true);
+    if (segments_.drain(0) == 0) break;
+    attend_soon();
+  }
 }
 
 void Upkeep::drop_dead_pools(Lock& lock) {

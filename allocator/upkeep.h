@@ -49,6 +49,9 @@ class Upkeep {
   /// Starts to return the idle segments of pools that nobody refers to, and drops the empty ones.
   void retire_pools(Lock& lock);
 
+  /// The same, and waits until those segments are back, unless there is a capture.
+  void return_pools(Lock& lock);
+
   /// Learns how far the streams are, fencing `epoch` and whatever else is waiting, and acts on it.
   /// The caller holds the mapping mutex.
   void catch_up(Lock& lock, Epoch epoch = 0);

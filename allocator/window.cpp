@@ -8,6 +8,15 @@ namespace {
 
 using State = Range::State;
 
+bool is_hole(const Range* range) {
+  return range->state == State::kHole;
+}
+
+bool usable_by(const Miss& miss, const Range* range) {
+  return range != nullptr &&
+         (is_hole(range) || (range->state == State::kFree && miss.may_take(*range)));
+}
+
 class Search {
  public:
   explicit Search(const Miss& miss) : miss_(miss) {}
@@ -36,12 +45,7 @@ class Search {
   }
 
  private:
-  static bool is_hole(const Range* range) { return range->state == State::kHole; }
-
-  bool usable(const Range* range) const {
-    return range != nullptr &&
-           (is_hole(range) || (range->state == State::kFree && miss_.may_take(*range)));
-  }
+  bool usable(const Range* range) const { return usable_by(miss_, range); }
 
   /// The window that starts as early as it can in the run's range number `first`.
   void consider(std::size_t first) {
@@ -74,6 +78,20 @@ std::optional<Window> find_window(Store& store, const Miss& miss) {
   for (Range* const hole : store.heap.holes(miss.lane.band)) search.search_from(hole);
   store.for_each_foreign(miss.lane, [&](Range* range) { search.search_from(range); });
   return std::move(search).result();
+}
+
+std::optional<Window> window_at(Store& store, const Miss& miss, Address start) {
+  Window window{start};
+  const Address end = start + miss.size;
+  for (Range* range = store.heap.range_at(start); usable_by(miss, range); range = range->after) {
+    if (range->region->pool != miss.lane.pool) break;
+    window.ranges.push_back(range);
+    if (is_hole(range)) {
+      window.missing += std::min(range->end(), end) - std::max(range->address, start);
+    }
+    if (range->end() >= end) return window;
+  }
+  return {};
 }
 
 }  // namespace tally

@@ -18,4 +18,7 @@ struct Window {
 
 std::optional<Window> find_window(Store& store, const Miss& miss);
 
+/// The window that starts at `start`, if the request may have all of it.
+std::optional<Window> window_at(Store& store, const Miss& miss, Address start);
+
 }  // namespace tally

@@ -50,6 +50,8 @@ struct StreamInfo {
   std::uint64_t id = 0;
 };
 
+class Sharing;
+
 class Backend {
  public:
   Backend() = default;
@@ -61,7 +63,7 @@ class Backend {
   virtual DeviceType type() const = 0;
   virtual int device_count() = 0;
   virtual DeviceInfo describe(int device) = 0;
-  /// The calling thread's device; failing that one that is open; failing that 0.
+  /// The calling thread's device; failing that one that the process uses; failing that 0.
   virtual int current_device() = 0;
   /// Finds out, by trying, whether pages work.
   virtual Paging open(int device) = 0;
@@ -102,6 +104,9 @@ class Backend {
   virtual void record(int device, Event event, Stream stream) = 0;
   virtual bool is_done(int device, Event event) = 0;
   virtual void wait(int device, Event event) = 0;
+
+  /// Null if processes cannot share this back end's memory.
+  virtual Sharing* sharing() { return nullptr; }
 
   // Time, which a simulation may supply.
   virtual Nanos now();

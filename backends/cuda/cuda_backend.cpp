@@ -6,6 +6,7 @@
 #include <array>
 
 #include "accounting/text.h"
+#include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
 
 namespace tally {
@@ -42,6 +43,12 @@ class CudaBackend final : public Backend {
     if (current != nullptr) return driver_.device_of(current);
     for (int device = 0; device < device_count(); ++device) {
       if (driver_.has_context(device)) return device;
+    }
+    for (int device = 0; device < device_count(); ++device) {
+      unsigned flags = 0;
+      int active = 0;
+      driver_.call(&Api::context_state, driver_.handle(device), &flags, &active);
+      if (active != 0) return device;
     }
     return 0;
   }
@@ -232,6 +239,8 @@ class CudaBackend final : public Backend {
     driver_.call(&Api::synchronize_event, event_of(event));
   }
 
+  Sharing* sharing() override { return &sharing_; }
+
  private:
   struct Abilities {
     bool rdma = false;
@@ -291,6 +300,7 @@ class CudaBackend final : public Backend {
   }
 
   Driver driver_;
+  CudaSharing sharing_{driver_};
   std::vector<std::atomic<Abilities>> abilities_{static_cast<std::size_t>(driver_.device_count())};
 };
 

@@ -49,6 +49,8 @@ struct Api {
   TALLY_CUDA_FUNCTION(can_access_peer, cuDeviceCanAccessPeer);
   TALLY_CUDA_FUNCTION(retain_context, cuDevicePrimaryCtxRetain);
   TALLY_CUDA_FUNCTION(release_context, cuDevicePrimaryCtxRelease);
+  TALLY_CUDA_FUNCTION(context_state, cuDevicePrimaryCtxGetState);
+  TALLY_CUDA_FUNCTION(synchronize_context, cuCtxSynchronize);
   TALLY_CUDA_FUNCTION(current_context, cuCtxGetCurrent);
   TALLY_CUDA_FUNCTION(push_context, cuCtxPushCurrent);
   TALLY_CUDA_FUNCTION(pop_context, cuCtxPopCurrent);
@@ -67,6 +69,11 @@ struct Api {
   TALLY_CUDA_FUNCTION(map, cuMemMap);
   TALLY_CUDA_FUNCTION(unmap, cuMemUnmap);
   TALLY_CUDA_FUNCTION(set_access, cuMemSetAccess);
+  TALLY_CUDA_FUNCTION(export_segment, cuIpcGetMemHandle);
+  TALLY_CUDA_FUNCTION(open_segment, cuIpcOpenMemHandle);
+  TALLY_CUDA_FUNCTION(close_segment, cuIpcCloseMemHandle);
+  TALLY_CUDA_FUNCTION(export_page, cuMemExportToShareableHandle);
+  TALLY_CUDA_FUNCTION(import_page, cuMemImportFromShareableHandle);
   TALLY_CUDA_FUNCTION(fill, cuMemsetD32Async);
   TALLY_CUDA_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
   TALLY_CUDA_FUNCTION(create_stream, cuStreamCreate);

@@ -21,7 +21,8 @@ class OneRegion : public testing::Test {
     return block;
   }
 
-  Heap heap;
+  Census census;
+  Heap heap{census};
   Lane lane;
 };
 

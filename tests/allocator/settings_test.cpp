@@ -90,12 +90,12 @@ TEST(ModeChoice, AutoPicksSegmentsWherePagesWouldBreakSomethingAndSaysWhy) {
 }
 
 TEST(ModeChoice, ExportersAreFoundInTheEnvironment) {
-  for (const auto& [name, yes, no] :
+  for (const auto& [name, yes, no, reason] :
        {std::tuple("PYTORCH_CUDA_ALLOC_CONF", "a:1, expandable_segments: False",
-                   "expandable_segments:True"),
-        std::tuple("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1", "0")}) {
+                   "expandable_segments:True", "expandable_segments:False"),
+        std::tuple("TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK", "1", "0", "NCCL")}) {
     setenv(name, yes, 1);
-    EXPECT_THAT(find_exporter(), HasSubstr(name));
+    EXPECT_THAT(find_exporter(), HasSubstr(reason));
     setenv(name, no, 1);
     EXPECT_EQ(find_exporter(), "");
     unsetenv(name);

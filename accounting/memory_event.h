@@ -1,0 +1,47 @@
+// What happens to a device's memory, for those who keep a history of it.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "accounting/bytes.h"
+#include "accounting/device.h"
+
+namespace tally {
+
+/// What a framework calls a private pool. Zeros for memory outside the pools, or in a nameless one.
+using PoolName = std::pair<std::uint64_t, std::uint64_t>;
+
+struct MemoryEvent {
+  enum class Kind : std::uint8_t {
+    kAllocate,
+    kFree,
+    kReusable,    ///< A freed block waits for nothing any more. Follows each kFree, or comes later.
+    kBuySegment,  ///< After the driver's call.
+    kFreeSegment,  ///< Before the driver's call.
+    kMap,          ///< Addresses have got pages, new or moved.
+    kUnmap,        ///< Addresses have lost theirs, to a move or to the driver.
+  };
+
+  Kind kind = Kind::kAllocate;
+  Device device;
+  std::uint64_t address = 0;
+  Bytes size = 0;
+  Bytes requested = 0;  ///< For anything but a block, the same as `size`.
+  std::uintptr_t stream = 0;
+  PoolName pool;
+};
+
+class Observer {
+ public:
+  Observer() = default;
+  Observer(const Observer&) = delete;
+  Observer& operator=(const Observer&) = delete;
+  virtual ~Observer() = default;
+
+  /// Called on the thread that caused the event, under its device's lock: it must not call the
+  /// allocator, or wait for a thread that may.
+  virtual void observe(const MemoryEvent& event) noexcept = 0;
+};
+
+}  // namespace tally

@@ -1,0 +1,52 @@
+// Other processes' memory, mapped on one device. It is in no heap and no ledger.
+// Invariant: a key has one mapping. One without users stays until close_unused().
+// Lock: its own, which is never held with another, or while waiting for the device.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "allocator/exchange.h"
+#include "allocator/page_table.h"
+
+namespace tally {
+
+class Imports {
+ public:
+  Imports(Backend& backend, Device device)
+      : backend_(backend), device_(device), table_(backend, device.index) {}
+
+  // Each adds a user to the mapping of `key`, and makes it if there is none.
+  Address open_segment(const std::string& key, std::string_view handle);
+  Address open_pages(const std::string& key, Bytes size, const PageSupply& supply);
+
+  void remove_user(const std::string& key);
+
+  /// Any stream may have been given an imported address, so this waits for the whole device, if
+  /// there is anything to close. What the driver refuses is left for a later call.
+  void close_unused();
+
+  void open_to(int accessor);
+
+ private:
+  struct Mapping {
+    Address base = 0;
+    Bytes reserved = 0;  // 0 for a segment
+    int users = 0;
+    std::uint64_t last_opened = 0;
+  };
+
+  template <typename Make>
+  Address open(const std::string& key, Make make);
+  void close(const Mapping& mapping);
+
+  Backend& backend_;
+  const Device device_;
+  std::mutex mutex_;
+  PageTable table_;
+  std::map<std::string, Mapping> mappings_;
+  std::uint64_t openings_ = 0;
+};
+
+}  // namespace tally

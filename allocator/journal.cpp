@@ -1,0 +1,64 @@
+#include "allocator/journal.h"
+
+#include "allocator/pool.h"
+#include "allocator/stream_clock.h"
+
+namespace tally {
+
+void Journal::gained(const Region& region, Address address, Bytes size) {
+  census_.reserved.bands[region.band].add(size);
+  if (!region.paged) census_.segments.add(region.band, 1);
+  if (Pool* const pool = region.pool) {
+    pool->reserved += size;
+    if (pool->name != PoolName{}) census_.reserved_by_pool[pool->name].add(region.band, size);
+  }
+  tell(region.paged ? Kind::kMap : Kind::kBuySegment, region, address, size);
+}
+
+void Journal::lost(const Region& region, Address address, Bytes size) {
+  tell(region.paged ? Kind::kUnmap : Kind::kFreeSegment, region, address, size);
+  census_.reserved.bands[region.band].remove(size);
+  if (!region.paged) census_.segments.remove(region.band, 1);
+  if (region.pool == nullptr) return;
+  region.pool->reserved -= size;
+  const auto named = census_.reserved_by_pool.find(region.pool->name);
+  if (named == census_.reserved_by_pool.end()) return;
+  named->second.remove(region.band, size);
+  if (named->second.all.current() == 0) census_.reserved_by_pool.erase(named);
+}
+
+void Journal::bought(Bytes size, Nanos taken) {
+  tally_.count_growth(size);
+  census_.reserved.all.add(size);
+  census_.purchases.add(taken);
+}
+
+void Journal::returned(Bytes size, Nanos taken) {
+  tally_.count_return(size);
+  census_.reserved.all.remove(size);
+  census_.returns.add(taken);
+}
+
+void Journal::tell(Kind kind, const Range& block) const {
+  const MemoryEvent event{kind,
+                          device_,
+                          block.address,
+                          block.size,
+                          block.requested,
+                          static_cast<std::uintptr_t>(block.lane->stream->handle),
+                          name_of(block.lane->pool)};
+  for (Observer* const observer : observers_) observer->observe(event);
+}
+
+void Journal::tell(Kind kind, const Region& region, Address address, Bytes size) const {
+  const MemoryEvent event{kind,
+                          device_,
+                          address,
+                          size,
+                          size,
+                          static_cast<std::uintptr_t>(region.stream),
+                          name_of(region.pool)};
+  for (Observer* const observer : observers_) observer->observe(event);
+}
+
+}  // namespace tally

@@ -1,0 +1,78 @@
+#include "allocator/layout.h"
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+BlockView view_of(const Range& range) {
+  BlockView view{.address = range.address, .size = range.size};
+  if (range.state != State::kLive && range.state != State::kPending) return view;
+  view.state = range.state == State::kLive ? BlockView::State::kLive : BlockView::State::kPending;
+  view.requested = range.requested;
+  view.stream = range.lane->stream->handle;
+  view.recorded = range.uses != nullptr;
+  return view;
+}
+
+void append(SegmentView& segment, const BlockView& block) {
+  segment.size += block.size;
+  // Pages are idle whichever stream last had them. In a segment such pieces count as gaps.
+  if (segment.paged && block.state == BlockView::State::kFree && !segment.blocks.empty() &&
+      segment.blocks.back().state == BlockView::State::kFree) {
+    segment.blocks.back().size += block.size;
+  } else if (block.size > 0) {
+    segment.blocks.push_back(block);
+  }
+}
+
+// A driver aligns a segment to less than the heap's unit, which leaves a sliver at each end.
+void append_sliver(SegmentView& segment, Address until) {
+  const Address from = segment.address + segment.size;
+  append(segment, {.address = from, .size = until - from});
+}
+
+}  // namespace
+
+std::vector<SegmentView> layout_of(Store& store, std::optional<PoolId> pool) {
+  std::vector<SegmentView> segments;
+  for (const auto& [base, region] : store.heap.regions()) {
+    const PoolId owner = region.pool != nullptr ? region.pool->id : PoolId::kNone;
+    if (pool.value_or(owner) != owner) continue;
+    SegmentView* run = nullptr;
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      if (range->state == State::kHole || range->state == State::kStale) {
+        run = nullptr;
+        continue;
+      }
+      if (run == nullptr) {
+        run = &segments.emplace_back(SegmentView{.address = region.paged ? range->address : base,
+                                                 .stream = region.stream,
+                                                 .small = region.band == kSmallBand,
+                                                 .paged = region.paged,
+                                                 .serial = region.serial,
+                                                 .pool = owner,
+                                                 .pool_name = name_of(region.pool)});
+        append_sliver(*run, range->address);
+      }
+      append(*run, view_of(*range));
+    }
+    if (run != nullptr && !region.paged) append_sliver(*run, base + region.size);
+  }
+  return segments;
+}
+
+Placement placement_of(const Store& store, const Range& block) {
+  const Region& region = *block.region;
+  return {.device = store.device,
+          .block = view_of(block),
+          .paged = region.paged,
+          .pooled = region.pool != nullptr,
+          .pool_name = name_of(region.pool),
+          .base = region.base,
+          .span = region.size,
+          .allocated = store.tally.allocated,
+          .reserved = store.tally.reserved};
+}
+
+}  // namespace tally

@@ -1,0 +1,49 @@
+// What an allocation asks for.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "backends/backend.h"
+
+namespace tally {
+
+enum class PoolId : std::uint64_t { kNone = 0 };
+
+/// Whether the caller promises that a stream is never destroyed, as `streams=durable` does for all.
+enum class Lifetime : std::uint8_t { kUnknown, kDurable };
+
+struct Request {
+  Bytes size = 0;
+  Device device;
+  Stream stream = Stream::kDefault;
+  Bytes alignment = 0;  ///< A power of two. At least 512 is given on a GPU, and 64 on the CPU.
+  PoolId pool = PoolId::kNone;
+  Lifetime lifetime = Lifetime::kUnknown;  ///< Of `stream`, which must then be `device`'s own.
+  Address address = 0;                     ///< If not 0, where the block has to start.
+  /// Called with no lock held when the cache has no fit, so that the caller can free something.
+  void (*on_miss)() = nullptr;
+};
+
+/// A user's allocator behind a pool. It is called, and destroyed, with no lock held.
+class SegmentSource {
+ public:
+  SegmentSource() = default;
+  SegmentSource(const SegmentSource&) = delete;
+  SegmentSource& operator=(const SegmentSource&) = delete;
+  virtual ~SegmentSource() = default;
+
+  /// 0 means out of memory.
+  virtual Address allocate(Bytes size) = 0;
+  virtual void free(Address base, Bytes size) = 0;
+};
+
+/// Says whether a request on a stream goes to a pool. Called on the allocating thread.
+using StreamFilter = std::function<bool(Stream)>;
+
+enum class PoolOption : std::uint8_t {
+  kLends,    ///< Ordinary requests that are short of memory may take its free blocks.
+  kUnsplit,  ///< Each block gets a segment to itself.
+};
+
+}  // namespace tally
