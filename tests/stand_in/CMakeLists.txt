@@ -1,5 +1,6 @@
 add_library(stand_in_cuda SHARED
-  capture.cpp contexts.cpp control.cpp gate.cpp memory.cpp segments.cpp streams.cpp timeline.cpp
+  arena.cpp c_control.cpp capture.cpp contexts.cpp control.cpp copies.cpp exchange.cpp gate.cpp
+  ipc.cpp memory.cpp runtime_support.cpp segments.cpp streams.cpp timeline.cpp
   virtual_memory.cpp work.cpp)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda
@@ -15,6 +16,13 @@ target_link_libraries(stand_in_cuda
 # nodelete: the state, and the report at exit, have to outlive a dlclose.
 target_link_options(stand_in_cuda PRIVATE
   LINKER:-z,nodelete LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+
+add_library(stand_in_plugin SHARED plugin.cpp)
+set_target_properties(stand_in_plugin PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
+target_link_libraries(stand_in_plugin PUBLIC stand_in_cuda)
+
+add_subdirectory(runtime)
 
 add_executable(stand_in_test fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp)
 target_link_libraries(stand_in_test PRIVATE

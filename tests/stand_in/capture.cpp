@@ -20,6 +20,16 @@ bool has_blocking_stream(const Capture& capture, int device) {
   return found != capture.devices.end() && found->second;
 }
 
+CUstreamCaptureStatus capture_status(const Stream& stream) {
+  for (const auto& capture : state().captures) {
+    refuse_if(stream.kind == StreamKind::kLegacy && has_blocking_stream(*capture, stream.device),
+              CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  }
+  const auto capture = stream.capture.lock();
+  if (capture == nullptr) return CU_STREAM_CAPTURE_STATUS_NONE;
+  return capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
+}
+
 void require_mode(CUstreamCaptureMode mode) {
   require(mode <= CU_STREAM_CAPTURE_MODE_RELAXED, "argument", "unknown capture mode");
 }
@@ -84,17 +94,22 @@ CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return enter(__func__, Needs::kGpu, [&] { deref(status) = capture_status(find_stream(stream)); });
+}
+
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* captureStatus_out,
+                                cuuint64_t* id, CUgraph* graph, const CUgraphNode** dependencies,
+#if CUDA_VERSION >= 13000
+                                const CUgraphEdgeData**,
+#endif
+                                size_t* num) {
   return enter(__func__, Needs::kGpu, [&] {
     const Stream& asked = find_stream(stream);
-    for (const auto& capture : state().captures) {
-      refuse_if(asked.kind == StreamKind::kLegacy && has_blocking_stream(*capture, asked.device),
-                CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
-    }
-    deref(status) = CU_STREAM_CAPTURE_STATUS_NONE;
-    if (const auto capture = asked.capture.lock()) {
-      *status =
-          capture->invalid ? CU_STREAM_CAPTURE_STATUS_INVALIDATED : CU_STREAM_CAPTURE_STATUS_ACTIVE;
-    }
+    deref(captureStatus_out) = capture_status(asked);
+    if (*captureStatus_out != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+    refuse_if(dependencies != nullptr || num != nullptr, CUDA_ERROR_NOT_SUPPORTED);
+    if (id != nullptr) *id = active_capture(asked)->id;
+    if (graph != nullptr) *graph = active_capture(asked)->graph;
   });
 }
 
@@ -128,14 +143,26 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     refuse_if(capture->invalid, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
     require(capture->timeline.all_before(origin.captured), "capture", "a fork was not joined",
             CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
-    *graph = fresh_handle<CUgraph>();
+    *graph = capture->graph;
     state().graphs[*graph] = std::make_shared<Timeline>(std::move(capture->timeline));
+  });
+}
+
+// Nodes have no handles, so only their number can be had.
+CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* num) {
+  return enter(__func__, Needs::kGpu, [&] {
+    const std::size_t count = live(state().graphs, graph)->steps().size();
+    refuse_if(nodes != nullptr && count != 0, CUDA_ERROR_NOT_SUPPORTED);
+    deref(num) = count;
   });
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* exec, CUgraph graph, unsigned long long flags) {
   return enter(__func__, Needs::kGpu, [&] {
-    require(flags == 0, "argument", "flags must be 0");
+    // Neither matters here: graphs have no allocation nodes, and priorities order nothing.
+    constexpr unsigned long long kKnown = CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH |
+                                          CUDA_GRAPH_INSTANTIATE_FLAG_USE_NODE_PRIORITY;
+    require((flags & ~kKnown) == 0, "argument", "unknown flags");
     const auto& work = live(state().graphs, graph);
     deref(exec) = fresh_handle<CUgraphExec>();
     state().executables[*exec] = work;
@@ -150,7 +177,7 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     forbid_if_capturing(on);
     for (const Step& step : steps) {
       for (const Buffer& was : step.buffers) {
-        if (state().memory.resolve(step.device, was.address, was.size, was.writes) == was) continue;
+        if (state().memory.resolve(was.device, was.address, was.size, was.writes) == was) continue;
         misuse(CUDA_ERROR_ILLEGAL_ADDRESS, "graph",
                describe(was.address, was.size) + " are not the memory that was captured");
       }

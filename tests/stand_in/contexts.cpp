@@ -26,8 +26,6 @@ int current_device() {
   return stack.back();
 }
 
-namespace {
-
 int device_of(CUcontext context) {
   for (int ordinal = 0; ordinal < state().config.devices; ++ordinal) {
     const Device& device = device_at(ordinal);
@@ -35,6 +33,14 @@ int device_of(CUcontext context) {
   }
   misuse(CUDA_ERROR_INVALID_CONTEXT, "dead-handle", "the context is not alive");
 }
+
+void retain_context(int ordinal) {
+  Device& device = device_at(ordinal);
+  if (device.context == nullptr) device.context = fresh_handle<CUcontext>();
+  if (device.retains++ == 0) device.legacy = {fresh_id(), ordinal, StreamKind::kLegacy, {}, {}, {}};
+}
+
+namespace {
 
 void destroy_context(int ordinal) {
   State& all = state();
@@ -76,6 +82,8 @@ const char* error_name(CUresult error) {
       NAMED(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED),
       NAMED(CUDA_ERROR_CONTEXT_IS_DESTROYED),
       NAMED(CUDA_ERROR_ASSERT),
+      NAMED(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED),
+      NAMED(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED),
       NAMED(CUDA_ERROR_LAUNCH_FAILED),
       NAMED(CUDA_ERROR_NOT_PERMITTED),
       NAMED(CUDA_ERROR_NOT_SUPPORTED),
@@ -115,6 +123,13 @@ CUresult cuDriverGetVersion(int* version) {
 }
 
 CUresult cuGetErrorName(CUresult error, const char** str) {
+  return enter(__func__, Needs::kNothing, [&] {
+    deref(str) = error_name(error);
+    refuse_if(*str == nullptr, CUDA_ERROR_INVALID_VALUE);
+  });
+}
+
+CUresult cuGetErrorString(CUresult error, const char** str) {
   return enter(__func__, Needs::kNothing, [&] {
     deref(str) = error_name(error);
     refuse_if(*str == nullptr, CUDA_ERROR_INVALID_VALUE);
@@ -168,17 +183,16 @@ CUresult cuDeviceCanAccessPeer(int* can, CUdevice dev, CUdevice peer) {
 CUresult cuDevicePrimaryCtxRetain(CUcontext* ctx, CUdevice dev) {
   return enter(__func__, Needs::kGpu, [&] {
     CUcontext& result = deref(ctx);
-    Device& device = device_at(dev);
-    if (device.context == nullptr) device.context = fresh_handle<CUcontext>();
-    if (device.retains++ == 0) device.legacy = {fresh_id(), dev, StreamKind::kLegacy, {}, {}, {}};
-    result = device.context;
+    retain_context(dev);
+    result = device_at(dev).context;
   });
 }
 
 CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
   return enter(__func__, Needs::kInit, [&] {
     Device& device = device_at(dev);
-    require(device.retains > 0, "context", "it is not retained", CUDA_ERROR_INVALID_CONTEXT);
+    require(device.retains > (device.retained_by_runtime ? 1 : 0), "context", "it is not retained",
+            CUDA_ERROR_INVALID_CONTEXT);
     if (device.retains == 1) forbid_if_device_captures(dev);
     if (--device.retains == 0) destroy_context(dev);
   });

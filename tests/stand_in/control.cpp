@@ -113,7 +113,7 @@ std::uint64_t legacy_stream_uses() {
 std::uint64_t held_bytes(int device) {
   return control(__func__, [&] {
     device_at(device);
-    return state().memory.held[device];
+    return state().memory.held(device);
   });
 }
 
@@ -123,6 +123,10 @@ std::uint64_t pinned_bytes() {
 
 bool ever_had_context(int device) {
   return control(__func__, [&] { return device_at(device).context != nullptr; });
+}
+
+bool is_initialised() {
+  return control(__func__, [] { return state().initialised; });
 }
 
 std::optional<Physical> physical(CUdeviceptr address) {

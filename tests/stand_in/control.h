@@ -4,7 +4,7 @@
 //
 // A misuse of the driver is recorded as a violation: "tag: call: what happened". The tags are
 //   argument     a null pointer, flag, size or ordinal that the call does not accept
-//   context      no current context, or a call before cuInit
+//   context      no current context, a kernel on another context's stream, or a call before cuInit
 //   dead-handle  a stream, event, graph, context or memory handle that is gone or never was
 //   granularity  a size or address that is not a multiple of the granularity
 //   reservation  a bad reserve or address-free, or a map outside a reservation
@@ -15,8 +15,10 @@
 //   in-use       memory is unmapped or freed under unfinished work
 //   graph        memory is unmapped or freed under a graph, or a graph is launched on such memory
 //   capture      a call that is illegal during a capture, or a badly ended one
-//   event        an event recorded on a stream of another context
-//   ipc          an export that the memory was not created for
+//   event        an event recorded on a stream of another context, or timed though it cannot be
+//   ipc          an export that the object was not created for, an import of something else or of
+//                the process's own IPC handle, or a segment freed while another process has it open
+//   callback     any call from a host function
 //   shutdown     any call after shut_down()
 //   fork         any call in a forked child
 // Violations that nobody took are printed at exit, and the status becomes kViolationStatus.
@@ -56,7 +58,8 @@ struct Config {
 };
 
 // Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
-// Until the first reset, STAND_IN_DEVICES and STAND_IN_MEMORY_MIB override the defaults.
+// Until the first reset, the environment overrides the defaults: STAND_IN_DEVICES=n,
+// STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1 and STAND_IN_NO_VIRTUAL_MEMORY=1.
 void reset(const Config& config = {});
 void set_waits_block(bool block);
 int blocked_threads();
@@ -88,9 +91,11 @@ std::uint64_t calls(std::string_view name);
 std::uint64_t total_calls();
 // Records, queries, waits and launches, but not cuStreamIsCapturing.
 std::uint64_t legacy_stream_uses();
+// Memory counts in the process that created it, until no process has it or a descriptor for it.
 std::uint64_t held_bytes(int device);
 std::uint64_t pinned_bytes();
 bool ever_had_context(int device);
+bool is_initialised();
 
 struct Physical {
   std::uint64_t allocation;  // never reused
@@ -104,7 +109,7 @@ struct Outstanding {
   std::size_t handles = 0;
   std::size_t mappings = 0;
   std::size_t reservations = 0;
-  std::size_t segments = 0;  // from cuMemAlloc and cuMemHostAlloc
+  std::size_t segments = 0;  // allocated, pinned, registered or opened from an IPC handle
   std::size_t events = 0;
   bool operator==(const Outstanding&) const = default;
 };

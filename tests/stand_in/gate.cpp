@@ -10,11 +10,17 @@
 #include <memory>
 #include <sstream>
 #include <stdexcept>
+#include <utility>
 
 #include "tests/stand_in/state.h"
 
 namespace stand_in::detail {
 namespace {
+
+bool switched_on(const char* variable) {
+  const char* const text = std::getenv(variable);
+  return text != nullptr && *text != '\0' && std::string_view{text} != "0";
+}
 
 Config config_from_environment() {
   Config config;
@@ -22,6 +28,8 @@ Config config_from_environment() {
   if (const char* text = std::getenv("STAND_IN_MEMORY_MIB")) {
     config.memory = std::stoull(text) << 20;
   }
+  config.peers = !switched_on("STAND_IN_NO_PEERS");
+  config.virtual_memory = !switched_on("STAND_IN_NO_VIRTUAL_MEMORY");
   return config;
 }
 
@@ -37,6 +45,7 @@ struct Process {
 };
 
 thread_local std::string_view current_function;
+thread_local bool in_host_function = false;
 
 void after_fork_in_child();
 
@@ -73,11 +82,12 @@ void after_fork_in_child() {
 
 bool is_exported(const std::string& name) {
   return dlsym(RTLD_DEFAULT, name.c_str()) != nullptr ||
-         dlsym(RTLD_DEFAULT, (name + "_v2").c_str()) != nullptr;
+         dlsym(RTLD_DEFAULT, (name + "_v2").c_str()) != nullptr ||
+         dlsym(RTLD_DEFAULT, (name + "_v3").c_str()) != nullptr;
 }
 
 std::string_view unversioned(std::string_view function) {
-  if (function.ends_with("_v2")) function.remove_suffix(3);
+  if (function.ends_with("_v2") || function.ends_with("_v3")) function.remove_suffix(3);
   return function == "cuGraphInstantiate" ? "cuGraphInstantiateWithFlags" : function;
 }
 
@@ -101,6 +111,7 @@ State& state() {
 
 std::unique_lock<std::mutex> lock(std::string_view function) {
   current_function = function;
+  if (in_host_function) return {};
   return std::unique_lock{process().mutex};
 }
 
@@ -125,7 +136,11 @@ CUresult run_call(std::string_view function, Needs needs, const std::function<CU
   if (process().forked) {
     exit_with(kForkStatus, {"fork: " + std::string{function} + ": called in a forked child"});
   }
-  // The kernels of control.h come this way too, but stand for the application's calls.
+  if (in_host_function) {
+    violation("callback", "called from a host function");
+    return CUDA_ERROR_NOT_PERMITTED;
+  }
+  // The kernels of control.h and the runtime's housekeeping come this way too, but do not count.
   const CUresult injected = function.starts_with("cu") ? announce(function, held) : CUDA_SUCCESS;
   try {
     require(!state().shut_down, "shutdown", "the driver has shut down", CUDA_ERROR_DEINITIALIZED);
@@ -154,6 +169,22 @@ void block_until(const std::function<bool()>& ready) {
 
 void wake_blocked() {
   process().changed.notify_all();
+}
+
+void without_lock(const std::function<void()>& body) {
+  const std::uint64_t resets = process().resets;
+  process().mutex.unlock();
+  body();
+  process().mutex.lock();
+  refuse_if(process().resets != resets, CUDA_ERROR_DEINITIALIZED);
+}
+
+void run_host_function(const std::function<void()>& function) {
+  const std::string_view caller = current_function;
+  const bool nested = std::exchange(in_host_function, true);
+  function();
+  in_host_function = nested;
+  current_function = caller;
 }
 
 void violation(std::string_view tag, std::string_view what) {

@@ -54,6 +54,11 @@ CallRecord& record_of(std::string_view function);
 // Gives up the lock until `ready`. Refuses the call if the driver is reset or fails meanwhile.
 void block_until(const std::function<bool()>& ready);
 void wake_blocked();
+// Refuses the call if the driver is reset meanwhile.
+void without_lock(const std::function<void()>& body);
+// Runs the application's code as a piece of work. The lock stays held, so that nothing overtakes
+// it.
+void run_host_function(const std::function<void()>& function);
 
 void violation(std::string_view tag, std::string_view what);
 [[noreturn]] void misuse(CUresult result, std::string_view tag, std::string_view what);

@@ -1,32 +1,18 @@
 #include "tests/stand_in/memory.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include "tests/stand_in/state.h"
 
 namespace stand_in::detail {
 namespace {
 
-// A failure of the host must not pass for behaviour of the driver.
-void host_must(bool succeeded, const char* what) {
-  if (succeeded) return;
-  std::perror((std::string{"stand-in driver: "} + what).c_str());
-  std::abort();
-}
-
-std::uint64_t whole_pages(std::uint64_t size) {
-  return (size + host_page() - 1) / host_page() * host_page();
-}
-
 bool allows(const Mapping& mapping, int device, bool writes) {
   const Allocation& allocation = *mapping.allocation;
-  if (allocation.kind == Kind::kPinned) return true;
+  if (on_host(allocation.kind)) return true;
   if (allocation.kind == Kind::kSegment) {
     return allocation.device == device || device_at(device).peers.contains(allocation.device);
   }
@@ -36,10 +22,6 @@ bool allows(const Mapping& mapping, int device, bool writes) {
 }
 
 }  // namespace
-
-std::uint64_t host_page() {
-  return static_cast<std::uint64_t>(sysconf(_SC_PAGESIZE));
-}
 
 CUdeviceptr reserve_addresses(CUdeviceptr address, std::uint64_t size) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (address != 0 ? MAP_FIXED : 0);
@@ -57,47 +39,107 @@ void set_host_access(const Mapping& mapping, bool allowed) {
             "mprotect");
 }
 
-// Punches no holes, since after a fork the file is still the parent's.
+// Punches no holes and drops no locks, since after a fork the arenas are still the parent's.
 Memory::~Memory() {
   for (const auto& [address, mapping] : mappings) {
-    const Allocation& allocation = *mapping.allocation;
-    if (allocation.kind != Kind::kVirtual) free_addresses(address, allocation.size);
+    const Kind kind = mapping.allocation->kind;
+    if (kind == Kind::kSegment || kind == Kind::kPinned) {
+      free_addresses(address, mapping.allocation->size);
+    }
   }
   for (const auto& [address, size] : reservations) free_addresses(address, size);
-  if (file >= 0) close(file);
+}
+
+std::uint64_t& Memory::usage(Kind kind, int device) {
+  return on_host(kind) ? pinned : held_[device];
 }
 
 std::shared_ptr<Allocation> Memory::allocate(Kind kind, int device, std::uint64_t size) {
   constexpr std::uint64_t kPinnedLimit = std::uint64_t{1} << 38;
-  std::uint64_t& used = kind == Kind::kPinned ? pinned : held[device];
-  const std::uint64_t limit = kind == Kind::kPinned ? kPinnedLimit : state().config.memory;
+  std::uint64_t& used = usage(kind, device);
+  const std::uint64_t limit = on_host(kind) ? kPinnedLimit : state().config.memory;
+  if (size > limit - used) retire_abandoned();
   refuse_if(size > limit - used, CUDA_ERROR_OUT_OF_MEMORY);
-  if (file < 0) file = memfd_create("stand-in driver", MFD_CLOEXEC);
-  host_must(file >= 0, "memfd_create");
-  const Allocation allocation{fresh_id(), kind, device, size, file_size_, 1};
-  file_size_ += whole_pages(size);
-  host_must(ftruncate(file, static_cast<off_t>(file_size_)) == 0, "ftruncate");
+  auto allocation = std::make_shared<Allocation>(Allocation{fresh_id(), kind, device, size, 0, 1});
+  if (kind != Kind::kRegistered) {
+    if (arena_ == nullptr) arena_ = std::make_shared<Arena>();
+    allocation->arena = arena_;
+    allocation->file_offset = arena_->grow(size);
+  }
   used += size;
-  return std::make_shared<Allocation>(allocation);
+  return allocation;
 }
 
 void Memory::release(Allocation& allocation) {
-  if (--allocation.references > 0) return;
-  (allocation.kind == Kind::kPinned ? pinned : held[allocation.device]) -= allocation.size;
-  host_must(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                      static_cast<off_t>(allocation.file_offset),
-                      static_cast<off_t>(whole_pages(allocation.size))) == 0,
-            "fallocate");
+  if (--allocation.references == 0) retire(allocation);
+}
+
+void Memory::retire(Allocation& allocation) {
+  if (allocation.label) {
+    if (!allocation.arena->let_go(*allocation.label) && !allocation.imported) return;
+  } else if (allocation.arena != nullptr) {
+    allocation.arena->discard(allocation.file_offset, allocation.size);
+  }
+  if (!allocation.imported) usage(allocation.kind, allocation.device) -= allocation.size;
+  allocation.arena.reset();
+  if (allocation.label) shared_.erase({allocation.label->arena, allocation.label->position});
+}
+
+// Nothing tells a process that another has let go, so it looks whenever the answer matters.
+void Memory::retire_abandoned() {
+  for (auto next = shared_.begin(); next != shared_.end();) {
+    const std::shared_ptr<Allocation> allocation = (next++)->second;
+    if (allocation->references == 0) retire(*allocation);
+  }
+}
+
+std::uint64_t Memory::held(int device) {
+  retire_abandoned();
+  return held_[device];
+}
+
+Descriptor Memory::export_descriptor(const std::shared_ptr<Allocation>& allocation) {
+  if (!allocation->label) {
+    const Label label = arena_->add_label(allocation->file_offset, allocation->size,
+                                          allocation->kind, allocation->device);
+    arena_->hold(label);
+    allocation->label = label;
+    shared_[{label.arena, label.position}] = allocation;
+  }
+  return arena_->export_descriptor(*allocation->label);
+}
+
+std::shared_ptr<Allocation> Memory::import(int exported, const Label& label) {
+  refuse_if(label.device >= state().config.devices, CUDA_ERROR_INVALID_DEVICE);
+  const std::pair key{label.arena, label.position};
+  if (!shared_.contains(key)) {
+    const auto neighbour = shared_.lower_bound({label.arena, 0});
+    const bool known = neighbour != shared_.end() && neighbour->first.first == label.arena;
+    auto arena = known ? neighbour->second->arena : std::make_shared<Arena>(exported, label);
+    shared_[key] = std::make_shared<Allocation>(Allocation{.id = fresh_id(),
+                                                           .kind = label.kind,
+                                                           .device = label.device,
+                                                           .size = label.size,
+                                                           .file_offset = label.file_offset,
+                                                           .arena = std::move(arena),
+                                                           .label = label,
+                                                           .imported = true});
+  }
+  const std::shared_ptr<Allocation>& allocation = shared_[key];
+  if (allocation->references++ == 0) allocation->arena->hold(label);
+  return allocation;
 }
 
 CUdeviceptr Memory::map(const std::shared_ptr<Allocation>& allocation, CUdeviceptr address) {
-  const bool placed = allocation->kind == Kind::kVirtual;
-  void* const base =
-      mmap(reinterpret_cast<void*>(address), allocation->size,
-           placed ? PROT_NONE : PROT_READ | PROT_WRITE, MAP_SHARED | (placed ? MAP_FIXED : 0), file,
-           static_cast<off_t>(allocation->file_offset));
-  host_must(base != MAP_FAILED, "mmap");
-  address = reinterpret_cast<CUdeviceptr>(base);
+  if (allocation->kind != Kind::kRegistered) {
+    const bool placed = allocation->kind == Kind::kVirtual;
+    void* const base =
+        mmap(reinterpret_cast<void*>(address), allocation->size,
+             placed ? PROT_NONE : PROT_READ | PROT_WRITE, MAP_SHARED | (placed ? MAP_FIXED : 0),
+             allocation->arena->file(), static_cast<off_t>(allocation->file_offset));
+    host_must(base != MAP_FAILED, "mmap");
+    address = reinterpret_cast<CUdeviceptr>(base);
+  }
   mappings.emplace(address, Mapping{address, allocation, {}});
   ++allocation->references;
   return address;
@@ -108,7 +150,7 @@ void Memory::unmap(CUdeviceptr address) {
   Allocation& allocation = *node.mapped().allocation;
   if (allocation.kind == Kind::kVirtual) {
     host_must(reserve_addresses(address, allocation.size) != 0, "mmap");
-  } else {
+  } else if (allocation.kind != Kind::kRegistered) {
     free_addresses(address, allocation.size);
   }
   release(allocation);
@@ -126,9 +168,15 @@ bool Memory::any_mapped(CUdeviceptr address, std::uint64_t size) {
   return mapping_at(address) != nullptr || (next != mappings.end() && next->first - address < size);
 }
 
+bool Memory::reserved(CUdeviceptr address, std::uint64_t size) const {
+  const auto next = reservations.upper_bound(address);
+  return next != reservations.begin() &&
+         address - std::prev(next)->first + size <= std::prev(next)->second;
+}
+
 std::optional<Buffer> Memory::resolve(int device, CUdeviceptr address, std::uint64_t size,
                                       bool writes) {
-  Buffer buffer{address, size, writes, {}};
+  Buffer buffer{device, address, size, writes, {}};
   for (std::uint64_t left = size; left > 0;) {
     const Mapping* mapping = mapping_at(address);
     if (mapping == nullptr || !allows(*mapping, device, writes)) return std::nullopt;
@@ -154,6 +202,11 @@ void Memory::transfer(const Buffer& buffer, bool to_file, const Chunk& visit) {
   std::uint8_t* const data = scratch_.data();
   for (const Extent& extent : buffer.extents) {
     if (extent.allocation->references == 0) continue;
+    if (extent.allocation->kind == Kind::kRegistered) {
+      visit(0, reinterpret_cast<std::uint8_t*>(extent.address), extent.size);
+      continue;
+    }
+    const int file = extent.allocation->arena->file();
     for (std::uint64_t done = 0; done < extent.size; done += scratch_.size()) {
       const std::size_t size = std::min(scratch_.size(), extent.size - done);
       const auto at = static_cast<off_t>(extent.allocation->file_offset + extent.offset + done);

@@ -1,7 +1,7 @@
-// Physical memory and the addresses it appears at. Every allocation is a stretch of one sparse
-// memfd, so aliases are real and any number of handles costs one descriptor.
-// Invariant: mappings never overlap, file offsets are never reused, and an allocation has pages
-// and counts as held exactly while it has references.
+// Physical memory and the addresses it appears at. Every allocation is a stretch of an arena,
+// so aliases are real and any number of handles costs one descriptor.
+// Invariant: mappings never overlap, and an allocation has pages, and counts as held by the process
+// that made it, exactly while it has references here or holders elsewhere.
 // Lock: the caller holds the stand-in's lock.
 #pragma once
 
@@ -12,11 +12,16 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
+
+#include "tests/stand_in/arena.h"
 
 namespace stand_in::detail {
 
-enum class Kind { kVirtual, kSegment, kPinned };
+inline bool on_host(Kind kind) {
+  return kind == Kind::kPinned || kind == Kind::kRegistered;
+}
 
 struct Allocation {
   std::uint64_t id;
@@ -24,15 +29,21 @@ struct Allocation {
   int device;  // for pinned memory, the one whose context allocated it
   std::uint64_t size;
   std::uint64_t file_offset;
-  int references = 0;  // its handle and its mappings
+  int references = 0;  // its handles and its mappings
   bool exportable = false;
   bool rdma = false;
+  std::shared_ptr<Arena> arena;  // null for registered memory, and once the pages are gone
+  std::optional<Label> label;    // once shared
+  bool imported = false;
+  CUdeviceptr opened_at = 0;  // for an imported segment
 };
 
 struct Mapping {
   CUdeviceptr address;
   std::shared_ptr<Allocation> allocation;
   std::map<int, CUmemAccess_flags> rights;  // by device, for virtual memory
+  CUmemGenericAllocationHandle handle = 0;  // that virtual memory was mapped by
+  int opens = 0;                            // of an imported segment
 
   CUdeviceptr end() const { return address + allocation->size; }
 };
@@ -48,6 +59,7 @@ struct Extent {
 
 // What a kernel or a copy reads or writes, tied to the physical bytes behind it at launch.
 struct Buffer {
+  int device;  // whose rights count
   CUdeviceptr address;
   std::uint64_t size;
   bool writes;
@@ -65,13 +77,22 @@ class Memory {
   // Returns it with one reference, or refuses the call as out of memory.
   std::shared_ptr<Allocation> allocate(Kind kind, int device, std::uint64_t size);
   void release(Allocation& allocation);
+  std::uint64_t held(int device);
 
-  // Virtual memory goes to `address` with no rights; a segment finds its own place.
+  // Invalid if the process is out of descriptors.
+  Descriptor export_descriptor(const std::shared_ptr<Allocation>& allocation);
+  // Adds a reference. All imports of one allocation give one object, so races among them are seen.
+  std::shared_ptr<Allocation> import(int exported, const Label& label);
+
+  // Virtual memory goes to `address` with no rights, and registered memory is there already. A
+  // segment finds its own place.
   CUdeviceptr map(const std::shared_ptr<Allocation>& allocation, CUdeviceptr address = 0);
   void unmap(CUdeviceptr address);
 
   Mapping* mapping_at(CUdeviceptr address);
   bool any_mapped(CUdeviceptr address, std::uint64_t size);
+  // Whether the range lies inside one reservation.
+  bool reserved(CUdeviceptr address, std::uint64_t size) const;
   // Empty unless the device has the right to every byte.
   std::optional<Buffer> resolve(int device, CUdeviceptr address, std::uint64_t size, bool writes);
 
@@ -83,19 +104,24 @@ class Memory {
 
   std::map<CUdeviceptr, std::uint64_t> reservations;
   std::map<CUdeviceptr, Mapping> mappings;
-  std::map<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>> handles;
-  std::map<int, std::uint64_t> held;
+  // A retained handle appears once more.
+  std::multimap<CUmemGenericAllocationHandle, std::shared_ptr<Allocation>> handles;
   std::uint64_t pinned = 0;
-  int file = -1;
 
  private:
   void transfer(const Buffer& buffer, bool to_file, const Chunk& visit);
+  std::uint64_t& usage(Kind kind, int device);
+  // Forgets an allocation with no references, unless it is ours and another process still holds it.
+  void retire(Allocation& allocation);
+  void retire_abandoned();
 
-  std::uint64_t file_size_ = 0;
+  std::shared_ptr<Arena> arena_;
+  std::map<int, std::uint64_t> held_;
+  // By arena and label, so that one arena's allocations are neighbours.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, std::shared_ptr<Allocation>> shared_;
   std::vector<std::uint8_t> scratch_ = std::vector<std::uint8_t>(std::size_t{64} << 10);
 };
 
-std::uint64_t host_page();
 // Inaccessible address space, at `address` or, given 0, anywhere. Returns 0 if there is none.
 CUdeviceptr reserve_addresses(CUdeviceptr address, std::uint64_t size);
 void free_addresses(CUdeviceptr address, std::uint64_t size);

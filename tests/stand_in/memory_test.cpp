@@ -129,11 +129,12 @@ TEST_F(Memory, OnlyTheRequestedTypeIsExportedAndFreedPagesLeaveTheHost) {
     struct stat status{};
     return fstat(file, &status) == 0 ? status.st_blocks : -1;
   };
+  const auto before = resident_blocks();
   const CUdeviceptr segment = new_segment();
   byte_at(segment) = 1;
-  EXPECT_GT(resident_blocks(), 0);
+  EXPECT_GT(resident_blocks(), before);
   ok(cuMemFree(segment));
-  EXPECT_EQ(resident_blocks(), 0);
+  EXPECT_EQ(resident_blocks(), before);
   close(file);
 }
 

@@ -1,22 +1,25 @@
 // Everything that reset() drops, and the operations that one part of the stand-in needs of another.
 // Invariant: State::captures alone keeps a capture alive, so ending one releases all its streams.
-// Lock: the caller holds the stand-in's lock. wait_for() gives it up, and after that only
+// Lock: the caller holds the stand-in's lock. wait_for() and ask() give it up, and after that only
 // references to devices are still good.
 #pragma once
 
 #include <cuda.h>
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "tests/stand_in/control.h"
+#include "tests/stand_in/exchange.h"
 #include "tests/stand_in/gate.h"
 #include "tests/stand_in/memory.h"
 #include "tests/stand_in/timeline.h"
@@ -32,6 +35,8 @@ struct Capture {
   bool invalid = false;
   std::map<int, bool> devices;  // where it has streams, and whether one of them is blocking
   Timeline timeline;
+  std::uint64_t id = fresh_id();
+  CUgraph graph = fresh_handle<CUgraph>();  // alive once the capture has ended well
 };
 
 enum class StreamKind { kLegacy, kBlocking, kNonBlocking };
@@ -43,6 +48,7 @@ struct Stream {
   Clock clock;
   std::weak_ptr<Capture> capture;
   Clock captured;  // on the capture's timeline
+  int priority = 0;
 };
 
 struct Event {
@@ -50,12 +56,16 @@ struct Event {
   enum { kUnrecorded, kRecorded, kCaptured } status = kUnrecorded;
   Clock clock;  // on the capture's timeline while kCaptured
   std::weak_ptr<Capture> capture;
+  unsigned int flags = 0;
+  std::chrono::steady_clock::time_point recorded_at;
+  std::optional<Remote> remote;  // if opened from an IPC handle; its owner then has the clock
 };
 
 // A device and its primary context, the only kind of context there is.
 struct Device {
   CUcontext context = nullptr;  // null until first retained
   int retains = 0;
+  bool retained_by_runtime = false;
   std::set<int> peers;  // whose segments this device may touch
   Stream legacy;
   Clock blocking_work;  // what the legacy stream has to wait for
@@ -84,6 +94,7 @@ struct State {
   std::vector<Device> devices;
   std::map<std::uint64_t, Thread> threads;
   Memory memory;
+  std::map<std::uint64_t, CUdeviceptr> ipc_segments;  // those with an IPC handle, by allocation
   Outstanding abandoned;  // destroyed along with a context, which must not hide the leak
 
   Timeline timeline;
@@ -101,6 +112,8 @@ State& state();
 Thread& this_thread();
 Device& device_at(int ordinal);
 int current_device();
+int device_of(CUcontext context);
+void retain_context(int ordinal);
 
 // streams.cpp
 Stream& find_stream(CUstream handle);
@@ -122,5 +135,7 @@ void forbid_implicit_capture(const Stream& stream);
 
 // segments.cpp: reports the unfinished work and the graphs that a mapping is taken from.
 void check_unused(const Mapping& mapping);
+// Null unless this process allocated or registered one of that kind there.
+const Mapping* segment_starting_at(CUdeviceptr address, Kind kind);
 
 }  // namespace stand_in::detail

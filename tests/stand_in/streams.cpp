@@ -1,10 +1,26 @@
 // Streams, events, and the order they put on work.
+#include <algorithm>
 #include <utility>
 
 #include "tests/stand_in/state.h"
 
 namespace stand_in::detail {
 namespace {
+
+constexpr int kGreatestPriority = -5;
+
+void create_stream(CUstream& handle, unsigned int flags, int priority) {
+  const int device = current_device();
+  require(flags <= CU_STREAM_NON_BLOCKING, "argument", "unknown flags");
+  std::vector<CUstream>& spare = state().spare_stream_handles;
+  if (spare.empty()) spare.push_back(fresh_handle<CUstream>());
+  handle = spare.back();
+  spare.pop_back();
+  state().streams[handle] = {.id = fresh_id(),
+                             .device = device,
+                             .kind = flags == 0 ? StreamKind::kBlocking : StreamKind::kNonBlocking,
+                             .priority = std::clamp(priority, kGreatestPriority, 0)};
+}
 
 // Wraps anything queued on a stream, a record or a wait too, in the implicit ordering between the
 // legacy stream and the blocking streams of its context.
@@ -38,6 +54,23 @@ const Clock& observe(CUevent handle) {
 
 CUresult readiness(const Clock& clock) {
   return state().timeline.reached(clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+// Empty while the event is pending.
+std::optional<std::chrono::steady_clock::time_point> finish_time(CUevent handle) {
+  const bool finished = state().timeline.reached(observe(handle));
+  const Event& event = live(state().events, handle);
+  require(event.status == Event::kRecorded && (event.flags & CU_EVENT_DISABLE_TIMING) == 0, "event",
+          "the event is unrecorded or keeps no time", CUDA_ERROR_INVALID_HANDLE);
+  return finished ? std::optional{event.recorded_at} : std::nullopt;
+}
+
+// For an event from another process; any other counts as done. Gives up the lock.
+Status ask_owner(CUevent handle, Question question) {
+  const auto found = state().events.find(handle);
+  if (found == state().events.end() || !found->second.remote) return Status::kDone;
+  const Remote remote = *found->second.remote;
+  return ask(remote, question).status;
 }
 
 void wait_on_captured(Stream& stream, const Event& event) {
@@ -99,16 +132,22 @@ void wait_for(const Clock& clock) {
 using namespace stand_in::detail;
 
 CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] { create_stream(deref(stream), flags, 0); });
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned int flags, int priority) {
+  return enter(__func__, Needs::kGpu, [&] { create_stream(deref(stream), flags, priority); });
+}
+
+CUresult cuStreamGetPriority(CUstream stream, int* priority) {
+  return enter(__func__, Needs::kGpu, [&] { deref(priority) = find_stream(stream).priority; });
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
   return enter(__func__, Needs::kGpu, [&] {
-    CUstream& handle = deref(stream);
-    const int device = current_device();
-    require(flags <= CU_STREAM_NON_BLOCKING, "argument", "unknown flags");
-    std::vector<CUstream>& spare = state().spare_stream_handles;
-    if (spare.empty()) spare.push_back(fresh_handle<CUstream>());
-    handle = spare.back();
-    spare.pop_back();
-    const StreamKind kind = flags == 0 ? StreamKind::kBlocking : StreamKind::kNonBlocking;
-    state().streams[handle] = {fresh_id(), device, kind, {}, {}, {}};
+    current_device();
+    if (least != nullptr) *least = 0;
+    if (greatest != nullptr) *greatest = kGreatestPriority;
   });
 }
 
@@ -137,7 +176,9 @@ CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned int flags) {
     Capture* const capture = active_capture(waiter);
     if (capture == nullptr) {
       enqueue(waiter, [&] { state().timeline.merge(waiter.clock, awaited.clock); });
-    } else if (awaited.status == Event::kRecorded) {
+      // No clock can name another process's work, so that work has to finish now.
+      ask_owner(event, Question::kFinishEvent);
+    } else if (awaited.status == Event::kRecorded || awaited.remote) {
       break_capture(*capture, CUDA_ERROR_STREAM_CAPTURE_ISOLATION,
                     "the event was recorded outside the capture");
     }
@@ -161,10 +202,13 @@ CUresult cuStreamGetCtx(CUstream stream, CUcontext* ctx) {
 CUresult cuEventCreate(CUevent* event, unsigned int flags) {
   return enter(__func__, Needs::kGpu, [&] {
     const int device = current_device();
-    constexpr unsigned int kKnown = CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING;
+    constexpr unsigned int kKnown =
+        CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING | CU_EVENT_INTERPROCESS;
     require((flags & ~kKnown) == 0, "argument", "unknown flags");
+    require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0,
+            "argument", "an event for other processes cannot keep time");
     deref(event) = fresh_handle<CUevent>();
-    state().events[*event].device = device;
+    state().events[*event] = {.device = device, .flags = flags};
   });
 }
 
@@ -178,18 +222,43 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     Stream& on = use_stream(stream);
     require(marker.device == on.device, "event", "the event and the stream are in two contexts",
             CUDA_ERROR_INVALID_HANDLE);
-    if (active_capture(on) != nullptr) {
-      marker = {on.device, Event::kCaptured, on.captured, on.capture};
-    } else {
-      enqueue(on, [&] { marker = {on.device, Event::kRecorded, on.clock, {}}; });
+    const bool captured = active_capture(on) != nullptr;
+    marker.status = captured ? Event::kCaptured : Event::kRecorded;
+    marker.capture = on.capture;
+    marker.recorded_at = std::chrono::steady_clock::now();
+    if (captured) {
+      marker.clock = on.captured;
+      return;
     }
+    enqueue(on, [&] { marker.clock = on.clock; });
+    // The event's owner has no way to ask for this work, so it has to finish now.
+    if (marker.remote) state().timeline.finish(marker.clock);
+    ask_owner(event, Question::kReplaceEvent);
   });
 }
 
 CUresult cuEventQuery(CUevent event) {
-  return enter(__func__, Needs::kGpu, [&] { return readiness(observe(event)); });
+  return enter(__func__, Needs::kGpu, [&] {
+    const CUresult here = readiness(observe(event));
+    return ask_owner(event, Question::kQueryEvent) == Status::kPending ? CUDA_ERROR_NOT_READY
+                                                                       : here;
+  });
 }
 
 CUresult cuEventSynchronize(CUevent event) {
-  return enter(__func__, Needs::kGpu, [&] { wait_for(observe(event)); });
+  return enter(__func__, Needs::kGpu, [&] {
+    wait_for(observe(event));
+    ask_owner(event, Question::kFinishEvent);
+  });
+}
+
+// Work takes no time, so this is the host's time between the two records.
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  return enter(__func__, Needs::kGpu, [&] {
+    float& result = deref(milliseconds);
+    const auto to = finish_time(end);
+    const auto from = finish_time(start);
+    refuse_if(!from || !to, CUDA_ERROR_NOT_READY);
+    result = std::chrono::duration<float, std::milli>(*to - *from).count();
+  });
 }

@@ -85,6 +85,7 @@ void Timeline::finish_all() {
 
 void Timeline::run(std::uint64_t number) {
   const auto node = pending_.extract(number);
+  if (node.empty()) return;  // a host function has called finish()
   for (const Step& step : node.mapped().steps) {
     if (step.effect) step.effect(step.buffers);
   }

@@ -20,7 +20,6 @@ using Clock = std::map<std::uint64_t, std::uint64_t>;
 
 // One kernel or copy.
 struct Step {
-  int device;
   std::vector<Buffer> buffers;
   std::function<void(const std::vector<Buffer>&)> effect;
 };

@@ -1,7 +1,5 @@
 // Reservations, physical handles, mappings and access rights. None of these calls waits, needs a
 // context or disturbs a capture.
-#include <fcntl.h>
-
 #include <algorithm>
 #include <span>
 
@@ -9,6 +7,9 @@
 
 namespace stand_in::detail {
 namespace {
+
+constexpr auto kDescriptorType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+constexpr unsigned int kFabricType = 8;  // has no name before CUDA 12.3
 
 template <class Body>
 CUresult enter_virtual(std::string_view function, unsigned long long flags, const Body& body) {
@@ -33,8 +34,10 @@ int device_in(const CUmemLocation& location) {
 
 int device_in(const CUmemAllocationProp& properties) {
   require(properties.type == CU_MEM_ALLOCATION_TYPE_PINNED, "argument", "the type is not pinned");
+  // Fabric handles also depend on how the host is set up, so trying is the only way to find out.
+  refuse_if(properties.requestedHandleTypes == kFabricType, CUDA_ERROR_NOT_SUPPORTED);
   require(properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE ||
-              properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+              properties.requestedHandleTypes == kDescriptorType,
           "ipc", "the device does not offer this handle type", CUDA_ERROR_NOT_SUPPORTED);
   return device_in(properties.location);
 }
@@ -131,14 +134,14 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     allocation->rdma = rdma;
     allocation->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
     result = allocation->id;
-    memory.handles[result] = allocation;
+    memory.handles.emplace(result, allocation);
   });
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return enter_virtual(__func__, 0, [&](Memory& memory) {
     memory.release(*live(memory.handles, handle));
-    memory.handles.erase(handle);
+    memory.handles.erase(memory.handles.find(handle));
   });
 }
 
@@ -149,12 +152,9 @@ CUresult cuMemMap(CUdeviceptr ptr, size_t size, size_t offset, CUmemGenericAlloc
     require_granular(ptr, size);
     require(offset == 0 && size == allocation->size, "mapping", "a handle is mapped whole",
             CUDA_ERROR_NOT_SUPPORTED);
-    const auto next = memory.reservations.upper_bound(ptr);
-    require(next != memory.reservations.begin() &&
-                ptr - std::prev(next)->first + size <= std::prev(next)->second,
-            "reservation", "the range is not inside one reservation");
+    require(memory.reserved(ptr, size), "reservation", "the range is not inside one reservation");
     require(!memory.any_mapped(ptr, size), "mapping", "the range is already mapped");
-    memory.map(allocation, ptr);
+    memory.mapping_at(memory.map(allocation, ptr))->handle = handle;
   });
 }
 
@@ -182,15 +182,54 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* des
   });
 }
 
-// The descriptor is real and the caller closes it. As that goes unseen, it keeps no pages alive.
+CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* addr) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    const Mapping* mapping = memory.mapping_at(reinterpret_cast<CUdeviceptr>(addr));
+    // A fair way to ask whether an address is virtual memory at all, so no violation.
+    refuse_if(mapping == nullptr || mapping->handle == 0, CUDA_ERROR_INVALID_VALUE);
+    deref(handle) = mapping->handle;
+    memory.handles.emplace(mapping->handle, mapping->allocation);
+    ++mapping->allocation->references;
+  });
+}
+
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* prop,
+                                                CUmemGenericAllocationHandle handle) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    const Allocation& allocation = *live(memory.handles, handle);
+    deref(prop) = {};
+    prop->type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    if (allocation.exportable) prop->requestedHandleTypes = kDescriptorType;
+    prop->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    prop->location.id = allocation.device;
+    prop->allocFlags.gpuDirectRDMACapable = allocation.rdma ? 1 : 0;
+  });
+}
+
+// The caller closes the descriptor, and until then it keeps the pages alive.
 CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
   return enter_virtual(__func__, flags, [&](Memory& memory) {
     int& result = deref(static_cast<int*>(shareable));
-    require(live(memory.handles, handle)->exportable &&
-                type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
-            "ipc", "this handle type was not requested at creation");
-    result = fcntl(memory.file, F_DUPFD_CLOEXEC, 0);
+    const auto& allocation = live(memory.handles, handle);
+    require(allocation->exportable && type == kDescriptorType, "ipc",
+            "this process did not request this handle type at creation");
+    result = memory.export_descriptor(allocation).release();
     refuse_if(result < 0, CUDA_ERROR_OUT_OF_MEMORY);
+  });
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* osHandle,
+                                        CUmemAllocationHandleType type) {
+  return enter_virtual(__func__, 0, [&](Memory& memory) {
+    CUmemGenericAllocationHandle& result = deref(handle);
+    require(type == kDescriptorType, "ipc", "the device does not offer this handle type",
+            CUDA_ERROR_NOT_SUPPORTED);
+    const auto exported = static_cast<int>(reinterpret_cast<std::intptr_t>(osHandle));
+    const auto label = Arena::label_of(exported);
+    require(label && label->kind == Kind::kVirtual, "ipc", "not an open, exported descriptor");
+    auto allocation = memory.import(exported, *label);
+    result = fresh_id();
+    memory.handles.emplace(result, std::move(allocation));
   });
 }

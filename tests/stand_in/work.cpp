@@ -1,31 +1,21 @@
-// Kernels, fills and copies: the memory they claim at launch, and what they do on finishing.
+// Kernels, fills and host functions: the memory they claim at launch, and what they do on
+// finishing.
+#include "tests/stand_in/work.h"
+
 #include <algorithm>
 #include <cstring>
 #include <utility>
 
-#include "tests/stand_in/state.h"
-
 namespace stand_in::detail {
-namespace {
-
-using Bytes = std::vector<std::uint8_t>;
-using Buffers = std::vector<Buffer>;
-using Effect = decltype(Step::effect);
-
-struct Claim {
-  CUdeviceptr address;
-  std::uint64_t size;
-  bool writes;
-};
 
 void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect) {
-  Step step{stream.device, {}, std::move(effect)};
+  Step step{{}, std::move(effect)};
   for (const Claim& claim : claims) {
-    auto buffer = state().memory.resolve(stream.device, claim.address, claim.size, claim.writes);
+    auto buffer = state().memory.resolve(claim.device, claim.address, claim.size, claim.writes);
     if (!buffer) {
       misuse(CUDA_ERROR_INVALID_VALUE, "access",
              describe(claim.address, claim.size) + " are unmapped or closed to device " +
-                 std::to_string(stream.device));
+                 std::to_string(claim.device));
     }
     step.buffers.push_back(std::move(*buffer));
   }
@@ -34,8 +24,12 @@ void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect) 
   submit(stream, std::move(steps));
 }
 
-void launch_kernel(std::string_view function, CUstream stream, Claim claim, Effect effect) {
-  enter(function, Needs::kGpu, [&] { launch(use_stream(stream), {claim}, std::move(effect)); });
+namespace {
+
+void launch_on(CUstream handle, CUdeviceptr address, std::uint64_t size, bool writes,
+               Effect effect) {
+  Stream& stream = use_stream(handle);
+  launch(stream, {{stream.device, address, size, writes}}, std::move(effect));
 }
 
 Effect fill_with(std::uint32_t word) {
@@ -66,37 +60,10 @@ Effect check_for(std::uint8_t value) {
   };
 }
 
-Bytes load(const Buffer& buffer) {
-  Bytes bytes(buffer.size);
-  state().memory.read(buffer, [&](std::uint64_t position, std::uint8_t* data, std::size_t size) {
-    std::memcpy(&bytes[position], data, size);
-  });
-  return bytes;
-}
-
-void store(const Buffer& buffer, const Bytes& bytes) {
-  state().memory.write(buffer, [&](std::uint64_t position, std::uint8_t* data, std::size_t size) {
-    std::memcpy(data, &bytes[position], size);
-  });
-}
-
-// Queues the copy and returns null if `host` is pinned. Otherwise returns the stream to stage it
-// on.
-Stream* copy_if_pinned(CUstream handle, CUdeviceptr host, CUdeviceptr from, CUdeviceptr to,
-                       std::uint64_t size) {
+void fill_words(CUstream stream, CUdeviceptr address, std::size_t count, std::uint32_t word) {
   current_device();
-  Stream& stream = use_stream(handle);
-  if (size == 0) return nullptr;
-  require(host != 0, "argument", "the host pointer is null");
-  const Mapping* mapping = state().memory.mapping_at(host);
-  if (mapping == nullptr) {
-    forbid_if_capturing(stream);
-    return &stream;
-  }
-  require(mapping->allocation->kind == Kind::kPinned, "argument", "the host side is device memory");
-  launch(stream, {{from, size, false}, {to, size, true}},
-         [](const Buffers& buffers) { store(buffers[1], load(buffers[0])); });
-  return nullptr;
+  require(address % 4 == 0 && count <= SIZE_MAX / 4, "argument", "not a range of aligned words");
+  launch_on(stream, address, count * 4, true, fill_with(word));
 }
 
 }  // namespace
@@ -106,50 +73,66 @@ using namespace stand_in::detail;
 
 void stand_in::launch_fill(CUstream stream, CUdeviceptr address, std::size_t bytes,
                            std::uint8_t value) {
-  launch_kernel(__func__, stream, {address, bytes, true}, fill_with(value * 0x01010101U));
+  enter(__func__, Needs::kGpu,
+        [&] { launch_on(stream, address, bytes, true, fill_with(value * 0x01010101U)); });
 }
 
 void stand_in::launch_check(CUstream stream, CUdeviceptr address, std::size_t bytes,
                             std::uint8_t value) {
-  launch_kernel(__func__, stream, {address, bytes, false}, check_for(value));
+  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, false, check_for(value)); });
 }
 
 void stand_in::launch_touch(CUstream stream, CUdeviceptr address, std::size_t bytes) {
-  launch_kernel(__func__, stream, {address, bytes, true}, nullptr);
+  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, true, nullptr); });
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char uc, size_t n, CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] {
+    current_device();
+    launch_on(stream, dst, n, true, fill_with(uc * 0x01010101U));
+  });
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned int ui, size_t n, CUstream stream) {
+  return enter(__func__, Needs::kGpu, [&] { fill_words(stream, dst, n, ui); });
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr addr, cuuint32_t value,
+                              unsigned int flags) {
   return enter(__func__, Needs::kGpu, [&] {
-    current_device();
-    require(dst % 4 == 0 && n <= SIZE_MAX / 4, "argument", "not a range of aligned words");
-    launch(use_stream(stream), {{dst, n * 4, true}}, fill_with(ui));
+    require(flags <= CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER, "argument", "unknown flags");
+    fill_words(stream, addr, 1, value);
   });
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void* src, size_t count, CUstream stream) {
+// The kernel takes its place on the stream, but its code and its arguments mean nothing here.
+CUresult cuLaunchKernel(CUfunction f, unsigned int, unsigned int, unsigned int, unsigned int,
+                        unsigned int, unsigned int, unsigned int, CUstream stream, void**, void**) {
   return enter(__func__, Needs::kGpu, [&] {
-    const auto host = reinterpret_cast<CUdeviceptr>(src);
-    Stream* const on = copy_if_pinned(stream, host, host, dst, count);
-    if (on == nullptr) return;
-    const auto* source = static_cast<const std::uint8_t*>(src);
-    launch(*on, {{dst, count, true}},
-           [staged = Bytes(source, source + count)](const Buffers& buffers) {
-             store(buffers[0], staged);
-           });
+    require(f != nullptr, "dead-handle", "the kernel is null", CUDA_ERROR_INVALID_HANDLE);
+    const int device = current_device();
+    Stream& on = use_stream(stream);
+    require(on.device == device, "context", "the stream is not of the current context",
+            CUDA_ERROR_INVALID_HANDLE);
+    launch(on, {}, nullptr);
   });
 }
 
-CUresult cuMemcpyDtoHAsync(void* dst, CUdeviceptr src, size_t count, CUstream stream) {
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn fn, void* data) {
   return enter(__func__, Needs::kGpu, [&] {
-    const auto host = reinterpret_cast<CUdeviceptr>(dst);
-    Stream* const on = copy_if_pinned(stream, host, src, host, count);
-    if (on == nullptr) return;
-    forbid_by_capture_mode();
-    // Shared, because a sticky error can end the wait while the copy is still queued.
-    const auto staged = std::make_shared<Bytes>();
-    launch(*on, {{src, count, false}},
-           [staged](const Buffers& buffers) { *staged = load(buffers[0]); });
-    wait_for(on->clock);
-    std::copy(staged->begin(), staged->end(), static_cast<std::uint8_t*>(dst));
+    require(fn != nullptr, "argument", "the function is null");
+    launch(use_stream(stream), {}, [=](const Buffers&) { run_host_function([=] { fn(data); }); });
+  });
+}
+
+CUresult cuStreamAddCallback(CUstream stream, CUstreamCallback callback, void* data,
+                             unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(callback != nullptr && flags == 0, "argument", "needs a function, and flags of 0");
+    Stream& on = use_stream(stream);
+    forbid_if_capturing(on);
+    launch(on, {}, [=](const Buffers&) {
+      run_host_function([=] { callback(stream, CUDA_SUCCESS, data); });
+    });
   });
 }

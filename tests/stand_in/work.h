@@ -1,0 +1,25 @@
+// How kernels and copies get onto a stream.
+// Invariant: work is queued only if every byte that it claims is open to the claiming device.
+// Lock: the caller holds the stand-in's lock.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "tests/stand_in/state.h"
+
+namespace stand_in::detail {
+
+using Buffers = std::vector<Buffer>;
+using Effect = decltype(Step::effect);
+
+struct Claim {
+  int device;  // whose rights count
+  CUdeviceptr address;
+  std::uint64_t size;
+  bool writes;
+};
+
+void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect);
+
+}  // namespace stand_in::detail
