@@ -1,7 +1,7 @@
 add_library(stand_in_cuda SHARED
   arena.cpp c_control.cpp capture.cpp contexts.cpp control.cpp copies.cpp exchange.cpp gate.cpp
-  ipc.cpp memory.cpp runtime_support.cpp segments.cpp streams.cpp timeline.cpp
-  virtual_memory.cpp work.cpp)
+  ipc.cpp memory.cpp runtime_support.cpp segments.cpp streams.cpp timeline.cpp virtual_memory.cpp
+  work.cpp)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
@@ -22,9 +22,14 @@ set_target_properties(stand_in_plugin PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
 target_link_libraries(stand_in_plugin PUBLIC stand_in_cuda)
 
-add_subdirectory(runtime)
-
-add_executable(stand_in_test fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp)
+add_executable(stand_in_test
+  fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp sharing_test.cpp)
 target_link_libraries(stand_in_test PRIVATE
-  stand_in_cuda GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+  stand_in_plugin GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
+
+add_subdirectory(runtime)
+if(TARGET stand_in_cudart)
+  target_sources(stand_in_test PRIVATE runtime/runtime_test.cpp)
+  target_link_libraries(stand_in_test PRIVATE stand_in_cudart)
+endif()
 gtest_discover_tests(stand_in_test)

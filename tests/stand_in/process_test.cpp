@@ -4,7 +4,9 @@
 #include <latch>
 #include <stdexcept>
 
+#include "tests/stand_in/c_control.h"
 #include "tests/stand_in/fixture.h"
+#include "tests/stand_in/plugin.h"
 
 namespace stand_in::testing {
 namespace {
@@ -137,6 +139,66 @@ TEST_F(Process, UntakenViolationsFailTheExitStatus) {
   EXPECT_EXIT(misuse_and_exit(false), ExitedWithCode(kViolationStatus),
               "dead-handle: cuMemRelease");
   EXPECT_EXIT(misuse_and_exit(true), ExitedWithCode(0), "");
+}
+
+TEST_F(Process, TheCInterfaceDrivesWorkAndReportsViolationsAsLines) {
+  const CUdeviceptr segment = new_segment();
+  stand_in_launch_fill(nullptr, segment, 2, 7);
+  stand_in_finish(nullptr);
+  EXPECT_EQ(byte_at(segment), 7);
+  EXPECT_STREQ(stand_in_take_violations(), "");
+  stand_in_launch_touch(nullptr, segment, kPage + 1);
+  stand_in_launch_check(nullptr, segment, 3, 7);
+  stand_in_finish_all();
+  const std::string text = stand_in_take_violations();
+  EXPECT_TRUE(text.starts_with("access: ") && text.find("\ndata: ") != std::string::npos) << text;
+}
+
+TEST_F(Process, TheCInterfaceCountsAndRejectsUnknownNames) {
+  EXPECT_EQ(stand_in_fail_call("cuMemAlloc", 2, CUDA_ERROR_UNKNOWN), 0);
+  CUdeviceptr segment = new_segment();
+  EXPECT_EQ(stand_in_can_access(0, segment, kPage) - stand_in_can_access(1, segment, kPage), 1);
+  expect(cuMemAlloc(&segment, 1), 999);
+  EXPECT_EQ(stand_in_calls("cuMemAlloc"), 2);
+  EXPECT_EQ(stand_in_held_bytes(0), kPage);
+  EXPECT_EQ(stand_in_outstanding("segments"), 1);
+  EXPECT_EQ(stand_in_calls("cuMemAllocate"), -1);
+  EXPECT_EQ(stand_in_fail_call("cuMemAlloc", 0, CUDA_ERROR_UNKNOWN), -1);
+  EXPECT_EQ(stand_in_outstanding("pages"), -1);
+  EXPECT_EQ(stand_in_is_initialised(), 1);
+  reset();
+  EXPECT_EQ(stand_in_is_initialised(), 0);
+}
+
+TEST_F(Process, ThePluginWorksDuringACaptureAndLeavesTheThreadAsItWas) {
+  const std::uint64_t before = plugin_allocations();
+  ok(cuStreamBeginCapture(new_stream(), CU_STREAM_CAPTURE_MODE_GLOBAL));
+  EXPECT_EQ(plugin_malloc(Config{}.memory + 1, 1, nullptr), nullptr);
+  void* const pointer = plugin_malloc(kPage, 1, nullptr);
+  EXPECT_EQ(std::pair(held_bytes(1), plugin_live_bytes()), std::pair(kPage, kPage));
+  plugin_free(pointer, kPage, 1, nullptr);
+  EXPECT_EQ(held_bytes(1) + plugin_live_bytes(), 0U);
+  EXPECT_EQ(plugin_allocations(), before + 1);
+  CUdevice device = -1;
+  ok(cuCtxGetDevice(&device));
+  EXPECT_EQ(device, 0);
+  expect(cuMemFree(0), 900, "capture");
+}
+
+TEST(Defaults, LosePeersAndVirtualMemoryByTheirSwitches) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto exit_with_features = [](const char* variable) {
+    setenv("STAND_IN_DEVICES", "2", 1);
+    setenv(variable, "1", 1);
+    int peers = 0;
+    int mapping = 0;
+    cuInit(0);
+    cuDeviceCanAccessPeer(&peers, 0, 1);
+    cuDeviceGetAttribute(&mapping, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 0);
+    std::exit(10 * peers + mapping);
+  };
+  EXPECT_EXIT(exit_with_features("STAND_IN_NO_PEERS"), ExitedWithCode(1), "");
+  EXPECT_EXIT(exit_with_features("STAND_IN_NO_VIRTUAL_MEMORY"), ExitedWithCode(10), "");
 }
 
 TEST(Defaults, ComeFromTheEnvironmentUntilTheFirstReset) {
