@@ -96,7 +96,7 @@ Stream stream_of(void* stream) {
 }
 
 void* allocate(const Request& request) {
-  return reinterpret_cast<void*>(process_allocator().allocate(request));
+  return reinterpret_cast<void*>(process_router().allocate(request));
 }
 
 tally_status deallocate(void* pointer, void* stream, std::optional<Device> hint) {

@@ -1,26 +1,33 @@
 #include "adapters/process_allocator.h"
 
+#include <atomic>
 #include <cstdlib>
 
+#include "adapters/exit_report.h"
+#include "adapters/torch_settings.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
 
 namespace tally {
 namespace {
 
+// PyTorch enables peer access without telling a pluggable allocator.
+std::atomic<bool> peers_are_reported = false;
+
 std::shared_ptr<Backend> make_backend(DeviceType type) {
   if (type == DeviceType::kCuda) return make_cuda_backend();
   return type == DeviceType::kCpu ? make_cpu_backend() : nullptr;
 }
 
-// PyTorch enables peer access without telling a pluggable allocator.
-Route c_route() {
-  return {.reports_peer_access = false, .exporter = find_exporter()};
+Route on_opening_a_device() {
+  watch_for_termination();
+  return {peers_are_reported, find_exporter(reviewed_expandable_segments())};
 }
 
 Allocator* start() {
-  auto* const allocator = new Allocator(make_backend, Settings{}.with_environment(), c_route);
-  std::atexit([] { attempt([] { process_allocator().finish(); }); });
+  auto* const allocator =
+      new Allocator(make_backend, Settings{}.with_environment(), on_opening_a_device);
+  std::atexit(finish_process);
   return allocator;
 }
 
@@ -29,6 +36,15 @@ Allocator* start() {
 Allocator& process_allocator() {
   static Allocator* const instance = start();
   return *instance;
+}
+
+PoolRouter& process_router() {
+  static auto* const instance = new PoolRouter(process_allocator());
+  return *instance;
+}
+
+void promise_peer_reports() {
+  peers_are_reported = true;
 }
 
 }  // namespace tally

@@ -1,3 +1,7 @@
+if(SKBUILD)
+  include(${CMAKE_CURRENT_LIST_DIR}/download.cmake)
+endif()
+
 # Abseil is used for its header-only parts alone, so that nothing built here needs it at run time.
 find_path(TALLY_ABSEIL_INCLUDE absl/container/btree_map.h REQUIRED)
 add_library(tally_abseil INTERFACE)
@@ -13,6 +17,8 @@ set(TALLY_HAVE_CUDA OFF)
 if(TALLY_CUDA)
   find_path(TALLY_CUDA_INCLUDE cuda.h
     HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
+  # pip puts its build requirements on CMAKE_PREFIX_PATH.
+  find_path(TALLY_CUDA_INCLUDE cuda.h PATH_SUFFIXES nvidia/cuda_runtime/include)
   if(TALLY_CUDA_INCLUDE)
     file(STRINGS ${TALLY_CUDA_INCLUDE}/cuda.h cuda_version REGEX "^#define CUDA_VERSION ")
   endif()

@@ -1,0 +1,108 @@
+#include "adapters/bridge.h"
+
+#include <atomic>
+
+#include "adapters/exit_report.h"
+#include "adapters/ipc/handles.h"
+#include "adapters/pluggable_hooks.h"
+#include "adapters/process_allocator.h"
+#include "adapters/torch_settings.h"
+
+namespace tally {
+namespace {
+
+class ProcessBridge final : public Bridge {
+ public:
+  Address allocate(const Request& request) override { return router_.allocate(request); }
+  bool deallocate_if_ours(Address address, Device hint) override {
+    return allocator_.deallocate_if_ours(address, {}, hint);
+  }
+  bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) override {
+    return allocator_.record_stream(address, stream, device, lifetime);
+  }
+  void release(Selection selection) override { allocator_.release(selection); }
+
+  void enable_peer(Device device, Device peer) override { allocator_.enable_peer(device, peer); }
+  void set_fraction(Device device, double fraction) override {
+    allocator_.set_fraction(device, fraction);
+  }
+  double fraction(Device device) override { return allocator_.fraction(device); }
+  bool has_pages(Device device) override { return imported_ || allocator_.mode(device).pages(); }
+
+  void retain_pool(Device device, PoolName name,
+                   const std::shared_ptr<SegmentSource>& source) override {
+    router_.retain(device, name, source);
+  }
+  void release_pool(Device device, PoolName name) override { router_.release(device, name); }
+  int pool_references(Device device, PoolName name) override {
+    return router_.references(device, name);
+  }
+  void set_pool_option(Device device, PoolName name, PoolOption option, bool on) override {
+    allocator_.set_pool_option(device, router_.id(device, name), option, on);
+  }
+  void return_pools(Selection selection) override { allocator_.return_pools(selection); }
+  void begin_route(Device device, PoolName name, StreamFilter filter,
+                   std::thread::id owner) override {
+    router_.begin(device, name, std::move(filter), owner);
+  }
+  void end_route(Device device, PoolName name, std::thread::id owner) override {
+    router_.end(device, name, owner);
+  }
+  void expect_capture(Device device, CurrentStream stream) override {
+    allocator_.expect_capture(device, stream.handle, stream.lifetime);
+  }
+  void end_expected_captures(Device device) override { allocator_.end_expected_captures(device); }
+  Checkpoint take_checkpoint(Device device, PoolName name) override {
+    return tally::take_checkpoint(allocator_, device, router_.id(device, name));
+  }
+  std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) override {
+    return tally::restore_checkpoint(allocator_, checkpoint);
+  }
+
+  SharedBlock share(Address address) override {
+    const Export exported = allocator_.export_block(address);
+    return {exported.offset, ipc::handle_of(allocator_, exported)};
+  }
+  std::shared_ptr<void> open_shared(Device device, const std::string& handle) override {
+    imported_ = true;
+    return ipc::open_handle(allocator_, device, handle);
+  }
+
+  Census census(Device device) override { return allocator_.ledger().census(device); }
+  Snapshot snapshot() override { return allocator_.ledger().snapshot(); }
+  void reset_peaks(Selection selection) override { allocator_.ledger().reset_peaks(selection); }
+  void reset_totals(Selection selection) override { allocator_.ledger().reset_totals(selection); }
+  std::optional<Placement> locate(Address address, Device hint) override {
+    return allocator_.locate(address, hint);
+  }
+  Placement segment_of(Address address) override { return allocator_.segment_of(address); }
+  std::vector<SegmentView> layout(Device device, const std::function<void()>& meanwhile) override {
+    return allocator_.layout(device, {}, meanwhile);
+  }
+  Bytes largest_idle(Device device) override { return allocator_.largest_idle(device); }
+  void add_observer(Observer& observer) override { allocator_.add_observer(observer); }
+  void remove_observer(Observer& observer) override { allocator_.remove_observer(observer); }
+
+  void configure(std::string_view text) override { allocator_.configure(text); }
+  void promise_peer_reports() override { tally::promise_peer_reports(); }
+  void review_torch_settings(std::optional<std::string_view> text, bool pinned) override {
+    tally::review_torch_settings(text, pinned);
+  }
+  PluggableHooks pluggable_hooks() override { return tally::pluggable_hooks(); }
+  void report_at_exit(const std::string& path) override { ask_for_exit_report(path); }
+  void finish() override { finish_process(); }
+
+ private:
+  Allocator& allocator_ = process_allocator();
+  PoolRouter& router_ = process_router();
+  std::atomic<bool> imported_ = false;
+};
+
+}  // namespace
+}  // namespace tally
+
+tally::Bridge* tally_private_bridge(const char* stamp) {
+  if (std::string_view(stamp) != TALLY_STAMP) return nullptr;
+  static auto* const bridge = new tally::ProcessBridge;
+  return bridge;
+}

@@ -1,0 +1,112 @@
+// The process-wide allocator, as the Python package and the PyTorch adapter reach it. They are
+// separate binaries, and the adapter is compiled on the user's machine.
+//
+// This is no public interface. It changes freely, and a stamp of the headers that it includes keeps
+// apart any two builds that disagree. A caller links to nothing else in the library, so of those
+// headers it can use only what is inline. Failures are thrown as Error.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "accounting/ledger.h"
+#include "accounting/memory_event.h"
+#include "allocator/checkpoint.h"
+#include "allocator/out_of_memory.h"
+#include "allocator/request.h"
+#include "allocator/views.h"
+
+namespace tally {
+
+/// The stream that is current where a route begins.
+struct CurrentStream {
+  Stream handle = Stream::kDefault;
+  Lifetime lifetime = Lifetime::kUnknown;
+};
+
+struct SharedBlock {
+  Bytes offset = 0;  ///< From the address that the handle opens at.
+  std::string handle;
+};
+
+/// What PyTorch's pluggable allocator takes beside the C ABI, by the name of the hook's setter.
+using PluggableHooks = std::vector<std::pair<std::string, std::uintptr_t>>;
+
+/// Where a method has no comment, see the one of that name in Allocator, PoolRouter or Ledger.
+class Bridge {
+ public:
+  Bridge() = default;
+  Bridge(const Bridge&) = delete;
+  Bridge& operator=(const Bridge&) = delete;
+  virtual ~Bridge() = default;
+
+  // Blocks.
+  /// Follows the routes.
+  virtual Address allocate(const Request& request) = 0;
+  virtual bool deallocate_if_ours(Address address, Device hint) = 0;
+  virtual bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) = 0;
+  virtual void release(Selection selection) = 0;
+
+  // Devices.
+  virtual void enable_peer(Device device, Device peer) = 0;
+  virtual void set_fraction(Device device, double fraction) = 0;
+  virtual double fraction(Device device) = 0;
+  /// Whether any memory here may be pages, of this process or another.
+  virtual bool has_pages(Device device) = 0;
+
+  // Pools.
+  virtual void retain_pool(Device device, PoolName name,
+                           const std::shared_ptr<SegmentSource>& source) = 0;
+  virtual void release_pool(Device device, PoolName name) = 0;
+  virtual int pool_references(Device device, PoolName name) = 0;
+  virtual void set_pool_option(Device device, PoolName name, PoolOption option, bool on) = 0;
+  virtual void return_pools(Selection selection) = 0;
+  virtual void begin_route(Device device, PoolName name, StreamFilter filter,
+                           std::thread::id owner) = 0;
+  virtual void end_route(Device device, PoolName name, std::thread::id owner) = 0;
+  virtual void expect_capture(Device device, CurrentStream stream) = 0;
+  virtual void end_expected_captures(Device device) = 0;
+  virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
+  virtual std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) = 0;
+
+  // Other processes.
+  virtual SharedBlock share(Address address) = 0;
+  /// The mapping lasts as long as the pointer. Null for a kind of handle that is not known here.
+  virtual std::shared_ptr<void> open_shared(Device device, const std::string& handle) = 0;
+
+  // Figures.
+  virtual Census census(Device device) = 0;
+  virtual Snapshot snapshot() = 0;
+  virtual void reset_peaks(Selection selection) = 0;
+  virtual void reset_totals(Selection selection) = 0;
+  virtual std::optional<Placement> locate(Address address, Device hint) = 0;
+  virtual Placement segment_of(Address address) = 0;
+  virtual std::vector<SegmentView> layout(Device device,
+                                          const std::function<void()>& meanwhile) = 0;
+  virtual Bytes largest_idle(Device device) = 0;
+  virtual void add_observer(Observer& observer) = 0;
+  virtual void remove_observer(Observer& observer) = 0;
+
+  // Set-up.
+  virtual void configure(std::string_view text) = 0;
+  /// The caller will report all peer access, so pages are safe beside several GPUs.
+  virtual void promise_peer_reports() = 0;
+  /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says
+  /// whether the ones for pinned memory are ours to follow.
+  virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;
+  virtual PluggableHooks pluggable_hooks() = 0;
+  /// See exit_report.h.
+  virtual void report_at_exit(const std::string& path) = 0;
+  virtual void finish() = 0;
+};
+
+}  // namespace tally
+
+/// Null if `stamp` is not the library's own. Throws if the process's settings are bad.
+extern "C" __attribute__((visibility("default"))) tally::Bridge* tally_private_bridge(
+    const char* stamp);

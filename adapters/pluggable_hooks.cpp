@@ -1,0 +1,64 @@
+#include "adapters/pluggable_hooks.h"
+
+#include <tallyalloc/tallyalloc.h>
+
+#include <functional>
+
+#include "adapters/process_allocator.h"
+
+struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to
+
+namespace tally {
+namespace {
+
+using MempoolId = std::pair<unsigned long long, unsigned long long>;
+
+Device gpu(int index) {
+  return {DeviceType::kCuda, index};
+}
+
+void empty_cache() {
+  process_allocator().release(DeviceType::kCuda);
+}
+
+void set_fraction(double fraction, int device) {
+  process_allocator().set_fraction(gpu(device), fraction);
+}
+
+void* base_allocation(void* pointer, std::size_t* size) {
+  const Placement segment = process_allocator().segment_of(reinterpret_cast<Address>(pointer));
+  if (size != nullptr) *size = segment.span;
+  return reinterpret_cast<void*>(segment.base);
+}
+
+// Graph captures are all that this route has pools for. It is not told which stream will capture.
+void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filter) {
+  process_router().begin(gpu(device), id, [accepts = std::move(filter)](Stream stream) {
+    return accepts(reinterpret_cast<CUstream_st*>(stream));
+  });
+  process_allocator().expect_capture(gpu(device), {}, Lifetime::kUnknown);
+}
+
+void end_pool(int device, MempoolId id) {
+  process_router().end(gpu(device), id);
+  process_allocator().end_expected_captures(gpu(device));
+}
+
+void release_pool(int device, MempoolId id) {
+  process_router().release(gpu(device), id);
+}
+
+}  // namespace
+
+PluggableHooks pluggable_hooks() {
+  const auto address = [](auto* function) { return reinterpret_cast<std::uintptr_t>(function); };
+  return {{"set_reset_fn", address(empty_cache)},
+          {"set_memory_fraction_fn", address(set_fraction)},
+          {"set_base_alloc_fn", address(base_allocation)},
+          {"set_record_stream_fn", address(tally_record_stream)},
+          {"set_begin_allocate_to_pool", address(begin_pool)},
+          {"set_end_allocate_to_pool_fn", address(end_pool)},
+          {"set_release_pool", address(release_pool)}};
+}
+
+}  // namespace tally

@@ -1,0 +1,58 @@
+// PyTorch's CUDA types, and ours that stand for them.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+
+#include "adapters/torch/common.h"
+
+namespace tally::torch {
+
+namespace native = c10::cuda::CUDACachingAllocator;
+using c10::CachingAllocator::Stat;
+using c10::cuda::CUDAStream;
+using Context = std::shared_ptr<c10::GatheredContext>;
+
+inline Device gpu(int index) {
+  return {DeviceType::kCuda, index};
+}
+
+inline c10::DeviceIndex torch_index(Device device) {
+  return static_cast<c10::DeviceIndex>(device.is_gpu() ? device.index : -1);
+}
+
+inline Stream stream_of(cudaStream_t stream) {
+  return Stream{reinterpret_cast<std::uintptr_t>(stream)};
+}
+
+inline cudaStream_t cuda_stream(Stream stream) {
+  return reinterpret_cast<cudaStream_t>(stream);
+}
+
+/// The streams of PyTorch's pools, which it never destroys, have odd ids. An external stream's id
+/// is its handle.
+inline Lifetime lifetime_of(CUDAStream stream) {
+  return stream.id() % 2 != 0 ? Lifetime::kDurable : Lifetime::kUnknown;
+}
+
+inline bool record_use(const void* pointer, CUDAStream stream) {
+  return bridge->record_stream(address_of(pointer), stream_of(stream.stream()),
+                               stream.device_index(), lifetime_of(stream));
+}
+
+/// Routes to a pool. Before 2.13 nothing says whether that is for a capture, but the filter does:
+/// PyTorch captures the current stream, and a capture's filter accepts no stream until it has
+/// begun.
+inline void begin_route(Device device, c10::MempoolId_t pool, CUDAStream current,
+                        StreamFilter filter) {
+  const Stream handle = stream_of(current.stream());
+  const bool for_capture = !filter(handle);
+  bridge->begin_route(device, pool, std::move(filter), {});
+  if (for_capture) bridge->expect_capture(device, {handle, lifetime_of(current)});
+}
+
+inline void end_route(Device device, c10::MempoolId_t pool) {
+  bridge->end_route(device, pool, {});
+  bridge->end_expected_captures(device);
+}
+
+}  // namespace tally::torch

@@ -1,0 +1,121 @@
+"""Puts tallyalloc under PyTorch."""
+
+import ctypes
+import functools
+import threading
+from typing import Any, Literal
+
+from . import _adapter, _children, _core, _settings
+from ._errors import InstallError
+from ._toolchain import Torch
+
+Route = Literal["adapter", "pluggable"]
+
+_lock = threading.RLock()
+#: What is served so far: "cpu", "pinned", and the route that serves CUDA.
+served: set[str] = set()
+
+
+def install(
+    *, route: Route | None = None, cpu: bool | None = None, pinned: bool = False, **settings: _settings.Value
+) -> None:
+    """Makes tallyalloc PyTorch's allocator. Call it before anything uses CUDA.
+
+    A later call applies its settings and adds what it asks for; it takes nothing away. Processes that
+    `multiprocessing` starts afterwards get the same.
+
+    Args:
+        route: "adapter", the default, keeps all of PyTorch's features and is compiled on first use.
+            "pluggable" needs no compiler, and has no statistics, snapshots, IPC or MemPool.
+        cpu: Serve CPU tensors too. By default that is done where torch has no CUDA or there is no driver.
+        pinned: Serve pinned tensors too.
+        **settings: Those of TALLYALLOC_CONF, which they override: for example `limit=0.9`.
+
+    Raises:
+        InstallError: CUDA has started already, or the adapter can be neither found nor built.
+        ValueError: A setting is unknown or has a bad value.
+    """
+    if route not in (None, "adapter", "pluggable"):
+        raise ValueError(f"route is 'adapter' or 'pluggable', not {route!r}")
+    text = _settings.as_text(settings)
+    import torch
+
+    build = Torch.of(torch)
+    with _lock:
+        wanted = _wanted(build, route, cpu, pinned) - served
+        if wanted & {"adapter", "pluggable"} and torch.cuda.is_initialized():
+            raise InstallError(
+                "tallyalloc.install() came too late: CUDA has started, and its tensors stay with PyTorch's allocator. "
+                "Move the call to just after `import torch`, ahead of any CUDA tensor, torch.cuda.set_device() or "
+                "torch.cuda.current_device(), and of any import that makes one; or start the job with `tallyalloc run`"
+            )
+        # PyTorch destroys none of its own streams, but only the adapter can tell them from others.
+        if "pluggable" in wanted and "streams" not in settings and not _settings.environment_names("streams"):
+            text += ",streams=durable"
+        _settings.apply(text)
+        _serve(torch, build, wanted)
+        if served & {"adapter", "pluggable"}:
+            _core.review_torch_settings("pinned" in served)
+        _children.pass_on(frozenset(served), text)
+
+
+def _wanted(build: Torch, route: Route | None, cpu: bool | None, pinned: bool) -> set[str]:
+    present = next(iter(served & {"adapter", "pluggable"}), None)
+    chosen = route or present or "adapter"
+    if present not in (None, chosen):
+        raise InstallError(f"tallyalloc is installed by route={present!r}, which cannot be changed to {chosen!r}")
+    if chosen == "pluggable" and pinned:
+        raise ValueError("pinned=True needs route='adapter'")
+    if chosen == "pluggable" and build.cuda is None:
+        raise InstallError(f"route='pluggable' is for CUDA, and torch {build.version} was built without it")
+    if cpu is None:
+        cpu = chosen == "adapter" and (build.cuda is None or not _has_driver())
+    wanted = {"cpu"} if cpu else set()
+    if build.cuda is not None:
+        wanted |= {chosen, "pinned"} if pinned else {chosen}
+    return wanted
+
+
+def _has_driver() -> bool:
+    """Loads the library and calls nothing in it, so that the process can still fork."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _serve(torch: Any, build: Torch, wanted: set[str]) -> None:
+    # Everything is built before anything is swapped.
+    steps = {
+        what: _adapter.entry_point(build, part, name)
+        for what, part, name in (("adapter", "cuda", "cuda"), ("pinned", "cuda", "pinned"), ("cpu", "cpu", "cpu"))
+        if what in wanted
+    }
+    if "pluggable" in wanted:
+        steps["pluggable"] = functools.partial(_plug_in, torch)
+    for what, step in steps.items():
+        step()
+        served.add(what)
+    if "adapter" in wanted and build.release < (2, 11):
+        _keep_pool_plugins_alive(torch)
+
+
+def _plug_in(torch: Any) -> None:
+    pluggable = torch.cuda.memory.CUDAPluggableAllocator(_core.library_path(), "tally_malloc", "tally_free")
+    for setter, address in _core.pluggable_hooks():
+        getattr(pluggable.allocator(), setter)(address)
+    torch.cuda.memory.change_current_allocator(pluggable)
+
+
+def _keep_pool_plugins_alive(torch: Any) -> None:
+    """Before 2.11 a MemPool hands over a bare pointer, and its last segment can outlive it."""
+    kept = set()
+    original = torch.cuda.MemPool.__init__
+
+    @functools.wraps(original)
+    def initialise(self: object, allocator: object = None, *args: object, **kwargs: object) -> None:
+        kept.add(allocator)
+        original(self, allocator, *args, **kwargs)
+
+    torch.cuda.MemPool.__init__ = initialise

@@ -1,0 +1,1 @@
+"""The folder that `tallyalloc run` puts on PYTHONPATH."""
