@@ -1,8 +1,10 @@
 # Shorthand for the CMake presets. Everything is built in build/release.
 COMMAND := build/release/bin/tallyalloc
 TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
+# The test environment's, once configure-tests has made it.
+PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo test microbench lint clean build-tests
+.PHONY: build demo test test-versions microbench gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -14,20 +16,29 @@ demo: build
 	@echo
 	@$(COMMAND) replay bench/traces/multi_stream/fsdp_sharded.csv.gz
 
-build-tests:
+configure-tests:
 	@scripts/install-deps build test
-	cmake --preset test
+	@scripts/python-env >/dev/null
+	cmake --preset test -DTALLY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) $(CMAKE_FLAGS) \
+	  -DTALLY_CUDA_INCLUDE="$$(echo "$$(scripts/python-env)"/lib/python3*/site-packages/nvidia/cu13/include)"
+
+build-tests: configure-tests
 	cmake --build --preset test
 
 test: build-tests
 	ctest --preset test --parallel $$(nproc)
 
+test-versions: build-tests
+	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py
+
 microbench: build-tests
 	@build/release/bin/tallyalloc_microbench $(TRACES)
 
-lint:
-	@scripts/install-deps build test lint
-	cmake --preset test
+gpu-bundle: build-tests
+	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle
+
+lint: configure-tests
+	@scripts/install-deps lint
 	scripts/lint
 
 clean:

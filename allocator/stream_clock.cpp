@@ -84,8 +84,8 @@ Timeline& StreamClock::present(int device, Stream handle, bool strict, Lifetime 
   return *stream;
 }
 
-void StreamClock::refresh(Timeline& stream) {
-  if (stream.dead) return;
+bool StreamClock::refresh(Timeline& stream) {
+  if (stream.dead) return false;
   const bool answered = attempt([&] {
     if (out_of_reach(stream)) {
       stream.unusable = backend_.describe_stream(stream.device, Stream::kDefault).capturing;
@@ -99,6 +99,7 @@ void StreamClock::refresh(Timeline& stream) {
     }
   });
   if (!answered) stream.unusable = true;
+  return answered;
 }
 
 bool StreamClock::out_of_reach(const Timeline& stream) {
@@ -317,9 +318,9 @@ void StreamClock::end_expectations() {
 // stream is not capturing, the capture has failed.
 bool StreamClock::lapsed(const Expectation& expectation) {
   Timeline& stream = *expectation.stream;
-  if (stream.durable && &stream != &home()) {
-    refresh(stream);
-    if (stream.capturing || expectation.thread == std::this_thread::get_id()) return true;
+  if (stream.durable && &stream != &home() && refresh(stream) &&
+      (stream.capturing || expectation.thread == std::this_thread::get_id())) {
+    return true;
   }
   return backend_.now() - expectation.since > kCaptureDoubt;
 }

@@ -87,8 +87,8 @@ class StreamClock {
   /// unusable; `strict` turns that into an exception.
   Timeline& present(int device, Stream handle, bool strict, Lifetime lifetime = Lifetime::kUnknown);
 
-  /// Looks again at a stream that the caller knows to be alive.
-  void refresh(Timeline& stream);
+  /// Looks again at a stream that the caller knows to be alive. False if there is no answer.
+  bool refresh(Timeline& stream);
 
   /// Puts a marker for this epoch on a stream just presented or refreshed, or notes a debt. A
   /// fenced stream's marker vouches for the whole epoch, so tick() must follow before another free.

@@ -41,3 +41,6 @@ if(TALLY_HAVE_CUDA)
 endif()
 
 add_subdirectory(bench)
+if(TALLY_PYTHON AND TARGET stand_in_cudart)
+  add_subdirectory(python)
+endif()

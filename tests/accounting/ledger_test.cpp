@@ -125,5 +125,21 @@ TEST(Text, AUsersWordsCannotSteerATerminal) {
   EXPECT_EQ(quote("a\x1b[2J\n"), "'a\\x1b[2J\\x0a'");
 }
 
+TEST(Ledger, TheWholeRunIsNotShortenedByResets) {
+  Ledger ledger;
+  Tally& tally = ledger.account(kHost).tally;
+  for (const Bytes size : {Bytes{900}, Bytes{300}}) {
+    tally.count_allocation(size, size);
+    tally.count_free(size, size);
+    ledger.reset_peaks();
+    ledger.reset_totals();
+  }
+  tally.count_allocation(50, 50);
+  const Tally whole = ledger.whole_run().sum();
+  EXPECT_EQ(std::tuple(whole.requested, whole.peak_requested, whole.allocated_ever),
+            std::tuple(50, 900, 1250));
+  EXPECT_EQ(ledger.snapshot().sum().peak_requested, 50);
+}
+
 }  // namespace
 }  // namespace tally

@@ -228,5 +228,30 @@ TEST_F(Allocating, TrimGivesBackIdleSegmentsBeforeANewPeak) {
   }
 }
 
+TEST_F(Allocating, AtAnAddressBringsPagesBackThereOrSaysWhyNot) {
+  const Address kept = use(2 * kMiB);
+  const Address gone = use_and_free(10 * kMiB);
+  allocator->release();
+  const auto at = [&](Address address) {
+    return allocator->allocate({.size = 3 * kMiB, .device = kGpu, .address = address});
+  };
+  EXPECT_EQ(at(gone + 5 * kMiB), gone + 5 * kMiB);
+  EXPECT_EQ(held(), 6 * kMiB);
+  for (const Address taken : {kept, gone + 3 * kMiB, Address{512}}) {
+    EXPECT_THAT([&] { at(taken); }, fails_with(Errc::kInvalidArgument, "in use, or not in"));
+  }
+  EXPECT_THAT([&] { at(gone + 1); }, fails_with(Errc::kInvalidArgument, "no multiple of 512"));
+}
+
+TEST_F(Allocating, ASegmentHasRoomToSpareOnlyWhereMemoryLiesIdle) {
+  start("mode=segments");
+  const Address first = use(1026 * kMiB);
+  use(1026 * kMiB);
+  EXPECT_EQ(held(), 2052 * kMiB);
+  allocator->deallocate(first);
+  use(1028 * kMiB);
+  EXPECT_EQ(held(), (2052 + 1152) * kMiB);
+}
+
 }  // namespace
 }  // namespace tally::test

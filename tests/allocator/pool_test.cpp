@@ -1,5 +1,7 @@
 #include <map>
 
+#include "allocator/checkpoint.h"
+#include "allocator/pool_router.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -62,6 +64,47 @@ TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
   EXPECT_EQ(held(), 4 * kMiB);
   allocator->deallocate(live);
   EXPECT_EQ(held(), 0);
+}
+
+TEST_F(Pool, ACheckpointIsRefusedWholeIfItWouldHaveToWaitInACapture) {
+  const PoolId pool = allocator->create_pool(kGpu);
+  const Address saved = use(4 * kKiB, kSide, pool);
+  const Checkpoint checkpoint = take_checkpoint(*allocator, kGpu, pool);
+  allocator->deallocate(saved);
+  const Address later = use(8 * kKiB, kSide, pool);
+  sim->queue_work(0, kThird);
+  allocator->record_stream(later, kThird);
+
+  allocator->begin_capture(kGpu, kSide);
+  EXPECT_THAT([&] { restore_checkpoint(*allocator, checkpoint); }, fails_with(Errc::kCapturing));
+  EXPECT_EQ(tally().requested, 8 * kKiB);
+  allocator->end_capture(kGpu, kSide);
+  EXPECT_EQ(restore_checkpoint(*allocator, checkpoint).at(0).address, later);
+  EXPECT_EQ(allocator->locate(saved)->block.requested, 4 * kKiB);
+  EXPECT_GT(waited(), Nanos{});
+}
+
+TEST_F(Pool, OutlastsARequestThatWasRoutedToItAsItWasReleased) {
+  PoolRouter router(*allocator);
+  const PoolName name{0, 7};
+  router.begin(kGpu, name, [&](Stream /*any*/) {
+    router.end(kGpu, name);
+    router.release(kGpu, name);
+    return true;
+  });
+  const Address block = router.allocate({kMiB, kGpu});
+  EXPECT_EQ(allocator->locate(block)->pool_name, name);
+  EXPECT_EQ(router.references(kGpu, name), 0);
+  EXPECT_THAT([&] { router.release(kGpu, name); }, fails_with(Errc::kInvalidArgument, "released"));
+  allocator->deallocate(block);
+  EXPECT_EQ(held(), 0);
+}
+
+TEST_F(Pool, AThreadsRouteIsItsOwn) {
+  PoolRouter router(*allocator);
+  router.begin(kGpu, {0, 7}, [](Stream /*any*/) { return true; }, std::this_thread::get_id());
+  std::jthread([&] { EXPECT_FALSE(allocator->locate(router.allocate({1, kGpu}))->pooled); }).join();
+  EXPECT_TRUE(allocator->locate(router.allocate({1, kGpu}))->pooled);
 }
 
 TEST_F(Pool, KeepsABlockFreedInACaptureUntilItsStreamsEarlierWorkCanBeFenced) {

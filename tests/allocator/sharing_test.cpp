@@ -1,4 +1,6 @@
 // When memory may pass from one stream to another.
+#include <future>
+
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -119,6 +121,32 @@ TEST_F(Streams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
   }
   EXPECT_EQ(held(), kBlock);
   EXPECT_LT(calls(Call::kEventQuery), 2 * 3000);
+}
+
+TEST_P(Sharing, AStreamFoundToBeDurableIsFencedBeyondItsLastFree) {
+  start(GetParam(), {.work_time = std::chrono::hours(1)});
+  const Address block = use(kBlock);
+  use_and_free(1, kSide);
+  sim->finish_all();
+  allocator->allocate({.size = 1, .device = kGpu, .stream = kSide, .lifetime = Lifetime::kDurable});
+  sim->queue_work(0, kSide);  // reads the block, and is not recorded
+  allocator->deallocate(block);
+  EXPECT_FALSE(reuses(kThird));
+}
+
+TEST_P(Sharing, AnExpectedCaptureThatNeverComesLapses) {
+  const auto elsewhere_it_is_capturing = [this] {
+    return std::async(std::launch::async, [this] { return allocator->capturing(kGpu); }).get();
+  };
+  allocator->expect_capture(kGpu, kSide, Lifetime::kDurable);
+  EXPECT_TRUE(elsewhere_it_is_capturing());
+  EXPECT_FALSE(allocator->capturing(kGpu));
+  EXPECT_FALSE(elsewhere_it_is_capturing());
+
+  allocator->expect_capture(kGpu, {}, Lifetime::kUnknown);
+  EXPECT_TRUE(allocator->capturing(kGpu));
+  sim->set_time(std::chrono::seconds(6));
+  EXPECT_FALSE(allocator->capturing(kGpu));
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct Coverage {
   Tally tally;
   std::uint64_t failures = 0;
   std::uint64_t captures = 0;
+  std::uint64_t placed = 0;  ///< At an address that was asked for.
 };
 
 class Job {
@@ -60,6 +61,7 @@ class Job {
     coverage.tally += allocator_->ledger().snapshot().sum();
     coverage.failures += witness_->failures;
     coverage.captures += captures_;
+    coverage.placed += placed_;
     allocator_.reset();
     rig_->verify();
     rig_->verify_returned();
@@ -85,6 +87,7 @@ class Job {
   struct Capture {
     JobStream stream;
     bool announced = false;
+    bool expected = false;  // announced in the way that needs no word of its end
   };
 
   void act() {
@@ -114,6 +117,9 @@ class Job {
     } else if (stream.device == 0 && !pools_.empty() && chance(capturing(stream) ? 0.9 : 0.1)) {
       request.pool = pick(pools_);
     }
+    if (!pinned && chance(0.005)) promised_.insert(stream.id);
+    if (!pinned && promised_.contains(stream.id)) request.lifetime = Lifetime::kDurable;
+    if (chance(0.05)) request.address = last_freed_;
 
     const Bytes reserved = figures(request.device).reserved;
     Block block{0, request.size, request.device, stream, request.pool};
@@ -121,9 +127,15 @@ class Job {
       tolerating_failure([&] { block.address = allocator_->allocate(request); });
     } catch (const Error& error) {
       const bool refused = capturing(stream) && request.pool == PoolId::kNone;
+      if (request.address != 0 && error.code() == Errc::kInvalidArgument) return;
       EXPECT_EQ(error.code(), refused ? Errc::kCapturing : Errc::kOutOfMemory) << error.what();
     }
     if (block.address == 0) return;
+    if (request.lifetime == Lifetime::kDurable) known_durable_.insert(stream.id);
+    if (request.address != 0) {
+      EXPECT_EQ(block.address, request.address);
+      ++placed_;
+    }
 
     EXPECT_TRUE(!capturing(stream) || request.pool != PoolId::kNone);
     EXPECT_EQ(block.address % std::max(request.alignment, unit()), 0);
@@ -190,8 +202,8 @@ class Job {
                            can_read(block, other) && chance(0.3);
     // As PyTorch programs do: a last use on a side stream with no record_stream, and a wait for
     // that stream only after the free. The fence alone keeps a third stream away.
-    const bool unrecorded = use_other && block.pool == PoolId::kNone &&
-                            (durable_ || other.handle == Stream::kDefault) && chance(0.6);
+    const bool unrecorded =
+        use_other && block.pool == PoolId::kNone && is_durable(other) && chance(0.6);
     if (can_read(block, own)) visit_pattern(block, own, &Rig::check);
     if (use_other) {
       order(other, own);
@@ -242,7 +254,12 @@ class Job {
     if (stream.handle == Stream::kDefault) return;
     witness_->failure_rate = 0;
     capture_ = {stream, chance(0.6)};
-    if (capture_->announced) allocator_->begin_capture(device_of(stream.device), stream.handle);
+    capture_->expected = capture_->announced && is_durable(stream) && chance(0.5);
+    if (capture_->expected) {
+      allocator_->expect_capture(device_of(stream.device), stream.handle, Lifetime::kDurable);
+    } else if (capture_->announced) {
+      allocator_->begin_capture(device_of(stream.device), stream.handle);
+    }
     rig_->begin_capture(stream.device, stream.handle);
     ++captures_;
   }
@@ -251,8 +268,10 @@ class Job {
     const Capture capture = *std::exchange(capture_, std::nullopt);
     rig_->end_capture(capture.stream.device, capture.stream.handle);
     witness_->let_go(kCaptureKeeper);
-    if (capture.announced)
-      allocator_->end_capture(device_of(capture.stream.device), capture.stream.handle);
+    const Device device = device_of(capture.stream.device);
+    if (capture.expected && chance(0.5)) allocator_->end_expected_captures(device);
+    if (capture.announced && !capture.expected)
+      allocator_->end_capture(device, capture.stream.handle);
   }
 
   /// Shows a stream to every cache once more, with a working driver, so that none holds it in debt.
@@ -291,7 +310,7 @@ class Job {
   void replace_stream() {
     const std::size_t index = below(streams_.size());
     const JobStream stream = streams_[index];
-    if (durable_ || capture_ || stream.handle == Stream::kDefault) return;
+    if (capture_ || is_durable(stream) || promised_.contains(stream.id)) return;
     for (std::size_t i = blocks_.size(); i-- > 0;) {
       if (blocks_[i].stream.id == stream.id || blocks_[i].recorded.contains(stream.id)) free(i);
     }
@@ -395,6 +414,9 @@ class Job {
   bool capturing(const JobStream& stream) const {
     return capture_ && capture_->stream.id == stream.id;
   }
+  bool is_durable(const JobStream& stream) const {
+    return durable_ || stream.handle == Stream::kDefault || known_durable_.contains(stream.id);
+  }
   Device device_of(int index) const { return {witness_->type(), index}; }
   Tally figures(Device device) { return allocator_->ledger().snapshot().sum(device); }
   Bytes unit() const { return rig_->is_gpu() ? 512 : 64; }
@@ -406,6 +428,9 @@ class Job {
   std::shared_ptr<Witness> witness_;
   std::optional<Allocator> allocator_;
   bool durable_ = false;
+  std::set<Witness::StreamId> promised_;  // never to be destroyed
+  std::set<Witness::StreamId> known_durable_;
+  std::uint64_t placed_ = 0;
   bool stranded_ = false;
   double failure_rate_ = 0;
   Bytes limit_ = kMemory;
@@ -438,6 +463,7 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
   }
   if (only || HasFailure()) return;
   EXPECT_GT(coverage.failures, 0);
+  EXPECT_GT(coverage.placed, 0);
   EXPECT_GT(coverage.tally.releases, 0);
   EXPECT_GT(coverage.tally.out_of_memory_errors, 0);
   EXPECT_EQ(coverage.tally.pages_moved > 0, mode == "pages");

@@ -1,0 +1,120 @@
+"""Runs the parts of a GPU bundle, each in under 8 minutes, and writes PART.json for each."""
+
+import argparse
+import functools
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from xml.etree import ElementTree
+
+import live
+from live import Result
+
+ROOT = Path(__file__).resolve().parents[2]
+PACKAGE = ROOT / "package/tallyalloc"
+SECONDS = 450
+
+
+def prepare() -> None:
+    """Compiles what depends on this machine's Python and torch. It takes half a minute, once."""
+    os.environ.update(
+        PYTHONPATH=str(PACKAGE.parent),
+        TALLY_BUILD=str(ROOT),
+        TALLY_REAL_GPU="1",
+        TALLYALLOC_CACHE=str(ROOT / "adapter-cache"),
+    )
+    module = PACKAGE / f"_core{sysconfig.get_config_var('EXT_SUFFIX')}"
+    if not module.exists():
+        import nanobind
+
+        binding = Path(nanobind.source_dir()).parent
+        includes = [ROOT / "core", PACKAGE / "src", PACKAGE / "include", sysconfig.get_path("include")]
+        includes += [binding / "include", binding / "ext/robin_map/include"]
+        command = ["c++", "-std=c++20", "-O1", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-strict-aliasing"]
+        command += [f"@{ROOT / 'core/definitions'}", *(f"-I{folder}" for folder in includes)]
+        command += map(str, [*ROOT.glob("core/**/*.cpp"), binding / "src/nb_combined.cpp", *PACKAGE.glob("lib/*")])
+        subprocess.run([*command, "-Wl,-rpath,$ORIGIN/lib", "-o", str(module)], check=True)
+    subprocess.run([sys.executable, "-m", "tallyalloc", "build-adapter"], check=True, stdout=subprocess.DEVNULL)
+
+
+def replay(settings: str, deadline: float) -> Result:
+    program, traces = PACKAGE / "bin/tallyalloc", sorted(ROOT.glob("bench/traces/**/*.csv.gz"))
+    result: Result = {"passed": True, "traces": []}
+    result["info"] = subprocess.run([program, "info"], capture_output=True, text=True).stdout
+    for trace in traces:
+        command = [str(program), "replay", "--backend", "cuda", "--verify", "--json", "--conf", settings, str(trace)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=deadline - time.monotonic())
+        result["passed"] &= done.returncode == 0
+        result["traces"].append(json.loads(done.stdout or "{}") | {"trace": trace.name, "errors": done.stderr})
+    return result
+
+
+def tests(file: Path, deadline: float) -> Result:
+    with tempfile.NamedTemporaryFile() as report:
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={report.name}"]
+        done = subprocess.run([*command, str(file)], timeout=deadline - time.monotonic())
+        outcomes = {
+            case.get("name"): next((f"{it.tag}: {it.text}" for it in case), "passed")
+            for case in ElementTree.parse(report.name).iter("testcase")
+        }
+    return {"passed": done.returncode == 0, "tests": outcomes}
+
+
+def all_parts() -> dict[str, Callable[[float], Result]]:
+    parts: dict[str, Callable[[float], Result]] = {
+        "replay": functools.partial(replay, ""),
+        "replay-segments": functools.partial(replay, "mode=segments"),
+        "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),
+    }
+    for file in sorted(ROOT.glob("tests/python/cuda/test_*.py")):
+        parts[file.stem.replace("_", "-", 1)] = functools.partial(tests, file)
+    for workload in live.WORKLOADS:
+        parts[f"live-{workload}"] = functools.partial(live.compare, workload)
+    return parts
+
+
+def save(folder: Path, name: str, result: Result) -> bool:
+    (folder / f"{name}.json").write_text(json.dumps(result, indent=1) + "\n")
+    print(f"{name}: { {True: 'passed', False: 'FAILED', None: 'skipped'}[result['passed']] }", flush=True)
+    return result["passed"] is not False
+
+
+def main() -> int:
+    parts = all_parts()
+    parser = argparse.ArgumentParser(prog="run.sh", description=__doc__, epilog=f"The parts: {' '.join(parts)}")
+    parser.add_argument("--out", type=Path, default=os.environ.get("OUT", "results"), help="$OUT, or else ./results")
+    parser.add_argument("names", nargs="*", metavar="PART", help="`test` and `live` are all of that kind; none is all")
+    options = parser.parse_args()
+    chosen = [] if options.names else list(parts)
+    for name in options.names:
+        matching = [name] if name in parts else [part for part in parts if part.startswith(f"{name}-")]
+        chosen += matching or parser.error(f"there is no part {name!r}; the parts are {' '.join(parts)}")
+    options.out.mkdir(parents=True, exist_ok=True)
+
+    passed, start = True, time.monotonic()
+    prepare()
+    for name in chosen:
+        try:
+            result = parts[name](start + SECONDS)
+        except subprocess.TimeoutExpired:
+            result = {"passed": False, "error": f"not done in {SECONDS} s"}
+        passed &= save(options.out, name, result | {"seconds": round(time.monotonic() - start, 1)})
+        start = time.monotonic()
+    if any(name.startswith("live-") for name in chosen):
+        so_far = {
+            path.stem.removeprefix("live-"): json.loads(path.read_text()) for path in options.out.glob("live-*.json")
+        }
+        overall = save(options.out, "live", live.summary(so_far))
+        # The target for time is on the mean of all the workloads.
+        passed &= overall or len(so_far) < len(live.WORKLOADS)
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

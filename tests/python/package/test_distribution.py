@@ -1,0 +1,70 @@
+"""pip gives a working package, outside the checkout, from a wheel, an sdist and a git URL."""
+
+import json
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from support import ON_A_GPU, ROOT, run
+
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+
+
+@pytest.fixture(autouse=True)
+def outside_the_checkout(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    # It is the packaging that is under test, and optimising would double its time.
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG")
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a commit, so that what is tested is what is here."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT).stdout.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, folder / name)
+    for command in ("init", "add .", "-c user.name=tallyalloc -c user.email=tallyalloc commit -m snapshot"):
+        run(["git", *command.split()], cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def sdist(repository, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdist")
+    run([sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository])
+    return next(folder.iterdir())
+
+
+def check_installation(requirement, folder):
+    environment = folder / "env"
+    run([sys.executable, "-m", "venv", "--without-pip", environment])
+    run([sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-cache-dir", requirement])
+    command = environment / "bin/tallyalloc"
+
+    sample = run([command, "sample"], cwd=folder).stdout.strip()
+    package = Path(sample).parents[1]
+    assert package.is_relative_to(environment) and (package / "py.typed").exists()
+    assert json.loads(run([command, "replay", "--json", sample], cwd=folder).stdout)["efficiency"] > 0.9
+    assert all(word in run([command, "--help"]).stdout for word in ("replay", "run", "build-adapter"))
+    assert "absl" not in run(["ldd", package / "bin/tallyalloc", *package.glob("**/*.so*")]).stdout
+
+    # Only now does the environment see torch.
+    (package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    job = "import torch; print(torch.arange(3).cuda().tolist(), torch.cuda.get_allocator_backend())"
+    result = run([command, "run", "--", environment / "bin/python", "-c", job], cwd=folder, **ON_A_GPU)
+    assert result.stdout == "[0, 1, 2] tallyalloc\n" and "cuda:0: peak 24.00 B" in result.stderr
+
+
+# pip installs an sdist by building just such a wheel from it.
+def test_from_a_wheel_of_the_sdist(sdist, tmp_path, monkeypatch):
+    run([sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--wheel-dir", tmp_path, sdist])
+    monkeypatch.setenv("TALLYALLOC_CACHE", str(tmp_path / "adapters"))
+    check_installation(next(tmp_path.glob("*.whl")), tmp_path)
+
+
+def test_from_a_git_url(repository, tmp_path):
+    check_installation(f"git+file://{repository}", tmp_path)

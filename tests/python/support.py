@@ -1,0 +1,31 @@
+"""What all the Python tests share: where the build is, and how to start a process of their own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = Path(os.environ.get("TALLY_BUILD", ROOT / "build/release"))
+STAND_IN = BUILD / "stand_in"
+REAL_GPU = os.environ.get("TALLY_REAL_GPU") == "1"
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+#: The variables that put a process on a GPU, real or not.
+ON_A_GPU = {} if REAL_GPU else {"LD_PRELOAD": str(STAND_IN / "libcudart.so.13"), "LD_LIBRARY_PATH": str(STAND_IN)}
+TALLYALLOC = [sys.executable, "-m", "tallyalloc"]
+
+
+def run(command, *, status=0, cwd=None, **variables):
+    """Runs a command with more variables, or without those that are None, and checks its status."""
+    environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
+    result = subprocess.run(
+        [str(word) for word in command], env=environment, cwd=cwd, capture_output=True, text=True, timeout=900
+    )
+    assert result.returncode == status, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result
+
+
+def python(code, *arguments):
+    return [sys.executable, "-c", textwrap.dedent(code), *arguments]
