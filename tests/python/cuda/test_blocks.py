@@ -134,7 +134,7 @@ def test_memory_that_is_not_the_allocators_may_be_recorded():
 
 
 @everywhere
-def test_out_of_memory_is_typed_counted_and_survivable():
+def test_out_of_memory_is_typed_counted_and_survivable():  # H16
     kept = pattern(KIB).cuda()
     with pytest.raises(
         torch.OutOfMemoryError,

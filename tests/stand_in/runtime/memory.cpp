@@ -50,6 +50,10 @@ cudaError_t cudaHostAlloc(void** host, size_t size, unsigned int flags) {
   return with_context([&] { return size == 0 ? CUDA_SUCCESS : cuMemHostAlloc(host, size, flags); });
 }
 
+cudaError_t cudaMallocHost(void** ptr, size_t size) {
+  return cudaHostAlloc(ptr, size, cudaHostAllocDefault);
+}
+
 cudaError_t cudaFreeHost(void* ptr) {
   return give_up(ptr, [&] { return cuMemFreeHost(ptr); });
 }
