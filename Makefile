@@ -33,6 +33,7 @@ test-versions: build-tests
 
 microbench: build-tests
 	@build/release/bin/tallyalloc_microbench $(TRACES)
+	@build/release/bin/tallyalloc_attribution_bench
 
 gpu-bundle: build-tests
 	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle

@@ -6,6 +6,7 @@
 
 #include "accounting/bytes.h"
 #include "accounting/device.h"
+#include "accounting/tag.h"
 
 namespace tally {
 
@@ -18,9 +19,15 @@ struct MemoryEvent {
     kFree,
     kReusable,    ///< A freed block waits for nothing any more. Follows each kFree, or comes later.
     kBuySegment,  ///< After the driver's call.
-    kFreeSegment,  ///< Before the driver's call.
-    kMap,          ///< Addresses have got pages, new or moved.
-    kUnmap,        ///< Addresses have lost theirs, to a move or to the driver.
+    kFreeSegment,   ///< Before the driver's call.
+    kMap,           ///< Addresses have got pages, new or moved.
+    kUnmap,         ///< Addresses have lost theirs, to a move or to the driver.
+    kRecordStream,  ///< A block is used on the stream given.
+    kMove,          ///< Idle pages of this size have got new addresses.
+    kGrow,          ///< The device has given memory.
+    kReturn,        ///< The device has taken memory back.
+    kRelease,       ///< A release begins, and gives up this much of the cache.
+    kOutOfMemory,   ///< A request of this size has failed.
   };
 
   Kind kind = Kind::kAllocate;
@@ -30,6 +37,9 @@ struct MemoryEvent {
   Bytes requested = 0;  ///< For anything but a block, the same as `size`.
   std::uintptr_t stream = 0;
   PoolName pool;
+  Tag tag = nullptr;    ///< A block's.
+  Bytes allocated = 0;  ///< On the device, after the event.
+  Bytes reserved = 0;
 };
 
 class Observer {

@@ -1,38 +1,35 @@
 #include "accounting/summary.h"
 
 #include <iterator>
-#include <utility>
-
-#include "accounting/text.h"
 
 namespace tally {
-namespace {
 
-Row summary_row(std::string name, const Tally& tally) {
-  return {std::move(name),
-          format_bytes(tally.allocated),
-          format_bytes(tally.reserved),
-          format_bytes(tally.peak_allocated),
-          format_bytes(tally.peak_reserved),
-          format_bytes(tally.freed_ever),
-          concat(tally.releases)};
-}
-
-}  // namespace
-
-std::string format_summary(const Snapshot& snapshot, bool colour) {
-  std::vector<Row> rows{{"device", "allocated", "reserved", "peak allocated", "peak reserved",
-                         "freed ever", "releases"}};
+void for_each_line(const Snapshot& snapshot,
+                   const std::function<void(Device, bool whole_type, const Tally&)>& visit) {
   for (auto entry = snapshot.devices.begin(); entry != snapshot.devices.end(); ++entry) {
     const auto& [device, tally] = *entry;
-    rows.push_back(summary_row(to_string(device), tally));
+    visit(device, false, tally);
     const auto next = std::next(entry);
     if (next == snapshot.devices.end() || next->first.type != device.type) {
-      rows.push_back(
-          summary_row(concat("all ", to_string(device.type)), snapshot.sum(device.type)));
+      visit(device, true, snapshot.sum(device.type));
     }
   }
-  return format_table(rows, colour);
+}
+
+std::vector<Row> summary_rows(const Snapshot& snapshot) {
+  std::vector<Row> rows{{"device", "allocated", "reserved", "peak allocated", "peak reserved",
+                         "freed ever", "releases"}};
+  for_each_line(snapshot, [&](Device device, bool whole_type, const Tally& tally) {
+    rows.push_back({whole_type ? concat("all ", to_string(device.type)) : to_string(device),
+                    format_bytes(tally.allocated), format_bytes(tally.reserved),
+                    format_bytes(tally.peak_allocated), format_bytes(tally.peak_reserved),
+                    format_bytes(tally.freed_ever), concat(tally.releases)});
+  });
+  return rows;
+}
+
+std::string format_summary(const Snapshot& snapshot, bool colour) {
+  return format_table(summary_rows(snapshot), colour);
 }
 
 }  // namespace tally

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
 
 namespace tally {
@@ -15,7 +16,28 @@ std::size_t width(std::string_view text) {
       std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xC0) != 0x80; }));
 }
 
+/// The length of the character that `text` starts with, or 0 for a control or a malformed one.
+std::size_t printable_length(std::string_view text) {
+  const auto lead = static_cast<unsigned char>(text.front());
+  if (lead < 0x80) return lead >= 0x20 && lead != 0x7F ? 1 : 0;
+  const auto length = static_cast<std::size_t>(std::countl_one(lead));
+  if (length < 2 || length > std::min<std::size_t>(4, text.size())) return 0;
+  char32_t code = lead & (0x7FU >> length);
+  for (const char c : text.substr(1, length - 1)) {
+    if ((c & 0xC0) != 0x80) return 0;
+    code = code << 6 | (c & 0x3F);
+  }
+  constexpr std::array<char32_t, 3> kLeast{0xA0, 0x800, 0x10000};
+  const bool surrogate = code >= 0xD800 && code < 0xE000;
+  const bool ends_a_line = code == 0x2028 || code == 0x2029;
+  return code >= kLeast[length - 2] && code <= 0x10FFFF && !surrogate && !ends_a_line ? length : 0;
+}
+
 }  // namespace
+
+std::string count_of(std::uint64_t count, std::string_view noun) {
+  return concat(count, " ", noun, count == 1 ? "" : "s");
+}
 
 std::string hex(std::uint64_t number) {
   std::array<char, 16> digits{};
@@ -49,20 +71,20 @@ std::string_view trim_blanks(std::string_view text) {
 std::string printable(std::string_view text) {
   constexpr std::string_view kHex = "0123456789abcdef";
   std::string result;
-  for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7F) {
-      result += {'\\', 'x', kHex[byte >> 4], kHex[byte & 15]};
-    } else {
-      result += c;
-    }
+  while (!text.empty()) {
+    const std::size_t length = printable_length(text);
+    const auto byte = static_cast<unsigned char>(text.front());
+    result += length > 0 ? std::string(text.substr(0, length))
+                         : std::string{'\\', 'x', kHex[byte >> 4], kHex[byte & 15]};
+    text.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return result;
 }
 
 std::string quote(std::string_view text) {
-  constexpr std::size_t kLongest = 80;
-  return concat("'", printable(text.substr(0, kLongest)), text.size() > kLongest ? "...'" : "'");
+  std::size_t end = 80;
+  while (end < text.size() && end < 83 && (text[end] & 0xC0) == 0x80) ++end;  // a whole character
+  return concat("'", printable(text.substr(0, end)), text.size() > end ? "...'" : "'");
 }
 
 bool wants_colour(std::FILE* file) {
@@ -70,7 +92,7 @@ bool wants_colour(std::FILE* file) {
   return (refusal == nullptr || *refusal == '\0') && isatty(fileno(file)) == 1;
 }
 
-std::string format_table(std::span<const Row> rows, bool colour) {
+std::string format_table(std::span<const Row> rows, bool colour, std::size_t labels) {
   std::vector<std::size_t> widths;
   for (const Row& row : rows) {
     widths.resize(std::max(widths.size(), row.size()));
@@ -85,8 +107,8 @@ std::string format_table(std::span<const Row> rows, bool colour) {
     for (std::size_t i = 0; i < row.size(); ++i) {
       const std::string padding(widths[i] - width(row[i]), ' ');
       const bool header = &row == rows.data();
-      line += i > 0 ? concat("  ", padding, row[i])
-                    : concat(header ? row[i] : paint("36", row[i]), padding);
+      const std::string cell = i > 0 || header ? row[i] : paint("36", row[i]);
+      line += concat(i > 0 ? "  " : "", i < labels ? cell + padding : padding + cell);
     }
     line.erase(line.find_last_not_of(' ') + 1);
     table += (&row == rows.data() ? paint("1", line) : line) + '\n';

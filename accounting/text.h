@@ -37,13 +37,16 @@ std::optional<Number> parse_number(std::string_view text) {
   return value;
 }
 
+/// "1 block", "2 blocks".
+std::string count_of(std::uint64_t count, std::string_view noun);
 /// Such as "0x7f00".
 std::string hex(std::uint64_t number);
 std::string fixed(double value, int decimals);
 std::string lower(std::string_view text);
 std::string_view trim_blanks(std::string_view text);
 
-/// `text` with control characters spelled out, so that it cannot steer a terminal.
+/// `text` with control characters, and bytes that are not UTF-8, spelled out: it can neither steer
+/// a terminal nor fail to decode.
 std::string printable(std::string_view text);
 
 /// A user's text for a message: printable, in quotes, and cut short if long.
@@ -54,7 +57,8 @@ bool wants_colour(std::FILE* file);
 
 using Row = std::vector<std::string>;
 
-/// Aligned columns, the first to the left and the rest to the right. The first row is the header.
-std::string format_table(std::span<const Row> rows, bool colour);
+/// Aligned columns, the first `labels` to the left and the rest to the right. The first row is the
+/// header.
+std::string format_table(std::span<const Row> rows, bool colour, std::size_t labels = 1);
 
 }  // namespace tally

@@ -1,9 +1,9 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
   accounting/bytes.h accounting/census.h accounting/device.h accounting/ledger.h
-  accounting/memory_event.h accounting/nanos.h accounting/tally.h adapters/bridge.h
-  allocator/checkpoint.h allocator/out_of_memory.h allocator/request.h allocator/views.h
-  backends/backend.h backends/error.h)
+  accounting/memory_event.h accounting/nanos.h accounting/tag.h accounting/tally.h adapters/bridge.h
+  allocator/checkpoint.h allocator/out_of_memory.h allocator/release.h allocator/request.h
+  allocator/views.h backends/backend.h backends/error.h)
 set(stamp "")
 foreach(header IN LISTS bridge_headers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
@@ -16,8 +16,8 @@ set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
 add_library(tallyalloc SHARED
-  bridge.cpp c_abi.cpp exit_report.cpp ipc/handles.cpp ipc/page_channel.cpp pluggable_hooks.cpp
-  process_allocator.cpp torch_settings.cpp)
+  attribution.cpp bridge.cpp c_abi.cpp exit_report.cpp ipc/handles.cpp ipc/page_channel.cpp
+  pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC include)
 target_compile_definitions(tallyalloc PRIVATE TALLY_VERSION="${PROJECT_VERSION}")

@@ -2,18 +2,23 @@
 
 #include <atomic>
 
+#include "adapters/attribution.h"
 #include "adapters/exit_report.h"
 #include "adapters/ipc/handles.h"
 #include "adapters/pluggable_hooks.h"
 #include "adapters/process_allocator.h"
 #include "adapters/torch_settings.h"
+#include "backends/cuda/cuda_backend.h"
 
 namespace tally {
 namespace {
 
 class ProcessBridge final : public Bridge {
  public:
-  Address allocate(const Request& request) override { return router_.allocate(request); }
+  Address allocate(Request&& request) override {
+    attribute(request);
+    return router_.allocate(request);
+  }
   bool deallocate_if_ours(Address address, Device hint) override {
     return allocator_.deallocate_if_ours(address, {}, hint);
   }
@@ -82,8 +87,23 @@ class ProcessBridge final : public Bridge {
   Bytes largest_idle(Device device) override { return allocator_.largest_idle(device); }
   void add_observer(Observer& observer) override { allocator_.add_observer(observer); }
   void remove_observer(Observer& observer) override { allocator_.remove_observer(observer); }
+  ListenerId add_release_listener(ReleaseListener listener) override {
+    return allocator_.add_release_listener(std::move(listener));
+  }
 
-  void configure(std::string_view text) override { allocator_.configure(text); }
+  void push_tag(std::string_view name) override { tally::push_tag(name); }
+  void pop_tag() override { tally::pop_tag(); }
+  Tag current_tag() override { return tally::current_tag(); }
+  void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }
+  void set_allocation_hook(void (*hook)()) override { tally::set_allocation_hook(hook); }
+
+  std::string configure(std::string_view text) override {
+    return allocator_.configure(text).text();
+  }
+  std::pair<std::string, std::string> cuda_versions() override {
+    const CudaVersions versions = tally::cuda_versions();
+    return {versions.built, versions.running};
+  }
   void promise_peer_reports() override { tally::promise_peer_reports(); }
   void review_torch_settings(std::optional<std::string_view> text, bool pinned) override {
     tally::review_torch_settings(text, pinned);

@@ -18,6 +18,7 @@
 #include "accounting/memory_event.h"
 #include "allocator/checkpoint.h"
 #include "allocator/out_of_memory.h"
+#include "allocator/release.h"
 #include "allocator/request.h"
 #include "allocator/views.h"
 
@@ -34,10 +35,17 @@ struct SharedBlock {
   std::string handle;
 };
 
+/// A framework's way of handing a thread's tag to the threads that work for it.
+struct TagRelay {
+  void (*publish)(Tag tag);
+  Tag (*inherited)();
+};
+
 /// What PyTorch's pluggable allocator takes beside the C ABI, by the name of the hook's setter.
 using PluggableHooks = std::vector<std::pair<std::string, std::uintptr_t>>;
 
-/// Where a method has no comment, see the one of that name in Allocator, PoolRouter or Ledger.
+/// Where a method has no comment, see the one of that name in Allocator, PoolRouter, Ledger or
+/// attribution.h.
 class Bridge {
  public:
   Bridge() = default;
@@ -46,8 +54,8 @@ class Bridge {
   virtual ~Bridge() = default;
 
   // Blocks.
-  /// Follows the routes.
-  virtual Address allocate(const Request& request) = 0;
+  /// Follows the routes, and gives the block the thread's tag.
+  virtual Address allocate(Request&& request) = 0;
   virtual bool deallocate_if_ours(Address address, Device hint) = 0;
   virtual bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) = 0;
   virtual void release(Selection selection) = 0;
@@ -91,9 +99,20 @@ class Bridge {
   virtual Bytes largest_idle(Device device) = 0;
   virtual void add_observer(Observer& observer) = 0;
   virtual void remove_observer(Observer& observer) = 0;
+  virtual ListenerId add_release_listener(ReleaseListener listener) = 0;
+
+  // Who allocates.
+  virtual void push_tag(std::string_view name) = 0;
+  virtual void pop_tag() = 0;
+  virtual Tag current_tag() = 0;
+  virtual void set_tag_relay(const TagRelay& relay) = 0;
+  virtual void set_allocation_hook(void (*hook)()) = 0;
 
   // Set-up.
-  virtual void configure(std::string_view text) = 0;
+  /// Gives the text of the settings that held before.
+  virtual std::string configure(std::string_view text) = 0;
+  /// Those built with and running. Empty for what is absent.
+  virtual std::pair<std::string, std::string> cuda_versions() = 0;
   /// The caller will report all peer access, so pages are safe beside several GPUs.
   virtual void promise_peer_reports() = 0;
   /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says

@@ -6,7 +6,9 @@
 #include <cstring>
 #include <new>
 
+#include "accounting/summary.h"
 #include "accounting/text.h"
+#include "adapters/attribution.h"
 #include "adapters/process_allocator.h"
 
 namespace tally {
@@ -73,6 +75,9 @@ Pointer not_null(Pointer pointer, const char* name) {
   return pointer;
 }
 
+static_assert(static_cast<int>(DeviceType::kCuda) == TALLY_CUDA &&
+              static_cast<int>(DeviceType::kCpu) == TALLY_CPU);
+
 DeviceType type_of(int type) {
   if (type == TALLY_CUDA) return DeviceType::kCuda;
   if (type == TALLY_CPU) return DeviceType::kCpu;
@@ -95,7 +100,8 @@ Stream stream_of(void* stream) {
   return Stream{reinterpret_cast<std::uintptr_t>(stream)};
 }
 
-void* allocate(const Request& request) {
+void* allocate(Request&& request) {
+  attribute(request);
   return reinterpret_cast<void*>(process_router().allocate(request));
 }
 
@@ -209,6 +215,59 @@ tally_status tally_reset_peaks(int type, int index) {
 
 tally_status tally_reset_totals(int type, int index) {
   return guarded([&] { process_allocator().ledger().reset_totals(selection_of(type, index)); });
+}
+
+tally_status tally_print_summary(FILE* file) {
+  return guarded([&] {
+    const bool colour = wants_colour(not_null(file, "file"));
+    const std::string table = format_summary(process_allocator().ledger().snapshot(), colour);
+    if (std::fputs(table.c_str(), file) < 0)
+      throw Error(Errc::kInvalidArgument, "cannot write to the file");
+  });
+}
+
+tally_status tally_push_tag(const char* name) {
+  return guarded([&] { push_tag(not_null(name, "name")); });
+}
+
+tally_status tally_pop_tag() {
+  return guarded(pop_tag);
+}
+
+tally_status tally_visit_holders(int type, int index, tally_holder_visitor visit, void* context) {
+  return guarded([&] {
+    not_null(visit, "visit");
+    const Selection selection = selection_of(type, index);
+    for (const auto& [device, tally] : process_allocator().ledger().snapshot().devices) {
+      if (!selection.contains(device)) continue;
+      for (const Holder& it : process_allocator().holders(device)) {
+        const tally_holder holder{static_cast<int>(device.type), device.index,
+                                  it.tag != nullptr ? it.tag->path.c_str() : "", it.requested,
+                                  it.blocks};
+        visit(&holder, context);
+      }
+    }
+  });
+}
+
+tally_status tally_add_release_callback(tally_release_callback callback, void* context,
+                                        uint64_t* id) {
+  return guarded([&] {
+    not_null(callback, "callback");
+    const ListenerId added = process_allocator().add_release_listener([=](const Release& it) {
+      const tally_release_report report{static_cast<int>(it.device.type), it.device.index,
+                                        it.returned, it.reserved};
+      callback(&report, context);
+    });
+    if (id != nullptr) *id = static_cast<std::uint64_t>(added);
+  });
+}
+
+tally_status tally_remove_release_callback(uint64_t id) {
+  return guarded([&] {
+    if (process_allocator().remove_release_listener(ListenerId{id})) return;
+    throw Error(Errc::kInvalidArgument, concat("there is no release callback ", id));
+  });
 }
 
 const char* tally_last_error() {

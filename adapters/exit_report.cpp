@@ -41,10 +41,6 @@ Ending& ending() {
   return *instance;
 }
 
-std::string count_of(std::uint64_t count, std::string_view noun) {
-  return concat(count, " ", noun, count == 1 ? "" : "s");
-}
-
 std::string report_line(Device device, const Tally& tally) {
   const char* const rank = std::getenv("RANK");
   std::string line =

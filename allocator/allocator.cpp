@@ -90,9 +90,9 @@ DeviceCache& Allocator::open(Device device) {
   if (log_)
     std::fputs(concat("tallyalloc: ", to_string(device), " uses ", mode.text(), "\n").c_str(),
                stderr);
-  auto opened =
-      std::make_unique<DeviceCache>(backend, device, ledger_.account(device), std::move(mode),
-                                    settings_.durable_streams, [this] { log_summary(); });
+  auto opened = std::make_unique<DeviceCache>(backend, device, ledger_.account(device),
+                                              std::move(mode), settings_.durable_streams,
+                                              [this](const Release& it) { report_release(it); });
   tune(*opened);
   opened->set_observers(observers_);
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
@@ -333,6 +333,11 @@ std::vector<SegmentView> Allocator::layout(Device device, std::optional<PoolId> 
   return found != nullptr ? found->layout(pool, meanwhile) : std::vector<SegmentView>();
 }
 
+std::vector<Holder> Allocator::holders(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->holders() : std::vector<Holder>();
+}
+
 Bytes Allocator::largest_idle(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr ? found->largest_idle() : 0;
@@ -357,6 +362,28 @@ void Allocator::share_observers() {
   });
 }
 
+ListenerId Allocator::add_release_listener(ReleaseListener listener) {
+  const Guard guard(mutex_);
+  return listeners_.emplace(ListenerId{++listeners_ever_}, std::move(listener)).first->first;
+}
+
+bool Allocator::remove_release_listener(ListenerId id) {
+  const Guard guard(mutex_);
+  return listeners_.erase(id) > 0;
+}
+
+void Allocator::report_release(const Release& release) {
+  log_summary();
+  thread_local bool reporting = false;
+  if (reporting) return;
+  std::unique_lock lock(mutex_);
+  const auto listeners = listeners_;
+  lock.unlock();
+  reporting = true;
+  for (const auto& entry : listeners) attempt([&] { entry.second(release); });
+  reporting = false;
+}
+
 void Allocator::set_fraction(Device device, double fraction) {
   if (!(fraction >= 0 && fraction <= 1)) {
     throw Error(Errc::kInvalidArgument,
@@ -379,7 +406,7 @@ Settings Allocator::settings() const {
   return settings_;
 }
 
-void Allocator::configure(std::string_view text) {
+Settings Allocator::configure(std::string_view text) {
   const Guard guard(mutex_);
   Settings wanted = settings_.with(text);
   const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
@@ -392,12 +419,13 @@ void Allocator::configure(std::string_view text) {
                                           "before the first allocation"));
   }
   if (wanted.trace != settings_.trace) recorder_.reset();
-  settings_ = std::move(wanted);
+  std::swap(settings_, wanted);
   log_ = settings_.log;
   any_cache([this](DeviceCache& it) {
     tune(it);
     return false;
   });
+  return wanted;
 }
 
 const ModeChoice& Allocator::mode(Device device) {

@@ -17,6 +17,7 @@
 #include "allocator/exchange.h"
 #include "allocator/mode.h"
 #include "allocator/out_of_memory.h"
+#include "allocator/release.h"
 #include "allocator/request.h"
 #include "allocator/settings.h"
 #include "allocator/views.h"
@@ -109,6 +110,8 @@ class Allocator {
   /// `meanwhile` runs at the instant that is described, under the same rules as an Observer.
   std::vector<SegmentView> layout(Device device, std::optional<PoolId> pool = {},
                                   const std::function<void()>& meanwhile = {});
+  /// The largest first.
+  std::vector<Holder> holders(Device device);
   /// The largest request that idle memory alone could serve.
   Bytes largest_idle(Device device);
 
@@ -116,13 +119,19 @@ class Allocator {
   void add_observer(Observer& observer);
   void remove_observer(Observer& observer);
 
+  /// A release that a listener causes is not reported to any. One that another thread is reporting
+  /// may still reach a listener after its removal.
+  ListenerId add_release_listener(ReleaseListener listener);
+  /// False if there is no such listener.
+  bool remove_release_listener(ListenerId id);
+
   /// A limit for one device, as a share of its memory, beside the one in the settings.
   void set_fraction(Device device, double fraction);
   double fraction(Device device) const;
 
   Settings settings() const;
-  /// Changes all the settings in `text`, or none.
-  void configure(std::string_view text);
+  /// Changes all the settings in `text`, or none. Gives those that held before.
+  Settings configure(std::string_view text);
 
   /// Opens the device.
   const ModeChoice& mode(Device device);
@@ -146,6 +155,7 @@ class Allocator {
   Backend& backend_for(Device device);
   void tune(DeviceCache& cache);
   void share_observers();
+  void report_release(const Release& release);
   void log_summary();
   template <typename Visit>
   bool any_cache(Visit visit) const;
@@ -159,6 +169,8 @@ class Allocator {
   Settings settings_;
   std::map<Device, double> fractions_;
   std::vector<Observer*> observers_;
+  std::map<ListenerId, ReleaseListener> listeners_;
+  std::uint64_t listeners_ever_ = 0;
   Ledger ledger_;
   std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_;
   std::array<Bytes, kDeviceTypes> smallest_gpu_{};

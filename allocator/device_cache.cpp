@@ -26,7 +26,7 @@ auto hold(Timeline& stream) {
 }  // namespace
 
 DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
-                         bool durable_streams, std::function<void()> on_release)
+                         bool durable_streams, ReleaseListener on_release)
     : mutex_(account.mutex),
       store_{.backend = backend,
              .device = device,
@@ -74,7 +74,7 @@ Address DeviceCache::allocate(const Request& request) {
     if (Range* const range = store_.clock.home().lanes[band_of(size)].index.find(size)) {
       store_.heap.reserve_cuts(1);
       live_.make_room();
-      return hand_out(store_.heap.cut(range, range->address, range->address + size), request.size);
+      return hand_out(store_.heap.cut(range, range->address, range->address + size), request);
     }
   }
   return allocate_slowly(lock, request);
@@ -117,7 +117,7 @@ Address DeviceCache::allocate_slowly(Lock& lock, const Request& request) {
     store_.heap.join(block, block->after);
   }
   if (pinned) pending_.add_use(*block, stream);
-  return hand_out(block, request.size);
+  return hand_out(block, request);
 }
 
 Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) {
@@ -140,10 +140,11 @@ Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) 
   return misses_.serve(lock, miss, request.size);
 }
 
-inline Address DeviceCache::hand_out(Range* block, Bytes requested) {
+inline Address DeviceCache::hand_out(Range* block, const Request& request) {
   Lane& lane = *block->lane;
   block->state = State::kLive;
-  block->requested = requested;
+  block->requested = request.size;
+  block->tag = request.tag;
   ++lane.stream->users;
   lane.peak_live = std::max(lane.peak_live, lane.live += block->size);
   live_.insert(block);
@@ -208,9 +209,15 @@ void DeviceCache::attend(Lock& lock, Timeline& caller) {
     return;
   }
   const auto held = hold(caller);
-  if (!upkeep_.attend(lock, caller)) return;
+  const Bytes returned = store_.tally.returned_ever;
+  if (upkeep_.attend(lock, caller)) tell_of_release(lock, returned);
+}
+
+void DeviceCache::tell_of_release(Lock& lock, Bytes returned_before) {
+  const Release release{store_.device, excess(store_.tally.returned_ever, returned_before),
+                        store_.tally.reserved};
   const Unlocked telling(lock);
-  on_release_();
+  attempt([&] { on_release_(release); });
 }
 
 bool DeviceCache::covers(Address address) {
@@ -239,6 +246,11 @@ std::vector<SegmentView> DeviceCache::layout(std::optional<PoolId> pool,
   return layout_of(store_, pool);
 }
 
+std::vector<Holder> DeviceCache::holders() {
+  const Lock lock(mutex_);
+  return holders_of(store_);
+}
+
 Bytes DeviceCache::largest_idle() {
   const Lock mapping(store_.mapping_mutex);
   const Lock lock(mutex_);
@@ -254,6 +266,7 @@ bool DeviceCache::record_stream(Address address, int stream_device, Stream handl
   if (block == nullptr) return false;
   Timeline& stream = store_.clock.present(stream_device, handle, false, lifetime);
   if (&stream != block->lane->stream) pending_.add_use(*block, stream);
+  store_.journal.recorded(*block, handle);
   block->captured |=
       store_.device == kPinnedHost && block->lane->pool != nullptr && stream.capturing;
   return true;
@@ -261,10 +274,11 @@ bool DeviceCache::record_stream(Address address, int stream_device, Stream handl
 
 void DeviceCache::release() {
   Lock lock(mutex_);
+  const Bytes returned = store_.tally.returned_ever;
   if (forked_ || !upkeep_.release(lock)) return;
+  tell_of_release(lock, returned);
   lock.unlock();
   imports_.close_unused();
-  on_release_();
 }
 
 void DeviceCache::return_pools() {

@@ -14,6 +14,7 @@
 #include "allocator/live_table.h"
 #include "allocator/miss_handler.h"
 #include "allocator/mode.h"
+#include "allocator/release.h"
 #include "allocator/upkeep.h"
 
 namespace tally {
@@ -31,7 +32,7 @@ class DeviceCache {
  public:
   /// `on_release` is called after each release, with no lock held.
   DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
-              bool durable_streams, std::function<void()> on_release);
+              bool durable_streams, ReleaseListener on_release);
   DeviceCache(const DeviceCache&) = delete;
   DeviceCache& operator=(const DeviceCache&) = delete;
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
@@ -56,6 +57,7 @@ class DeviceCache {
   std::optional<Placement> locate(Address address);
   std::vector<SegmentView> layout(std::optional<PoolId> pool,
                                   const std::function<void()>& meanwhile);
+  std::vector<Holder> holders();
   /// The largest request that idle memory alone could serve.
   Bytes largest_idle();
 
@@ -98,10 +100,11 @@ class DeviceCache {
   Lane& lane_for(Timeline& stream, Band band, PoolId id);
   Pool& pool(PoolId id);
   void attend(Lock& lock, Timeline& caller);
+  void tell_of_release(Lock& lock, Bytes returned_before);
   void refuse_if_forked() const;
   Address allocate_slowly(Lock& lock, const Request& request);
   Range* claim(Lock& lock, const Miss& miss, const Request& request);
-  Address hand_out(Range* block, Bytes requested);
+  Address hand_out(Range* block, const Request& request);
   void take_back(Range* block);
   void deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle);
   void register_span(Address from, Address to, int change);
@@ -117,7 +120,7 @@ class DeviceCache {
   MissHandler misses_{store_, pager_, segments_, upkeep_, mode_.pages()};
   Exports exports_{store_.backend, store_.device, pager_.table(), store_.mapping_mutex};
   Imports imports_{store_.backend, store_.device};
-  const std::function<void()> on_release_;
+  const ReleaseListener on_release_;
   std::multimap<Address, Address> registrations_;  // a block's start, to its end
   bool forked_ = false;
 };

@@ -31,34 +31,40 @@ void Journal::bought(Bytes size, Nanos taken) {
   tally_.count_growth(size);
   census_.reserved.all.add(size);
   census_.purchases.add(taken);
+  note(Kind::kGrow, size);
 }
 
 void Journal::returned(Bytes size, Nanos taken) {
   tally_.count_return(size);
   census_.reserved.all.remove(size);
   census_.returns.add(taken);
+  note(Kind::kReturn, size);
 }
 
-void Journal::tell(Kind kind, const Range& block) const {
-  const MemoryEvent event{kind,
-                          device_,
-                          block.address,
-                          block.size,
-                          block.requested,
-                          static_cast<std::uintptr_t>(block.lane->stream->handle),
-                          name_of(block.lane->pool)};
+void Journal::tell(MemoryEvent event) const {
+  event.device = device_;
+  event.allocated = tally_.allocated;
+  event.reserved = tally_.reserved;
   for (Observer* const observer : observers_) observer->observe(event);
+}
+
+void Journal::tell(Kind kind, const Range& block, std::optional<Stream> stream) const {
+  tell({.kind = kind,
+        .address = block.address,
+        .size = block.size,
+        .requested = block.requested,
+        .stream = static_cast<std::uintptr_t>(stream.value_or(block.lane->stream->handle)),
+        .pool = name_of(block.lane->pool),
+        .tag = block.tag});
 }
 
 void Journal::tell(Kind kind, const Region& region, Address address, Bytes size) const {
-  const MemoryEvent event{kind,
-                          device_,
-                          address,
-                          size,
-                          size,
-                          static_cast<std::uintptr_t>(region.stream),
-                          name_of(region.pool)};
-  for (Observer* const observer : observers_) observer->observe(event);
+  tell({.kind = kind,
+        .address = address,
+        .size = size,
+        .requested = size,
+        .stream = static_cast<std::uintptr_t>(region.stream),
+        .pool = name_of(region.pool)});
 }
 
 }  // namespace tally

@@ -2,6 +2,7 @@
 // Lock: the device's.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "accounting/ledger.h"
@@ -51,8 +52,15 @@ class Journal {
   void bought(Bytes size, Nanos taken);
   void returned(Bytes size, Nanos taken);
 
+  void recorded(const Range& block, Stream stream) const {
+    if (!observers_.empty()) tell(Kind::kRecordStream, block, stream);
+  }
+  /// For an event of the whole device.
+  void note(Kind kind, Bytes size) const { tell({.kind = kind, .size = size, .requested = size}); }
+
  private:
-  void tell(Kind kind, const Range& block) const;
+  void tell(MemoryEvent event) const;
+  void tell(Kind kind, const Range& block, std::optional<Stream> stream = {}) const;
   void tell(Kind kind, const Region& region, Address address, Bytes size) const;
 
   const Device device_;

@@ -1,5 +1,8 @@
 #include "allocator/layout.h"
 
+#include <algorithm>
+#include <map>
+
 namespace tally {
 namespace {
 
@@ -11,6 +14,7 @@ BlockView view_of(const Range& range) {
   view.state = range.state == State::kLive ? BlockView::State::kLive : BlockView::State::kPending;
   view.requested = range.requested;
   view.stream = range.lane->stream->handle;
+  view.tag = range.tag;
   view.recorded = range.uses != nullptr;
   return view;
 }
@@ -60,6 +64,22 @@ std::vector<SegmentView> layout_of(Store& store, std::optional<PoolId> pool) {
     if (run != nullptr && !region.paged) append_sliver(*run, base + region.size);
   }
   return segments;
+}
+
+std::vector<Holder> holders_of(Store& store) {
+  std::vector<Holder> holders;
+  std::map<Tag, std::size_t> places;
+  for (const auto& [base, region] : store.heap.regions()) {
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      if (range->state != State::kLive) continue;
+      const auto [place, added] = places.try_emplace(range->tag, holders.size());
+      if (added) holders.push_back({range->tag});
+      holders[place->second].requested += range->requested;
+      ++holders[place->second].blocks;
+    }
+  }
+  std::ranges::stable_sort(holders, std::greater(), &Holder::requested);
+  return holders;
 }
 
 Placement placement_of(const Store& store, const Range& block) {

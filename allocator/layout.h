@@ -13,6 +13,9 @@ namespace tally {
 /// In address order: all the device's segments, or those of one pool.
 std::vector<SegmentView> layout_of(Store& store, std::optional<PoolId> pool);
 
+/// The largest first.
+std::vector<Holder> holders_of(Store& store);
+
 Placement placement_of(const Store& store, const Range& block);
 
 }  // namespace tally

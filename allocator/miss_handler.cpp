@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "accounting/text.h"
+#include "allocator/layout.h"
 #include "allocator/out_of_memory.h"
 #include "allocator/window.h"
 #include "backends/host_memory.h"
@@ -160,7 +161,9 @@ void MissHandler::out_of_memory(Lock& lock, Bytes requested, bool capturing) {
                     .pending = tally.pending,
                     .limit = store_.limit,
                     .device_total = store_.capacity,
-                    .capturing = capturing};
+                    .capturing = capturing,
+                    .holders = holders_of(store_)};
+  store_.journal.note(Journal::Kind::kOutOfMemory, requested);
   const Unlocked asking(lock);
   attempt([&] {
     shortage.device_free = store_.device == kPinnedHost

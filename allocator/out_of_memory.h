@@ -2,10 +2,11 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
+#include <vector>
 
 #include "accounting/bytes.h"
 #include "accounting/device.h"
+#include "allocator/views.h"
 #include "backends/error.h"
 
 namespace tally {
@@ -20,6 +21,7 @@ struct Shortage {
   Bytes device_total = 0;
   std::optional<Bytes> device_free;  ///< Absent if the driver would not say.
   bool capturing = false;            ///< The cache could not be flushed.
+  std::vector<Holder> holders;       ///< The largest first.
 };
 
 class OutOfMemory : public Error {

@@ -114,12 +114,15 @@ void Pager::map_pages(const PagePlan& plan) {
 Range* Pager::commit(const Miss& miss, Address start, const std::vector<Claim>& claims) {
   Epoch epoch = 0;
   for (const Claim& it : claims) epoch = std::max(epoch, it.range->epoch);
+  Bytes moved = 0;
   for (const Claim& it : claims) {
     if (!it.donor) continue;
+    moved += it.to - it.from;
     store_.journal.lost(*it.range->region, it.from, it.to - it.from);
     it.range->lane = nullptr;
     heap_.list(it.range, State::kStale);
   }
+  if (moved > 0) store_.journal.note(Journal::Kind::kMove, moved);
   Range* whole = nullptr;
   for (const Claim& it : claims) {
     if (it.hole) store_.journal.gained(*it.range->region, it.from, it.to - it.from);

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "accounting/tag.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -67,6 +68,7 @@ struct Range {
   Region* region = nullptr;
   Bytes requested = 0;  ///< While live or pending.
   Epoch epoch = 0;      ///< Unless live: of the latest free whose work may touch this memory.
+  Tag tag = nullptr;    ///< While live or pending.
   Use* uses = nullptr;
   std::uint16_t bin = 0;
   State state = State::kClaimed;

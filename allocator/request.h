@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "accounting/tag.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -21,6 +22,7 @@ struct Request {
   PoolId pool = PoolId::kNone;
   Lifetime lifetime = Lifetime::kUnknown;  ///< Of `stream`, which must then be `device`'s own.
   Address address = 0;                     ///< If not 0, where the block has to start.
+  Tag tag = nullptr;
   /// Called with no lock held when the cache has no fit, so that the caller can free something.
   void (*on_miss)() = nullptr;
 };

@@ -135,8 +135,16 @@ void apply(Settings& settings, const Entry& entry) {
   }
 }
 
+/// In the largest unit that loses nothing.
+std::string size_text(Bytes size) {
+  constexpr auto kUnits = words("B", "KiB", "MiB", "GiB", "TiB");
+  std::size_t unit = 0;
+  for (; size % kKiB == 0 && unit + 1 < kUnits.size(); ++unit) size /= kKiB;
+  return concat(size, kUnits[unit]);
+}
+
 std::string limit_text(const Settings& settings) {
-  if (settings.limit != kUnlimited) return concat(settings.limit, "B");
+  if (settings.limit != kUnlimited) return size_text(settings.limit);
   if (settings.limit_fraction == 1) return "off";
   std::array<char, 32> text{};
   return {text.data(),
@@ -175,7 +183,7 @@ std::string Settings::text() const {
   const auto word = [](Words valid, auto value) { return valid[static_cast<std::size_t>(value)]; };
   std::string threshold = "auto";
   if (release_threshold)
-    threshold = *release_threshold == 0 ? "off" : concat(*release_threshold, "B");
+    threshold = *release_threshold == 0 ? "off" : size_text(*release_threshold);
   return concat("mode=", word(kModes, mode), ",release_threshold=", threshold,
                 ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
                 ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),

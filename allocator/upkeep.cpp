@@ -85,6 +85,7 @@ bool Upkeep::put_off_by_capture() {
 
 void Upkeep::count_release(Bytes size) {
   store_.trigger.count_release(store_.tally, size, store_.backend.now());
+  store_.journal.note(Journal::Kind::kRelease, size);
   ++releases_;
 }
 

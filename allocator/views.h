@@ -18,6 +18,14 @@ struct BlockView {
   Bytes requested = 0;  ///< 0 if free.
   Stream stream = Stream::kDefault;
   bool recorded = false;  ///< Another stream has to pass its free.
+  Tag tag = nullptr;
+};
+
+/// The live blocks that have one tag. Those of the tags inside it are not among them.
+struct Holder {
+  Tag tag = nullptr;
+  Bytes requested = 0;
+  std::uint64_t blocks = 0;
 };
 
 /// A segment, or a longest run of addresses that have pages.

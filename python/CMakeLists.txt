@@ -7,12 +7,16 @@ find_package(nanobind CONFIG REQUIRED)
 # nanobind's own library is not held to our warnings.
 get_directory_property(warnings COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS native/module.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS
+  native/ledger.cpp native/module.cpp native/profile.cpp native/tracker.cpp)
 target_compile_options(_core PRIVATE ${warnings})
 target_compile_definitions(_core PRIVATE
   TALLY_STAMP="${TALLY_STAMP}" TALLY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE tally::tallyalloc tally::accounting ${CMAKE_DL_LIBS})
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
+# A RUNPATH would hide the interpreter's own search path. Under conda the system's libstdc++ would
+# then be loaded, and torch, which needs conda's newer one, could not be imported afterwards.
+target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 
 function(package kind)
   install(${kind} ${ARGN} COMPONENT python EXCLUDE_FROM_ALL)

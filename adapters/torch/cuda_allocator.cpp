@@ -10,6 +10,7 @@
 #include "adapters/torch/cuda_blocks.h"
 #include "adapters/torch/figures.h"
 #include "adapters/torch/plugin_source.h"
+#include "adapters/torch/tag_relay.h"
 
 namespace tally::torch {
 namespace {
@@ -414,6 +415,7 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     c10::SetAllocator(c10::kCUDA, allocator, 1);
     native::allocator.store(allocator);
     bridge->promise_peer_reports();
+    bridge->set_tag_relay(kTagRelay);
   });
 }
 

@@ -52,23 +52,22 @@ void* CudaBlocks::allocate(std::size_t size, c10::DeviceIndex device, cudaStream
                            Lifetime lifetime, const void* address) {
   if (size == 0) return nullptr;
   likely_device = static_cast<std::uint8_t>(device);
-  const Request request{.size = size,
-                        .device = gpu(device),
-                        .stream = stream_of(stream),
-                        .lifetime = lifetime,
-                        .address = address_of(address),
-                        .on_miss = on_miss};
   const History::Scope scope(history, RecordContext::STATE);
   Address block = 0;
   try {
-    block = bridge->allocate(request);
+    block = bridge->allocate({.size = size,
+                              .device = gpu(device),
+                              .stream = stream_of(stream),
+                              .lifetime = lifetime,
+                              .address = address_of(address),
+                              .on_miss = on_miss});
   } catch (const OutOfMemory& error) {
     report_shortage(error.shortage(), stream);
     throw_for_torch(error);
   } catch (const Error& error) {
     throw_for_torch(error);
   }
-  if (c10::memoryProfilingEnabled()) tell_profiler(*bridge->locate(block, request.device), true);
+  if (c10::memoryProfilingEnabled()) tell_profiler(*bridge->locate(block, gpu(device)), true);
   tell_sanitizer(pointer_to(block), true);
   return pointer_to(block);
 }

@@ -17,7 +17,7 @@ Context stack_in_scope() {
   return scope_stack != nullptr ? *scope_stack : nullptr;
 }
 
-TraceEntry::Action action_of(Kind kind) {
+std::optional<TraceEntry::Action> action_of(Kind kind) {
   switch (kind) {
     case Kind::kAllocate:
       return TraceEntry::ALLOC;
@@ -32,9 +32,10 @@ TraceEntry::Action action_of(Kind kind) {
     case Kind::kMap:
       return TraceEntry::SEGMENT_MAP;
     case Kind::kUnmap:
-      break;
+      return TraceEntry::SEGMENT_UNMAP;
+    default:
+      return {};
   }
-  return TraceEntry::SEGMENT_UNMAP;
 }
 
 /// Stamps an entry as snapshots give time, and adds it to a ring.
@@ -115,7 +116,8 @@ void History::Log::enter(TraceEntry::Action action, const MemoryEvent& subject,
 void History::observe(const MemoryEvent& event) noexcept {
   if (pinned_ ? event.device != kPinnedHost : event.device.type != DeviceType::kCuda) return;
   Log& log = log_of(event.device);
-  if (!log.in_use) return;
+  const std::optional<TraceEntry::Action> action = action_of(event.kind);
+  if (!log.in_use || !action) return;
   print_failure([&] {
     const std::lock_guard guard(log.mutex);
     Context stack = stack_in_scope();
@@ -130,7 +132,7 @@ void History::observe(const MemoryEvent& event) noexcept {
         if (event.kind == Kind::kReusable) log.block_stacks.erase(own);
       }
     }
-    log.enter(action_of(event.kind), event, stack);
+    log.enter(*action, event, stack);
     log.review_use();
   });
 }

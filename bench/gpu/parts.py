@@ -39,7 +39,7 @@ def prepare() -> None:
         command = ["c++", "-std=c++20", "-O1", "-fPIC", "-shared", "-fvisibility=hidden", "-fno-strict-aliasing"]
         command += [f"@{ROOT / 'core/definitions'}", *(f"-I{folder}" for folder in includes)]
         command += map(str, [*ROOT.glob("core/**/*.cpp"), binding / "src/nb_combined.cpp", *PACKAGE.glob("lib/*")])
-        subprocess.run([*command, "-Wl,-rpath,$ORIGIN/lib", "-o", str(module)], check=True)
+        subprocess.run([*command, "-Wl,--disable-new-dtags,-rpath,$ORIGIN/lib", "-o", str(module)], check=True)
     subprocess.run([sys.executable, "-m", "tallyalloc", "build-adapter"], check=True, stdout=subprocess.DEVNULL)
 
 
@@ -72,7 +72,7 @@ def all_parts() -> dict[str, Callable[[float], Result]]:
         "replay-segments": functools.partial(replay, "mode=segments"),
         "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),
     }
-    for file in sorted(ROOT.glob("tests/python/cuda/test_*.py")):
+    for file in sorted(ROOT.glob("tests/python/under_torch/test_*.py")):
         parts[file.stem.replace("_", "-", 1)] = functools.partial(tests, file)
     for workload in live.WORKLOADS:
         parts[f"live-{workload}"] = functools.partial(live.compare, workload)

@@ -1,36 +1,18 @@
-// tallyalloc._core: the process-wide allocator, for the package's own use.
+// Installation, settings and versions.
+#include "python/native/module.h"
+
 #include <dlfcn.h>
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 #include <tallyalloc/tallyalloc.h>
 
 #include "accounting/text.h"
-#include "adapters/bridge.h"
 
-namespace nb = nanobind;
-
-namespace tally {
+namespace tally::python {
 namespace {
-
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::string library_path() {
   Dl_info library{};
   dladdr(tally_version(), &library);
   return library.dli_fname;
-}
-
-Bridge& bridge() {
-  if (Bridge* const found = tally_private_bridge(TALLY_STAMP)) return *found;
-  throw std::runtime_error(
-      concat("the tallyalloc package is build " TALLY_STAMP
-             ", but this process has loaded another build of the library: version ",
-             tally_version(), " at ", library_path(),
-             ". Have everything use the one in the package's lib folder: import tallyalloc first, "
-             "and take the other off LD_LIBRARY_PATH and LD_PRELOAD"));
 }
 
 void translate(const std::exception_ptr& failure, void* /*payload*/) {
@@ -39,34 +21,65 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
   } catch (const Error& error) {
     const bool callers =
         error.code() == Errc::kBadSetting || error.code() == Errc::kInvalidArgument;
-    PyErr_SetString(callers ? PyExc_ValueError : PyExc_RuntimeError, error.what());
+    PyErr_SetObject(callers ? PyExc_ValueError : PyExc_RuntimeError, decoded(error.what()).ptr());
   }
 }
 
-std::string_view text_of(const nb::bytes& bytes) {
-  return {bytes.c_str(), bytes.size()};
+// Settings go in and out as bytes, as a path need not be Unicode.
+nb::bytes configure(const nb::bytes& settings) {
+  const std::string_view text(settings.c_str(), settings.size());
+  std::string before;
+  {
+    const nb::gil_scoped_release unlocked;
+    before = bridge().configure(text);
+  }
+  return nb::bytes(before.data(), before.size());
 }
 
 }  // namespace
-}  // namespace tally
+
+Bridge& bridge() {
+  static Bridge& instance = *[] {
+    if (Bridge* const found = tally_private_bridge(TALLY_STAMP)) return found;
+    throw std::runtime_error(concat(
+        "the tallyalloc package is build " TALLY_STAMP
+        ", but this process has loaded another build of the library: version ",
+        tally_version(), " at ", library_path(),
+        ". Have everything use the one in the package's lib folder: import tallyalloc first, and "
+        "do not preload the other"));
+  }();
+  return instance;
+}
+
+nb::str decoded(std::string_view text) {
+  PyObject* const result =
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace");
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal<nb::str>(result);
+}
+
+}  // namespace tally::python
 
 NB_MODULE(_core, module) {
-  using namespace tally;
+  using namespace tally::python;
   nb::register_exception_translator(translate);
+  // A tracker may well be a global that outlives the interpreter's last collection.
+  nb::set_leak_warnings(false);
   module.attr("VERSION") = TALLY_VERSION;
+  module.attr("PYTHON_VERSION") = PY_VERSION;
   module.attr("STAMP") = TALLY_STAMP;
   module.def("library_path", library_path);
+  module.def("library_version", tally_version);
+  module.def("cuda_versions", [] { return bridge().cuda_versions(); });
   module.def("bridge", [] { return reinterpret_cast<std::uintptr_t>(&bridge()); });
   module.def("pluggable_hooks", [] { return bridge().pluggable_hooks(); });
   module.def("review_torch_settings",
              [](bool pinned) { bridge().review_torch_settings({}, pinned); });
-  // These two take bytes, as a path need not be Unicode.
-  module.def("configure", [](const nb::bytes& settings) {
-    const std::string_view text = text_of(settings);
-    const nb::gil_scoped_release unlocked;
-    bridge().configure(text);
-  });
+  module.def("configure", configure);
   module.def("report_at_exit",
-             [](const nb::bytes& path) { bridge().report_at_exit(std::string(text_of(path))); });
-  module.def("finish", [] { bridge().finish(); }, Unlocked());
+             [](const nb::bytes& path) { bridge().report_at_exit({path.c_str(), path.size()}); });
+  module.def("finish", [] { bridge().finish(); }, WithoutGil());
+  bind_ledger(module);
+  bind_profile(module);
+  bind_tracker(module);
 }

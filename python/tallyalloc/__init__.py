@@ -3,8 +3,38 @@
 Importing it neither imports torch nor touches a driver.
 """
 
+from . import device
+from ._breakdown import breakdown
 from ._core import VERSION as __version__
+from ._distributed import gather_stats
 from ._errors import InstallError
+from ._flags import flags, get_flags, set_flags, version
 from ._install import install
+from ._ledger import allocated, freed, on_release, release, reserved, stats, summary, tag
+from ._profiler import profile
+from ._text import format_bytes
+from ._tracker import MemTracker
 
-__all__ = ["InstallError", "__version__", "install"]
+__all__ = [
+    "InstallError",
+    "MemTracker",
+    "__version__",
+    "allocated",
+    "breakdown",
+    "device",
+    "flags",
+    "format_bytes",
+    "freed",
+    "gather_stats",
+    "get_flags",
+    "install",
+    "on_release",
+    "profile",
+    "release",
+    "reserved",
+    "set_flags",
+    "stats",
+    "summary",
+    "tag",
+    "version",
+]

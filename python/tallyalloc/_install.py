@@ -16,6 +16,10 @@ _lock = threading.RLock()
 served: set[str] = set()
 
 
+def serves(device_type: str | None) -> bool:
+    return bool(served & {"cuda": {"adapter", "pluggable"}, "cpu": {"cpu"}}.get(device_type or "", set()))
+
+
 def install(
     *, route: Route | None = None, cpu: bool | None = None, pinned: bool = False, **settings: _settings.Value
 ) -> None:
@@ -54,7 +58,7 @@ def install(
             text += ",streams=durable"
         _settings.apply(text)
         _serve(torch, build, wanted)
-        if served & {"adapter", "pluggable"}:
+        if serves("cuda"):
             _core.review_torch_settings("pinned" in served)
         _children.pass_on(frozenset(served), text)
 

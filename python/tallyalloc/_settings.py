@@ -29,9 +29,10 @@ def as_text(settings: Mapping[str, Value]) -> str:
     return ",".join(_entry(key, value) for key, value in settings.items())
 
 
-def apply(text: str) -> None:
-    """Changes all the settings in `text`, or raises ValueError and changes none."""
-    _core.configure(os.fsencode(text))
+def apply(text: str) -> dict[str, str]:
+    """Changes all the settings in `text`, or raises ValueError and changes none. Gives every earlier value."""
+    before = os.fsdecode(_core.configure(os.fsencode(text)))
+    return dict(entry.split("=", 1) for entry in before.split(","))
 
 
 def environment_names(key: str) -> bool:

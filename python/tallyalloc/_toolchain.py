@@ -85,7 +85,7 @@ def _runtime_major(folder: Path) -> int | None:
     return int(found[1]) // 1000 if found else None
 
 
-def cuda_includes(torch: Torch) -> list[str]:
+def cuda_includes(torch: Torch) -> list[Path]:
     folders = _cuda_header_folders(torch)
     majors = {folder: major for folder in folders if (major := _runtime_major(folder))}
     suffix = "-cu12" if torch.cuda_major == 12 else ""
@@ -101,17 +101,19 @@ def cuda_includes(torch: Torch) -> list[str]:
     if crt is None:
         package = "nvidia-cuda-nvcc-cu12" if suffix else "nvidia-cuda-crt"
         raise InstallError(f"CUDA's crt/host_defines.h was not found. Run `pip install {package}`, or set CUDA_HOME")
-    # Naming the compiler's own folder would upset the order of its search.
-    return [f"-isystem{folder}" for folder in dict.fromkeys((runtime, crt)) if folder != Path("/usr/include")]
+    return [runtime, crt]
 
 
 def flags(torch: Torch, part: str) -> list[str]:
+    # conda keeps torch's libraries and headers in the environment, and only links to the libraries in the package.
+    folders = [torch.folder / "include", (torch.folder / "lib/libc10.so").resolve().parents[1] / "include"]
+    folders[1:1] = cuda_includes(torch) if part == "cuda" else []
     return [
         "-std=c++20",
         "-DNDEBUG",
         "-DTALLY_TORCH={}{:02}".format(*torch.release),
-        f"-isystem{torch.folder / 'include'}",
-        *(cuda_includes(torch) if part == "cuda" else ()),
+        # Naming the compiler's own folder would upset the order of its search.
+        *(f"-isystem{folder}" for folder in dict.fromkeys(folders) if folder != Path("/usr/include")),
     ]
 
 

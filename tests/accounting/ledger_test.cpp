@@ -141,5 +141,14 @@ TEST(Ledger, TheWholeRunIsNotShortenedByResets) {
   EXPECT_EQ(ledger.snapshot().sum().peak_requested, 50);
 }
 
+TEST(Text, OnlyWellFormedPrintableCharactersPassUnchanged) {
+  EXPECT_EQ(printable("aé層😀"), "aé層😀");
+  // A lone byte, a cut character, an overlong slash, a surrogate, CSI and the line separator.
+  EXPECT_EQ(printable("\xff|\xe5\xb1|\xc0\xaf|\xed\xa0\x80|\xc2\x9b|\xe2\x80\xa8"),
+            R"(\xff|\xe5\xb1|\xc0\xaf|\xed\xa0\x80|\xc2\x9b|\xe2\x80\xa8)");
+  const std::string long_one(79, 'x');
+  EXPECT_EQ(quote(long_one + "層層"), "'" + long_one + "層...'");
+}
+
 }  // namespace
 }  // namespace tally

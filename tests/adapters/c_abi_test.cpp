@@ -1,11 +1,14 @@
-// libtallyalloc.so on the stand-in driver. The numbers are those of the table in docs/safety.md.
+// libtallyalloc.so on the stand-in driver. The numbers are those of the table in docs/testing.md.
 #include <sys/wait.h>
+#include <tallyalloc/tag.h>
 #include <tallyalloc/tallyalloc.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <stdexcept>
+#include <tuple>
+#include <vector>
 
 #include "tests/support/cuda_job.h"
 
@@ -162,6 +165,54 @@ TEST(CAbi, AForkedChildFreesAndUsesTheCpuButIsToldWhyItCannotUseTheGpu) {
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
     EXPECT_EQ(figures(TALLY_CUDA).allocated, 2 * kBlock);
+  });
+}
+
+TEST(CAbi, ScopesNameTheHolders) {
+  in_new_process(
+      "",
+      [] {
+        void* block = nullptr;
+        tally_allocate(&block, 5, 0, TALLY_CPU, 0, nullptr);
+        {
+          const TagScope outer("decode");
+          tally_malloc(100, 0, nullptr);
+          const TagScope inner("cache");
+          tally_malloc(700, 0, nullptr);
+          tally_malloc(800, 0, nullptr);
+        }
+        using Line = std::tuple<int, std::string, std::uint64_t, std::uint64_t>;
+        std::vector<Line> lines;
+        const auto add = [](const tally_holder* it, void* all) {
+          static_cast<std::vector<Line>*>(all)->emplace_back(it->type, it->tag, it->requested,
+                                                             it->blocks);
+        };
+        EXPECT_EQ(tally_visit_holders(TALLY_ALL, TALLY_ALL, add, &lines), TALLY_OK);
+        EXPECT_EQ(lines, (std::vector<Line>{{TALLY_CUDA, "decode/cache", 1500, 2},
+                                            {TALLY_CUDA, "decode", 100, 1},
+                                            {TALLY_CPU, "", 5, 1}}));
+        EXPECT_EQ(tally_pop_tag(), TALLY_INVALID_ARGUMENT);
+        EXPECT_THROW(TagScope(nullptr), std::invalid_argument);
+        EXPECT_EQ(tally_print_summary(stderr), TALLY_OK);
+      },
+      "all cuda +2.50 KiB");
+}
+
+TEST(CAbi, ACallbackHearsOfReleasesUntilItIsRemoved) {
+  in_new_process("release_threshold=8MiB", [] {
+    std::vector<std::uint64_t> returned;
+    const auto note = [](const tally_release_report* it, void* all) {
+      static_cast<std::vector<std::uint64_t>*>(all)->push_back(it->returned);
+      EXPECT_EQ(figures(it->type, it->index).reserved, it->reserved);
+      tally_release();
+    };
+    std::uint64_t id = 0;
+    EXPECT_EQ(tally_add_release_callback(note, &returned, &id), TALLY_OK);
+    tally_free(tally_malloc(kBlock, 0, nullptr), kBlock, 0, nullptr);
+    EXPECT_EQ(tally_remove_release_callback(id), TALLY_OK);
+    tally_release();
+    EXPECT_EQ(returned, std::vector<std::uint64_t>{kBlock});
+    EXPECT_EQ(tally_remove_release_callback(id), TALLY_INVALID_ARGUMENT);
   });
 }
 

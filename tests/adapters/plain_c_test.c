@@ -23,7 +23,7 @@ int main(void) {
   CHECK(tally_configure("limit=64MiB") == TALLY_OK);
   CHECK(tally_configure("limt=1GiB") == TALLY_BAD_SETTING);
   CHECK(strstr(tally_last_error(), "did you mean 'limit'") != NULL);
-  CHECK(strstr(tally_settings(), "limit=67108864B") != NULL);
+  CHECK(strstr(tally_settings(), "limit=64MiB") != NULL);
 
   if (tally_allocate(&block, 1000, 4096, TALLY_CPU, 0, NULL) != TALLY_OK) return 1;
   CHECK((uintptr_t)block % 4096 == 0);

@@ -1,4 +1,4 @@
-// Graph capture. The numbers are those of the table in docs/safety.md.
+// Graph capture. The numbers are those of the table in docs/testing.md.
 #include "tests/support/cuda_fixture.h"
 
 namespace tally::test {

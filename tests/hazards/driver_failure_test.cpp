@@ -1,4 +1,4 @@
-// Drivers that fail or lack something. The numbers are those of the table in docs/safety.md.
+// Drivers that fail or lack something. The numbers are those of the table in docs/testing.md.
 #include "tests/support/cuda_fixture.h"
 
 namespace tally::test {

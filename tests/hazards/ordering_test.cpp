@@ -1,4 +1,4 @@
-// Devices, peers and streams. The numbers are those of the table in docs/safety.md.
+// Devices, peers and streams. The numbers are those of the table in docs/testing.md.
 #include "tests/support/cuda_fixture.h"
 
 namespace tally::test {

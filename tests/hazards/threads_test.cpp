@@ -1,4 +1,4 @@
-// Several threads. The numbers are those of the table in docs/safety.md.
+// Several threads. The numbers are those of the table in docs/testing.md.
 #include <atomic>
 #include <latch>
 #include <random>

@@ -2,9 +2,9 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 
 # The tests that pytest runs, in groups that can go side by side.
 foreach(group
-    python/cuda
+    python/under_torch
     python/package/test_adapter_cache.py python/package/test_distribution.py
-    python/package/test_run.py python/package/test_workloads.py)
+    python/package/test_jobs.py python/package/test_run.py python/package/test_workloads.py)
   add_test(NAME pytest:${group}
     COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider tests/${group}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
@@ -14,7 +14,7 @@ endforeach()
 
 # The package compiles these for itself. The target is for clang-tidy and editors to find their flags.
 file(GLOB adapter_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/adapters/torch/*.cpp)
-add_library(torch_adapter OBJECT EXCLUDE_FROM_ALL ${adapter_sources} cuda/probe.cpp)
+add_library(torch_adapter OBJECT EXCLUDE_FROM_ALL ${adapter_sources} under_torch/probe.cpp)
 target_include_directories(torch_adapter PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(torch_adapter SYSTEM PRIVATE ${Python_SITEARCH}/torch/include)
 target_compile_definitions(torch_adapter PRIVATE TALLY_TORCH=211)

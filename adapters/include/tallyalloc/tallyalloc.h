@@ -6,6 +6,7 @@
 
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 
 #ifdef __cplusplus
 extern "C" {
@@ -107,6 +108,50 @@ TALLY_API tally_status tally_reset_peaks(int type, int index);
 
 /* Zeroes the fields from `allocated_ever` on. */
 TALLY_API tally_status tally_reset_totals(int type, int index);
+
+/* A table of the devices and their types, coloured on a terminal unless NO_COLOR is set. */
+TALLY_API tally_status tally_print_summary(FILE* file);
+
+/* ---- Who holds the memory ---- */
+
+/* Until the matching pop, this thread's allocations are attributed to `name`, inside the tags that
+ * it has open. Each distinct tag is kept for the life of the process. In C++ see tag.h. */
+TALLY_API tally_status tally_push_tag(const char* name);
+TALLY_API tally_status tally_pop_tag(void);
+
+/* The live blocks of one tag on one device. Later versions only add fields at the end. */
+typedef struct tally_holder {
+  int type;
+  int index;
+  const char* tag; /* Such as "train/optimizer", or "" for none. Valid for ever. */
+  uint64_t requested;
+  uint64_t blocks;
+} tally_holder;
+typedef void (*tally_holder_visitor)(const tally_holder* holder, void* context);
+
+/* Visits each chosen device's holders, the largest first, with no lock held. */
+TALLY_API tally_status tally_visit_holders(int type, int index, tally_holder_visitor visit,
+                                           void* context);
+
+/* ---- Hearing of releases ---- */
+
+/* Later versions only add fields at the end. */
+typedef struct tally_release_report {
+  int type;
+  int index;
+  uint64_t returned; /* So far. Memory whose work is unfinished follows at later calls. */
+  uint64_t reserved; /* What is still held. */
+} tally_release_report;
+typedef void (*tally_release_callback)(const tally_release_report* report, void* context);
+
+/* The callback runs after each release, on the thread that ran it, with no lock held. A release
+ * that it causes itself is not reported. `id` may be null. */
+TALLY_API tally_status tally_add_release_callback(tally_release_callback callback, void* context,
+                                                  uint64_t* id);
+/* A release that another thread is reporting at this moment may still reach the callback. */
+TALLY_API tally_status tally_remove_release_callback(uint64_t id);
+
+/* ---- Diagnosis ---- */
 
 /* The message of this thread's latest failure, or "". Valid until its next failure. */
 TALLY_API const char* tally_last_error(void);

@@ -144,5 +144,5 @@ def test_another_build_of_the_library_in_the_process_is_named(tmp_path):
     library = (BUILD / "package/tallyalloc/lib/libtallyalloc.so.0").read_bytes()
     other = tmp_path / "libtallyalloc.so.0"
     other.write_bytes(library.replace(_core.VERSION.encode(), b"9" * len(_core.VERSION)))
-    errors = run([*TALLYALLOC, "run", "--env"], status=3, LD_LIBRARY_PATH=tmp_path).stderr
+    errors = run([*TALLYALLOC, "run", "--env"], status=3, LD_PRELOAD=other).stderr
     assert f"package is build {_core.STAMP}" in errors and f"version 99999 at {other}" in errors

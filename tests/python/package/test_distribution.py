@@ -52,6 +52,8 @@ def check_installation(requirement, folder):
     assert all(word in run([command, "--help"]).stdout for word in ("replay", "run", "build-adapter"))
     assert "absl" not in run(["ldd", package / "bin/tallyalloc", *package.glob("**/*.so*")]).stdout
 
+    assert "(RUNPATH)" not in run(["readelf", "-d", *package.glob("**/*.so*")]).stdout
+
     # Only now does the environment see torch.
     (package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
     job = "import torch; print(torch.arange(3).cuda().tolist(), torch.cuda.get_allocator_backend())"

@@ -10,7 +10,7 @@ import sys
 import textwrap
 
 import pytest
-from support import MIB, ON_A_GPU, TALLYALLOC, python, run
+from support import MIB, ON_A_GPU, TALLYALLOC, TORCHRUN, python, run
 
 RUN = [*TALLYALLOC, "run"]
 LINE = re.compile(r"tallyalloc: process (\d+)(?: \(rank (\d+)\))?, (\S+): (.*)")
@@ -154,15 +154,7 @@ def test_two_ranks_of_torchrun_train_on_gloo(tmp_path):
         assert torch.equal(model.module.weight.grad, torch.full((512, 512), 1.5))
         dist.destroy_process_group()
     """
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    command = [*RUN, "--cpu", "--trace", "rank%r-%p.csv", "--", *torchrun, script(tmp_path, job)]
+    command = [*RUN, "--cpu", "--trace", "rank%r-%p.csv", "--", *TORCHRUN, script(tmp_path, job)]
     lines = LINE.findall(run(command, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stderr)
     assert sorted((rank, device) for _, rank, device, _ in lines) == [("0", "cpu:0"), ("1", "cpu:0")]
     for pid, rank, _, figures in lines:

@@ -1,0 +1,6 @@
+find_package(benchmark REQUIRED)
+
+add_executable(tallyalloc_attribution_bench attribution.cpp)
+target_compile_definitions(tallyalloc_attribution_bench PRIVATE TALLY_STAMP="${TALLY_STAMP}")
+target_link_libraries(tallyalloc_attribution_bench PRIVATE
+  tally::tallyalloc tally::accounting benchmark::benchmark)

@@ -1,0 +1,108 @@
+"""Who holds the live memory."""
+
+import bisect
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _core
+from ._storages import Storage, storages_of, tensors_in
+from ._text import Table, format_bytes
+
+if TYPE_CHECKING:
+    import torch
+
+
+class Holding(NamedTuple):
+    device: str
+    #: Such as "train/optimizer". It is "" for no tag, and None for a given object's memory that is not tallyalloc's.
+    tag: str | None
+    #: "parameters", "gradients", "optimizer state" or "other".
+    role: str
+    #: Such as "float32". None unless a given object has the memory.
+    dtype: str | None
+    bytes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Breakdown:
+    """Requested bytes, the largest first on each device. It prints as a table."""
+
+    rows: tuple[Holding, ...]
+
+    def by(self, *fields: str) -> dict[Any, int]:
+        """The sums for each value of one field, or for each combination of several."""
+        if not fields or not set(fields) <= set(Holding._fields[:-1]):
+            raise ValueError(f"by() takes some of {', '.join(Holding._fields[:-1])}, not {fields}")
+        sums: Counter[Any] = Counter()
+        for row in self.rows:
+            values = tuple(getattr(row, field) for field in fields)
+            sums[values if len(fields) > 1 else values[0]] += row.bytes
+        return dict(sums.most_common())
+
+    def _table(self) -> Table:
+        def cells(row: Holding) -> list[str]:
+            tag = "(not tallyalloc's)" if row.tag is None else row.tag or "(untagged)"
+            return [row.device, tag, row.role, row.dtype or "", format_bytes(row.bytes)]
+
+        return Table.of([Holding._fields, *map(cells, self.rows)], labels=4)
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+
+def breakdown(
+    model: "torch.nn.Module | Sequence[torch.nn.Module] | None" = None,
+    optimizer: "torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None" = None,
+) -> Breakdown:
+    """Groups live memory by device and tag, and the memory of the objects given by role and dtype as well."""
+    claims = list(_claims(model, optimizer)) if model is not None or optimizer is not None else []
+    blocks = sorted(
+        (address, size, device, "/".join(names))
+        for device, live in _core.live_blocks().items()
+        for address, size, _, _, names in live
+    )
+    sums: Counter[tuple[str, str | None, str, str | None]] = Counter()
+    roles: dict[int, tuple[str, str]] = {}
+    foreign = set()
+    for role, storage in claims:
+        dtype = str(storage.dtype).removeprefix("torch.")
+        place = bisect.bisect_right(blocks, storage.address, key=lambda block: block[0]) - 1
+        if place >= 0 and storage.address < blocks[place][0] + blocks[place][1]:
+            roles.setdefault(place, (role, dtype))
+        elif storage[:2] not in foreign:
+            foreign.add(storage[:2])
+            sums[f"{storage.device.type}:{storage.device.index or 0}", None, role, dtype] += storage.size
+    for place, (_, size, device, tag) in enumerate(blocks):
+        sums[(device, tag, *roles.get(place, ("other", None)))] += size
+    rows = (Holding(*key, size) for key, size in sums.items())
+    return Breakdown(tuple(sorted(rows, key=lambda row: (row.device, -row.bytes))))
+
+
+def _listed(given: Any, name: str, kind: str, fits: Callable[[object], bool]) -> list[Any]:
+    items = list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+    for item in items:
+        if not fits(item):
+            raise TypeError(f"{name} is {kind} or a list of those, not {type(item).__name__}")
+    return items
+
+
+def _claims(model: Any, optimizer: Any) -> Iterator[tuple[str, Storage]]:
+    """Memory that has two roles counts for the earlier."""
+    import torch
+
+    models = _listed(model, "model", "a module", lambda it: isinstance(it, torch.nn.Module))
+    optimizers = _listed(optimizer, "optimizer", "an optimizer", lambda it: hasattr(it, "param_groups"))
+    parameters = [parameter for it in models for parameter in it.parameters()]
+    parameters += [parameter for it in optimizers for group in it.param_groups for parameter in group["params"]]
+    for role, tensors in (
+        ("parameters", parameters),
+        ("gradients", [it.grad for it in parameters if it.is_leaf and it.grad is not None]),
+        ("optimizer state", tensors_in([it.state for it in optimizers])),
+        ("other", [buffer for it in models for buffer in it.buffers()]),
+    ):
+        yield from ((role, storage) for storage in storages_of(tensors))

@@ -1,0 +1,110 @@
+"""The allocator's own ledger, its tags and its releases.
+
+A `device` is None for all of them, a type such as "cuda" for its sum, or one such as "cuda:0" or "cpu:pinned".
+"""
+
+import atexit
+import contextlib
+import traceback
+from collections.abc import Callable
+from typing import NamedTuple
+
+from . import _core
+from ._devices import Device, select
+from ._text import Table, encodable
+
+
+def stats(device: Device | None = None) -> dict[str, int]:
+    """Every count of the ledger, at one instant. The keys are the fields of the C API's `tally_figures`."""
+    return _core.figures(*select(device))
+
+
+def allocated(device: Device | None = None) -> int:
+    """The bytes in live blocks."""
+    return stats(device)["allocated"]
+
+
+def freed(device: Device | None = None) -> int:
+    """The bytes freed since each device's last release: what the threshold is compared with."""
+    return stats(device)["freed_since_release"]
+
+
+def reserved(device: Device | None = None) -> int:
+    """The bytes held from the device."""
+    return stats(device)["reserved"]
+
+
+def summary() -> str:
+    """A table of the devices and their types. A notebook shows it as HTML."""
+    return Table.of(_core.summary_rows())
+
+
+def release(device: Device | None = None) -> int:
+    """Waits for the streams, returns all idle memory, and says how much. In a graph capture it runs afterwards."""
+    return _core.release(*select(device))
+
+
+class tag(contextlib.ContextDecorator):
+    """Attributes what this thread allocates, in a `with` block or a decorated function, to a name. Tags nest."""
+
+    def __init__(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise TypeError(f"a tag's name is a str, not {type(name).__name__}")
+        self._name = encodable(name).encode()
+
+    def __enter__(self) -> None:
+        _core.push_tag(self._name)
+
+    def __exit__(self, *_: object) -> None:
+        _core.pop_tag()
+
+
+class Release(NamedTuple):
+    device: str
+    #: So far. Memory whose work is unfinished follows at later calls.
+    returned: int
+    #: What is still held.
+    reserved: int
+
+
+class Subscription:
+    """Ends at `remove()`, or at the end of a `with` block."""
+
+    def remove(self) -> None:
+        _callbacks.pop(self, None)
+
+    def __enter__(self) -> "Subscription":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
+
+
+_callbacks: dict[Subscription, Callable[[Release], object]] = {}
+
+
+def on_release(callback: Callable[[Release], object]) -> Subscription:
+    """Calls `callback` after each release, on the thread that ran it and often in the middle of a tensor's free.
+
+    An exception from it is printed and goes no further. A release that it causes itself is not reported.
+    """
+    if not callable(callback):
+        raise TypeError(f"on_release takes a callable, not {type(callback).__name__}")
+    subscription = Subscription()
+    _callbacks[subscription] = callback
+    _core.listen_for_releases(_tell_of_release)
+    return subscription
+
+
+def _tell_of_release(device: str, returned: int, held: int) -> None:
+    for callback in list(_callbacks.values()):
+        try:
+            callback(Release(device, returned, held))
+        except Exception:
+            traceback.print_exc()
+
+
+@atexit.register
+def _stop_listening() -> None:
+    """The frees that follow come while the interpreter is being taken apart."""
+    _core.listen_for_releases(None)

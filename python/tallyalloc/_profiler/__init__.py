@@ -1,0 +1,105 @@
+"""A memory profiler in the manner of torch.profiler."""
+
+import operator
+import os
+import warnings
+from typing import TextIO
+
+from .. import _core
+from . import exports
+from .averages import Averages, average
+from .events import Block, Event, History, read
+
+Path = str | os.PathLike[str]
+
+
+class profile:
+    """Records what the allocator does, in all threads, during a `with` block or from `start()` to `stop()`.
+
+    Args:
+        with_stack: Take the Python stack at each allocation, which slows those down.
+        max_events: The most that are kept. Beyond that the oldest are dropped, and the results say so.
+    """
+
+    def __init__(self, *, with_stack: bool = False, max_events: int = 1_000_000) -> None:
+        self._with_stack, self._max_events = bool(with_stack), operator.index(max_events)
+        if not 0 < self._max_events < 1 << 63:
+            raise ValueError(f"max_events is a count of at least 1, not {max_events}")
+        self._recording: _core.Recording | None = None
+        self._live_at_end: dict[str, list[Block]] | None = None
+        self._read: History | None = None
+
+    def start(self) -> None:
+        if self._recording is not None:
+            raise RuntimeError("this profile has been started already; make another")
+        self._recording = _core.Recording(self._max_events, self._with_stack)
+
+    def stop(self) -> None:
+        if self._recording is None or self._live_at_end is not None:
+            raise RuntimeError("this profile is not running")
+        self._live_at_end = self._recording.stop()
+
+    def __enter__(self) -> "profile":
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def dropped_events(self) -> int:
+        return self._history().dropped
+
+    def events(self, start_us: float | None = None, end_us: float | None = None) -> list[Event]:
+        """In order, from `start_us` up to but not including `end_us`. Times count from the profile's start."""
+        self._warn_if_incomplete()
+        return [
+            event
+            for event in self._history().events
+            if (start_us is None or event.time_us >= start_us) and (end_us is None or event.time_us < end_us)
+        ]
+
+    def key_averages(self, group_by_stack_n: int = 0) -> Averages:
+        """Sums by device and tag, and by that many of the innermost frames."""
+        if operator.index(group_by_stack_n) < 0:
+            raise ValueError(f"group_by_stack_n is a count of frames, not {group_by_stack_n}")
+        if group_by_stack_n and not self._with_stack:
+            raise ValueError("group_by_stack_n needs a profile made with with_stack=True")
+        return average(self._history(), group_by_stack_n)
+
+    def export_chrome_trace(self, path: Path) -> None:
+        """Counters and events, for Perfetto."""
+        history = self._history()
+        with self._open(path) as file:
+            exports.chrome_trace(history, file)
+
+    def export_stacks(self, path: Path, metric: str = "bytes") -> None:
+        """Folded stacks for a flame graph, of the "bytes" allocated or of their "count": device, tags, frames."""
+        if metric not in ("bytes", "count"):
+            raise ValueError(f"metric is 'bytes' or 'count', not {metric!r}")
+        history = self._history()
+        with self._open(path) as file:
+            exports.folded_stacks(history, metric, file)
+
+    def export_trace(self, path: Path) -> None:
+        """A trace for `tallyalloc replay`. It starts with the blocks that were live at its first event."""
+        if self._live_at_end is None:
+            raise RuntimeError("export_trace needs a profile that has ended")
+        with self._open(path) as file:
+            exports.replay_trace(self._history(), self._live_at_end, file)
+
+    def _history(self) -> History:
+        if self._recording is None:
+            raise RuntimeError("this profile has not been started")
+        history = self._read or read(self._recording)
+        if self._live_at_end is not None:
+            self._read = history
+        return history
+
+    def _warn_if_incomplete(self, depth: int = 3) -> None:
+        if note := self._history().note():
+            warnings.warn(note, stacklevel=depth)
+
+    def _open(self, path: Path) -> TextIO:
+        self._warn_if_incomplete(depth=4)
+        return exports.open_for_writing(path)
