@@ -32,6 +32,7 @@ struct Ending {
   Snapshot inherited;
   bool finished = false;
   std::atomic<bool> watching = false;
+  std::atomic<bool> terminating = false;
   sem_t signalled{};
   timer_t deadline{};
 };
@@ -72,8 +73,10 @@ void write_report(const Ending& state) {
   }
 }
 
-// The interrupted thread may hold any lock, so another does the work.
+// The interrupted thread may hold any lock, so another does the work. The signal often comes more
+// than once: from a scheduler, and again from each launcher above the process.
 void on_termination(int /*signal*/) {
+  if (ending().terminating.exchange(true)) return;
   const int error = errno;
   timer_settime(ending().deadline, 0, &kGrace, nullptr);
   sem_post(&ending().signalled);
@@ -88,7 +91,7 @@ bool termination_goes_to(void (*handler)(int)) {
 void after_fork_in_child() {
   Ending& state = ending();
   std::construct_at(&state.mutex);
-  state.finished = state.watching = false;
+  state.finished = state.watching = state.terminating = false;
   if (termination_goes_to(on_termination)) std::signal(SIGTERM, SIG_DFL);
   attempt([&] { state.inherited = process_allocator().ledger().snapshot(); });
 }
@@ -107,11 +110,11 @@ void ask_for_exit_report(const std::string& path) {
 void watch_for_termination() {
   Ending& state = ending();
   if (!state.asked || !termination_goes_to(SIG_DFL) || state.watching.exchange(true)) return;
-  sigevent again{};
-  again.sigev_notify = SIGEV_SIGNAL;
-  again.sigev_signo = SIGTERM;
+  sigevent too_late{};
+  too_late.sigev_notify = SIGEV_SIGNAL;
+  too_late.sigev_signo = SIGKILL;
   if (sem_init(&state.signalled, 0, 0) != 0 ||
-      timer_create(CLOCK_MONOTONIC, &again, &state.deadline) != 0) {
+      timer_create(CLOCK_MONOTONIC, &too_late, &state.deadline) != 0) {
     return;
   }
   attempt([&] {
@@ -119,16 +122,17 @@ void watch_for_termination() {
       while (sem_wait(&state.signalled) != 0) continue;
       finish_process();
       // Otherwise a later handler has passed the signal on to ours, and decides for itself.
-      if (termination_goes_to(SIG_DFL)) {
+      if (termination_goes_to(on_termination)) {
+        std::signal(SIGTERM, SIG_DFL);
         kill(getpid(), SIGTERM);
       } else {
         timer_delete(state.deadline);
       }
     });
-    struct sigaction once{};
-    once.sa_handler = on_termination;
-    once.sa_flags = static_cast<int>(SA_RESETHAND | SA_RESTART);
-    sigaction(SIGTERM, &once, nullptr);
+    struct sigaction action{};
+    action.sa_handler = on_termination;
+    action.sa_flags = SA_RESTART;
+    sigaction(SIGTERM, &action, nullptr);
   });
 }
 

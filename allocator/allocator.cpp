@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdio>
 #include <utility>
 
@@ -385,7 +386,7 @@ void Allocator::report_release(const Release& release) {
 }
 
 void Allocator::set_fraction(Device device, double fraction) {
-  if (!(fraction >= 0 && fraction <= 1)) {
+  if (std::isnan(fraction) || fraction < 0 || fraction > 1) {
     throw Error(Errc::kInvalidArgument,
                 concat("invalid fraction ", fixed(fraction, 3), ": it has to be from 0 to 1"));
   }

@@ -78,7 +78,7 @@ std::vector<Holder> holders_of(Store& store) {
       ++holders[place->second].blocks;
     }
   }
-  std::ranges::stable_sort(holders, std::greater(), &Holder::requested);
+  std::ranges::sort(holders, std::greater(), &Holder::requested);
   return holders;
 }
 

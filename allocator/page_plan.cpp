@@ -8,10 +8,6 @@
 namespace tally {
 namespace {
 
-bool is_hole(const Range* range) {
-  return range != nullptr && range->state == Range::State::kHole;
-}
-
 // A driver call costs the same for any size of page, while each gap between live blocks strands
 // about one page. So pages grow with the heap, and are doubled inside a request that takes very
 // many.

@@ -83,6 +83,10 @@ struct Range {
   }
 };
 
+inline bool is_hole(const Range* range) {
+  return range != nullptr && range->state == Range::State::kHole;
+}
+
 /// An intrusive list, newest first. Iteration survives the removal of the current range.
 class RangeList {
  public:

@@ -8,10 +8,6 @@ namespace {
 
 using State = Range::State;
 
-bool is_hole(const Range* range) {
-  return range->state == State::kHole;
-}
-
 bool usable_by(const Miss& miss, const Range* range) {
   return range != nullptr &&
          (is_hole(range) || (range->state == State::kFree && miss.may_take(*range)));

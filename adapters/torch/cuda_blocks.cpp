@@ -72,7 +72,7 @@ void* CudaBlocks::allocate(std::size_t size, c10::DeviceIndex device, cudaStream
   return pointer_to(block);
 }
 
-bool CudaBlocks::free(void* pointer) {
+bool CudaBlocks::free(void* pointer) const {
   if (pointer == nullptr) return true;
   tell_sanitizer(pointer, false);
   const Device hint = gpu(likely_device);

@@ -23,7 +23,7 @@ class CudaBlocks {
   void* allocate(std::size_t size, c10::DeviceIndex device, cudaStream_t stream, Lifetime lifetime,
                  const void* address = nullptr);
   /// False if the block is not one of the cache's.
-  bool free(void* pointer);
+  bool free(void* pointer) const;
   /// The deleter of cached blocks.
   static void delete_block(void* pointer);
 

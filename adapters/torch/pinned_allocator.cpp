@@ -238,8 +238,9 @@ class PinnedAllocator final : public at::HostAllocator {
 
 TALLY_ENTRY const char* tally_torch_serve_pinned(Bridge* given) {
   return enter(given, [] {
-    if (CudaBlocks::instance().pinned_is_served.exchange(true)) return;
-    at::setHostAllocator(at::kCUDA, new PinnedAllocator(at::getHostAllocator(at::kCUDA)), 1);
+    static auto* const allocator = new PinnedAllocator(at::getHostAllocator(at::kCUDA));
+    at::setHostAllocator(at::kCUDA, allocator, 1);
+    CudaBlocks::instance().pinned_is_served = true;
   });
 }
 

@@ -33,7 +33,12 @@ def replayed(trace):
 def start(command, **variables):
     """Gives a running launcher, once its command has printed a line."""
     process = subprocess.Popen(
-        command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command,
+        env=os.environ | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
     )
     assert process.stdout.readline() == "ready\n", process.stderr.read()
     return process
@@ -137,7 +142,9 @@ def test_the_report_and_the_trace_survive_sigterm_in_a_busy_job(tmp_path):
             torch.empty(1, device="cuda")
     """
     launcher = start([*RUN, "--trace", str(tmp_path / "job.csv"), "--", *python(code)], **ON_A_GPU)
-    launcher.terminate()
+    # As under a scheduler, which signals every process: the job gets it more than once.
+    for _ in range(20):
+        os.killpg(launcher.pid, signal.SIGTERM)
     assert launcher.wait() == -signal.SIGTERM
     pid, _, device, figures = LINE.fullmatch(launcher.stderr.read().strip()).groups()
     assert device == "cuda:0" and figures.startswith("peak 8.00 MiB")

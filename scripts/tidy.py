@@ -1,0 +1,73 @@
+"""Runs clang-tidy on the given files, a folder at a time.
+
+Most of its time goes to the standard library's headers, so reading those once for each folder makes it several times
+as fast. A folder whose files do not compile together, as when two use one private name, is checked file by file.
+
+usage: tidy.py BUILD_FOLDER FILE...
+"""
+
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+BUILD = Path(sys.argv[1]).resolve()
+TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-error"]
+# A seventh of the analyzer's usual budget for a function, which would take CI past its time.
+TIDY += [f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=32000")]
+
+
+def flags_by_file() -> dict[Path, list[str]]:
+    flags = {}
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
+        flags[Path(entry["file"]).resolve()] = [it for it in words if it.startswith(("-I", "-isystem", "-D", "-std="))]
+    return flags
+
+
+def tidy(*arguments: str | Path) -> tuple[bool, str]:
+    done = subprocess.run([*TIDY, *arguments], capture_output=True, text=True)
+    return done.returncode == 0, done.stdout + (done.stderr if done.returncode else "")
+
+
+def check(files: list[Path], flags: dict[Path, list[str]]) -> bool:
+    passed, report = False, "[clang-diagnostic-error]"
+    if len(files) > 1:
+        folder = BUILD / "lint" / files[0].parent.relative_to(Path.cwd())
+        folder.mkdir(parents=True, exist_ok=True)
+        for source, mirror in zip(files[0].parents, (folder, *folder.parents), strict=False):
+            if source.is_relative_to(Path.cwd()) and (source / ".clang-tidy").exists():
+                shutil.copy(source / ".clang-tidy", mirror)
+        # It is by this name that the analyzer knows to look into the included files.
+        unit = folder / "UnifiedSource.cpp"
+        unit.write_text("".join(f'#include "{it}"  // NOLINT(bugprone-suspicious-include)\n' for it in files))
+        merged = dict.fromkeys(flag for file in files for flag in flags[file])
+        passed, report = tidy(unit, "--", *merged)
+        if "[clang-diagnostic-error]" in report:
+            print(f"Checking {files[0].parent} file by file:", report.partition("\n")[0], flush=True)
+    if "[clang-diagnostic-error]" in report:
+        # A file that this configuration does not build borrows the flags of its nearest neighbour.
+        passed, report = tidy("-p", BUILD, *files)
+    print(report, end="", flush=True)
+    return passed
+
+
+def main() -> int:
+    shutil.rmtree(BUILD / "lint", ignore_errors=True)
+    flags = flags_by_file()
+    groups: dict[Path, list[Path]] = defaultdict(list)
+    for file in (Path(name).resolve() for name in sys.argv[2:]):
+        alone = file.suffix != ".cpp" or file not in flags or "int main(" in file.read_text()
+        groups[file if alone else file.parent].append(file)
+    largest_first = sorted(groups.values(), key=len, reverse=True)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return 0 if all(list(pool.map(lambda files: check(files, flags), largest_first))) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
