@@ -3,14 +3,48 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
 tally_layer(bench
-  readers/csv_row.cpp readers/csv_trace.cpp readers/line_reader.cpp
-  replay/metered_backend.cpp replay/replay.cpp replay/verifier.cpp)
+  readers/csv_table.cpp readers/csv_trace.cpp readers/input.cpp readers/minimalloc.cpp
+  readers/pickle.cpp readers/rmm_log.cpp readers/snapshot.cpp readers/snapshot_file.cpp
+  readers/trace.cpp readers/trace_builder.cpp
+  replay/layout.cpp replay/metered_backend.cpp replay/replay.cpp replay/stage.cpp
+  replay/tallyalloc_contender.cpp replay/verifier.cpp)
 target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB)
 
-add_executable(tallyalloc_command cli/info.cpp cli/main.cpp cli/progress_bar.cpp cli/report.cpp)
-set_target_properties(tallyalloc_command PROPERTIES OUTPUT_NAME tallyalloc)
+include(report/page/embed.cmake)
+
+add_executable(tallyalloc_command
+  analysis/comparison.cpp analysis/explain.cpp analysis/least_cap.cpp analysis/profile.cpp
+  analysis/recorded.cpp
+  cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp
+  peers/entrant.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
+  replay/isolate.cpp
+  report/csv.cpp report/output_file.cpp report/page.cpp report/records.cpp report/tables.cpp
+  ${page_template})
+# Plugins are to find the functions of peers/runtime.cpp.
+set_target_properties(tallyalloc_command PROPERTIES OUTPUT_NAME tallyalloc ENABLE_EXPORTS ON)
 target_compile_definitions(tallyalloc_command PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tallyalloc_command PRIVATE tally::bench CLI11::CLI11 nlohmann_json::nlohmann_json)
+target_link_libraries(tallyalloc_command PRIVATE
+  tally::bench CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+
+if(TALLY_HAVE_CUDA)
+  target_sources(tallyalloc_command PRIVATE peers/malloc_async.cpp)
+  target_link_libraries(tallyalloc_command PRIVATE tally_cuda_headers)
+  set_property(SOURCE peers/entrant.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUDA)
+  # CUB is used through its headers alone. They have to be of the same toolkit as cuda.h, which
+  # NVIDIA's CUDA 12 wheels spread over neighbouring folders.
+  set(toolkit ${TALLY_CUDA_INCLUDE} ${TALLY_CUDA_INCLUDE}/cccl
+    ${TALLY_CUDA_INCLUDE}/../../cuda_cccl/include ${TALLY_CUDA_INCLUDE}/../../cuda_nvcc/include)
+  find_path(cub_include cub/util_allocator.cuh PATHS ${toolkit} NO_DEFAULT_PATH NO_CACHE)
+  find_path(crt_include crt/host_defines.h PATHS ${toolkit} NO_DEFAULT_PATH NO_CACHE)
+endif()
+if(cub_include AND crt_include)
+  target_sources(tallyalloc_command PRIVATE peers/cub/cub_allocator.cpp)
+  target_include_directories(tallyalloc_command SYSTEM PRIVATE ${cub_include} ${crt_include})
+  set_property(SOURCE peers/entrant.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUB)
+else()
+  message(NOTICE "tallyalloc: `compare` will lack the peer cub, which takes the CUDA toolkit's "
+                 "runtime, crt and CCCL headers.")
+endif()
 
 if(TALLY_TESTS)
   find_package(benchmark REQUIRED)

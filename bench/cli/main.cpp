@@ -3,90 +3,67 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
-#include <cstdio>
-#include <filesystem>
-
-#include "accounting/text.h"
-#include "bench/cli/info.h"
-#include "bench/cli/progress_bar.h"
-#include "bench/cli/report.h"
-#include "bench/replay/replay.h"
+#include "backends/error.h"
+#include "bench/cli/commands.h"
+#include "bench/readers/trace.h"
 
 namespace tally {
 namespace {
 
-enum Status : std::uint8_t { kDone = 0, kOutOfMemory = 1, kBadInput = 2, kFailure = 3 };
-
-struct Arguments {
-  std::vector<std::string> traces;
-  std::vector<std::string> conf;
-  std::string backend = "sim";
-  std::optional<std::string> device_memory;
-  std::string loops = "0";
-  bool verify = false;
-  bool json = false;
-
-  Settings settings(const Settings& base) const {
-    Settings result = base.with_environment();
-    // A TALLYALLOC_CONF left over from recording a job must not make a replay overwrite its trace.
-    result.trace.clear();
-    for (const std::string& text : conf) result = result.with(text);
-    return result;
-  }
-};
-
-void complain(std::string_view message) {
-  std::fputs(concat("tallyalloc: ", message, "\n").c_str(), stderr);
+CLI::Option& add_traces(CLI::App& command, Arguments& arguments) {
+  return *command
+              .add_option("TRACE", arguments.traces,
+                          "Our CSV, a PyTorch snapshot, an RMM log or a minimalloc CSV, gzipped or "
+                          "not; - is standard input")
+              ->required()
+              ->type_name("");
 }
 
-void print(const std::string& text) {
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    throw std::system_error(errno, std::generic_category(), "cannot write the output");
-  }
+/// An option with one value, which is checked later, so that the message can be ours.
+void add_value(CLI::App& command, const std::string& name, std::optional<std::string>& value,
+               const std::string& type, const std::string& help) {
+  command.add_option(name, value, help)->type_name(type);
 }
 
-ReplayOptions replay_options(const Arguments& arguments) {
-  const auto reject = [](const std::string& why) { throw Error(Errc::kInvalidArgument, why); };
-  ReplayOptions options{.backend = arguments.backend, .verify = arguments.verify};
-  options.settings = arguments.settings(options.settings);
-  const auto loops = parse_number<std::uint32_t>(arguments.loops);
-  if (!loops) reject(concat("--loop takes a count from 0 up, not ", quote(arguments.loops)));
-  options.loops = *loops;
-  if (arguments.device_memory) {
-    if (options.backend != "sim")
-      reject("--device-memory is for sim; on a real device use --conf limit=SIZE");
-    options.device_memory = parse_bytes(*arguments.device_memory).value_or(0);
-    if (options.device_memory == 0 || options.device_memory > 16 * kTiB) {
-      reject(concat("--device-memory takes a size up to 16TiB, such as 24GiB, not ",
-                    quote(*arguments.device_memory)));
-    }
-  }
-  for (const std::string& path : arguments.traces) {
-    std::error_code missing;
-    if (std::filesystem::equivalent(path, options.settings.trace, missing)) {
-      reject(concat("trace=", printable(path), " would overwrite the trace being replayed"));
-    }
-  }
-  return options;
+CLI::App& add_replay(CLI::App& app, Arguments& arguments) {
+  CLI::App& replay = *app.add_subcommand("replay", "Run allocation traces through the allocator");
+  add_traces(replay, arguments);
+  add_value(replay, "--backend", arguments.backend, "NAME", "sim (the default), cpu or cuda");
+  add_value(replay, "--device-memory", arguments.device_memory, "SIZE",
+            "The simulated device's memory (80GiB)");
+  replay.add_option("--loop", arguments.loops, "Play the second half of the steps N more times")
+      ->type_name("N");
+  replay.add_flag("--verify", arguments.verify,
+                  "Write a pattern into each block and check it (cpu, cuda)");
+  replay.add_flag("--json", arguments.json, "Print JSON instead of a table");
+  return replay;
 }
 
-Status run_replay(const Arguments& arguments) {
-  ReplayOptions options = replay_options(arguments);
-  std::vector<ReplayResult> results;
-  for (const std::string& path : arguments.traces) {
-    const Trace trace = read_trace(path);
-    ProgressBar bar(trace.name);
-    options.progress = [&bar](double share_done) { bar.show(share_done); };
-    results.push_back(replay(trace, options));
-  }
-  print(arguments.json ? json_report(results) : table_report(results, wants_colour(stdout)));
-  Status status = kDone;
-  for (const ReplayResult& result : results) {
-    if (!result.out_of_memory) continue;
-    complain(concat(printable(result.trace), ": ", *result.out_of_memory));
-    status = kOutOfMemory;
-  }
-  return status;
+CLI::App& add_compare(CLI::App& app, Arguments& arguments) {
+  CLI::App& compare =
+      *app.add_subcommand("compare", "Run traces through several allocators, side by side");
+  add_traces(compare, arguments);
+  compare
+      .add_option("--allocators", arguments.allocators,
+                  "Of tallyalloc, tallyalloc-segments, torch-native, torch-expandable, cub,\n"
+                  "cuda-malloc-async and plugin:lib.so, each with settings if you like:\n"
+                  "torch-native,torch-native:max_split_size_mb=256. By default, all that can run")
+      ->type_name("A,B")
+      ->allow_extra_args(false);
+  compare.add_flag("--least-cap", arguments.least_cap, "Find the smallest limit that each fits in");
+  add_value(compare, "--html", arguments.html, "FILE",
+            "Write a page with charts, which works offline");
+  add_value(compare, "--timeline", arguments.timeline, "FILE",
+            "Write live and reserved bytes at each event, as CSV");
+  add_value(compare, "--backend", arguments.backend, "NAME",
+            "sim to touch no GPU, or cuda to run all on one. By default a GPU, if there\n"
+            "is one, runs only cuda-malloc-async and plugins");
+  add_value(compare, "--device-memory", arguments.device_memory, "SIZE",
+            "The simulated device's memory (80GiB, or more if the live bytes need it)");
+  CLI::Option* const json =
+      compare.add_flag("--json", arguments.json, "Print JSON instead of a table");
+  compare.add_flag("--csv", arguments.csv, "Print CSV instead of a table")->excludes(json);
+  return compare;
 }
 
 int run(int argc, char** argv) {
@@ -95,24 +72,24 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", "tallyalloc " TALLY_VERSION);
   app.require_subcommand(1);
 
-  CLI::App& replay = *app.add_subcommand("replay", "Run allocation traces through the allocator");
-  replay.add_option("TRACE", arguments.traces, "A CSV trace, gzipped or not; - is standard input")
-      ->required()
-      ->type_name("");
-  replay.add_option("--backend", arguments.backend, "sim (the default), cpu or cuda")
-      ->type_name("NAME");
-  replay
-      .add_option("--device-memory", arguments.device_memory,
-                  "The simulated device's memory (80GiB)")
-      ->type_name("SIZE");
-  replay.add_option("--loop", arguments.loops, "Play the second half of the steps N more times")
-      ->type_name("N");
-  replay.add_flag("--verify", arguments.verify,
-                  "Write a pattern into each block and check it (cpu, cuda)");
-  replay.add_flag("--json", arguments.json, "Print JSON instead of a table");
+  CLI::App& replay = add_replay(app, arguments);
+  CLI::App& compare = add_compare(app, arguments);
+
+  CLI::App& explain =
+      *app.add_subcommand("explain", "Say whether fragmentation or real demand is the problem");
+  add_traces(explain, arguments).expected(1);
+  add_value(explain, "--device-memory", arguments.device_memory, "SIZE",
+            "How much of a device the job can have");
+
+  CLI::App& convert = *app.add_subcommand("convert", "Write a trace of any format as our CSV");
+  add_traces(convert, arguments).expected(1)->allow_extra_args(false);
+  convert
+      .add_option("OUTPUT,-o,--output", arguments.output,
+                  "Gzipped if it ends in .gz; standard output by default")
+      ->type_name("FILE");
 
   CLI::App& info = *app.add_subcommand("info", "List the back ends, devices, modes and versions");
-  for (CLI::App* const command : {&replay, &info}) {
+  for (CLI::App* const command : {&replay, &compare, &info}) {
     command
         ->add_option("--conf", arguments.conf,
                      "Settings such as mode=segments,trim=on, on top of TALLYALLOC_CONF")
@@ -133,8 +110,10 @@ int run(int argc, char** argv) {
     return app.exit(error) == 0 ? kDone : kBadInput;
   }
   if (replay) return run_replay(arguments);
-  print(describe_machine(arguments.settings({})));
-  return kDone;
+  if (compare) return run_compare(arguments);
+  if (explain) return run_explain(arguments);
+  if (convert) return run_convert(arguments);
+  return run_info(arguments);
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -11,6 +12,7 @@
 #include "accounting/bytes.h"
 #include "accounting/device.h"
 #include "accounting/nanos.h"
+#include "bench/readers/recording.h"
 
 namespace tally {
 
@@ -37,11 +39,28 @@ struct TraceEvent {
   bool operator==(const TraceEvent&) const = default;
 };
 
+/// A request for which the job got an out-of-memory error. It is not among the events.
+struct FailedRequest {
+  std::size_t before = 0;  ///< The event that came next.
+  TraceEvent request;
+  std::optional<Bytes> device_free;
+  std::size_t changes = 0;  ///< How many of the recording's came before it.
+};
+
 struct Trace {
   std::string name;
   std::vector<TraceEvent> events;
   std::vector<std::string> devices;
   std::uint32_t blocks = 0;
+  /// The most requested bytes that were live on any one device.
+  Bytes device_peak = 0;
+  /// False if the file has only an order of events, which the times then count.
+  bool timed = true;
+  std::vector<FailedRequest> failures;
+  /// What PyTorch's allocator did, if the file is a snapshot.
+  std::optional<Recording> recording;
+  /// Doubts that do not keep the file from being read.
+  std::vector<std::string> warnings;
 };
 
 /// Bad input. The message has the file, the line where there is one, and the cause.
@@ -50,7 +69,7 @@ class TraceError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-/// Reads a CSV trace of any format version, gzipped or not. "-" is standard input.
+/// Reads any of the formats in docs/traces.md, told apart by content. "-" is standard input.
 Trace read_trace(const std::string& path);
 
 }  // namespace tally

@@ -6,11 +6,7 @@
 #include <utility>
 
 #include "accounting/text.h"
-#include "allocator/allocator.h"
-#include "backends/cpu/cpu_backend.h"
-#include "backends/cuda/cuda_backend.h"
-#include "backends/sim/sim_backend.h"
-#include "bench/replay/metered_backend.h"
+#include "bench/replay/stage.h"
 #include "bench/replay/verifier.h"
 
 namespace tally {
@@ -19,88 +15,36 @@ namespace {
 using Op = TraceEvent::Op;
 using Events = std::span<const TraceEvent>;
 
-/// The devices that a replay runs on: simulated ones, or real ones with an executor.
-class Stage {
- public:
-  Stage(const ReplayOptions& options, int devices) {
-    if (options.backend == "sim") {
-      if (options.verify) {
-        throw Error(Errc::kInvalidArgument,
-                    "sim has no memory to verify; use the cpu or cuda back end");
-      }
-      backend_ = sim_ = std::make_shared<SimBackend>(
-          SimOptions{.devices = devices, .memory = options.device_memory});
-      return;
-    }
-    const bool cpu = options.backend == "cpu";
-    if (!cpu && options.backend != "cuda") {
-      throw Error(Errc::kNoDevice, concat("this build has no ", quote(options.backend),
-                                          " back end; it has sim, cpu and cuda"));
-    }
-    backend_ = real_ =
-        std::make_shared<MeteredBackend>(cpu ? make_cpu_backend() : make_cuda_backend());
-    executor_ = cpu ? make_cpu_executor() : make_cuda_executor();
-  }
-
-  const std::shared_ptr<Backend>& backend() const { return backend_; }
-  Executor& executor() const { return *executor_; }
-  Meter meter() const { return sim_ ? sim_->meter() : real_->meter(); }
-  Nanos owed_time() const { return sim_ ? sim_->owed_time() : Nanos{}; }
-
-  Device device(int number) const {
-    return backend_->type() == DeviceType::kCpu ? kHost : Device{backend_->type(), number};
-  }
-
-  Stream stream(int device, std::uint32_t number) {
-    if (sim_) return Stream{number};
-    const auto [entry, added] = streams_.try_emplace({device, number});
-    if (added && number != 0) entry->second = executor_->create_stream(device);
-    return entry->second;
-  }
-
-  void set_time(Nanos time) {
-    if (sim_) sim_->set_time(time);
-  }
-
-  void queue_work(int device, Stream stream) {
-    if (sim_) sim_->queue_work(device, stream);
-  }
-
-  void finish_work() {
-    if (sim_) sim_->finish_all();
-    for (const auto& [key, stream] : streams_) executor_->synchronize(key.first, stream);
-  }
-
- private:
-  std::shared_ptr<SimBackend> sim_;
-  std::shared_ptr<MeteredBackend> real_;
-  std::shared_ptr<Backend> backend_;
-  std::unique_ptr<Executor> executor_;
-  std::map<std::pair<int, std::uint32_t>, Stream> streams_;
-};
-
 class Player {
  public:
   Player(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
-        stage_(options, static_cast<int>(trace.devices.size())),
-        allocator_(stage_.backend(), options.settings),
-        blocks_(trace.blocks),
-        result_{.trace = trace.name, .backend = options.backend} {}
+        stage_(options.backend, static_cast<int>(trace.devices.size()), options.device_memory,
+               options.survey_after.has_value()),
+        contender_((options.contender ? options.contender : tallyalloc_contender(options.settings))(
+            stage_, options.limit)),
+        blocks_(trace.blocks) {
+    result_.trace = trace.name;
+    result_.backend = options.backend;
+  }
 
   Player(const Player&) = delete;
   Player& operator=(const Player&) = delete;
 
   ~Player() {
     attempt([this] {
-      allocator_.configure("release_threshold=off");
-      for (const Block& block : blocks_) allocator_.deallocate(block.address);
+      contender_->wind_down();
+      for (const Block& block : blocks_) {
+        if (block.live && block.size > 0) contender_->free(block.plain());
+      }
     });
   }
 
   ReplayResult run() {
-    const Events all = trace_.events;
+    const std::size_t count = trace_.events.size();
+    const Events all =
+        Events(trace_.events).first(std::min(count, options_.survey_after.value_or(count)));
     std::vector<std::size_t> step_ends{0};
     for (std::size_t i = 0; i < all.size(); ++i) {
       if (all[i].op == Op::kStep) step_ends.push_back(i + 1);
@@ -121,7 +65,6 @@ class Player {
     all_events_ = all.size() + std::uint64_t{options_.loops} * (to - from);
 
     try {
-      result_.pages = allocator_.mode(stage_.device(0)).pages();
       if (options_.verify) verifier_.emplace(*stage_.backend(), stage_.executor());
       play(all.first(to), {});
       for (std::uint64_t loop = 1; loop <= options_.loops; ++loop) {
@@ -138,20 +81,24 @@ class Player {
  private:
   struct Block : Verifier::Block {
     bool live = false;
+
+    Contender::Block plain() const { return {device, stream, address, size}; }
   };
 
   void play(Events events, Nanos delay) {
     for (const TraceEvent& event : events) {
       stage_.set_time(event.time + delay);
       play(event, event.time + delay);
-      if (++played_ % 4096 == 0 && options_.progress) {
-        options_.progress(static_cast<double>(played_) / static_cast<double>(all_events_));
+      const std::uint64_t played = ++result_.played;
+      if (options_.watch) result_.history.note(played, result_.final_live, meter().held);
+      if (played % 4096 == 0 && options_.progress) {
+        options_.progress(static_cast<double>(played) / static_cast<double>(all_events_));
       }
     }
   }
 
   void play(const TraceEvent& event, Nanos now) {
-    const Device device = stage_.device(event.device);
+    const int device = stage_.device(event.device).index;
     switch (event.op) {
       case Op::kAlloc:
         free(blocks_[event.block]);
@@ -164,41 +111,45 @@ class Player {
         end_step(now);
         break;
       case Op::kRecordStream:
-        if (const Block& block = blocks_[event.block]; block.live) {
-          const Stream stream = stage_.stream(device.index, event.stream);
-          allocator_.record_stream(block.address, stream, device.index);
-          stage_.queue_work(device.index, stream);
+        if (const Block& block = blocks_[event.block]; block.live && block.size > 0) {
+          const Stream stream = stage_.stream(device, event.stream);
+          contender_->record_stream(block.plain(), stream);
+          stage_.queue_work(device, stream);
         }
         break;
       case Op::kRelease:
-        allocator_.release(device);
+        contender_->release(device);
         break;
       case Op::kPoolCreate:
         pool(event.pool, device);
         break;
       case Op::kPoolRelease:
         if (const auto entry = pools_.extract(event.pool))
-          allocator_.release_pool(device, entry.mapped());
+          contender_->release_pool(device, entry.mapped());
         break;
     }
   }
 
   /// A repeat may use a pool that the first pass has released, and then gets a new one.
-  PoolId pool(std::uint32_t number, Device device) {
+  PoolId pool(std::uint32_t number, int device) {
     if (number == 0) return PoolId::kNone;
     PoolId& id = pools_[number];
-    if (id == PoolId::kNone) id = allocator_.create_pool(device);
+    if (id == PoolId::kNone) id = contender_->create_pool(device);
     return id;
   }
 
   // A block may be used at any time in its life, so work is queued at both ends of it.
-  void allocate(const TraceEvent& event, Device device) {
-    const Stream stream = stage_.stream(device.index, event.stream);
-    const Address address = allocator_.allocate(
-        {.size = event.size, .device = device, .stream = stream, .pool = pool(event.pool, device)});
+  void allocate(const TraceEvent& event, int device) {
+    const Stream stream = stage_.stream(device, event.stream);
+    const PoolId id = pool(event.pool, device);
+    if (MappingBackend* const mapping = stage_.mapping()) {
+      mapping->set_buyer(event.stream, id == PoolId::kNone ? 0 : event.pool);
+    }
+    const Address address =
+        event.size == 0 ? 0 : contender_->allocate({device, stream, 0, event.size}, id);
     Block& block =
-        blocks_[event.block] = {{device.index, stream, address, event.size, event.block}, true};
-    stage_.queue_work(device.index, stream);
+        blocks_[event.block] = {{device, stream, address, event.size, event.block}, true};
+    stage_.queue_work(device, stream);
     if (verifier_) verifier_->write(block);
     ++result_.allocations;
     result_.final_live += event.size;
@@ -209,7 +160,7 @@ class Player {
     if (!block.live) return;
     stage_.queue_work(block.device, block.stream);
     if (verifier_) verifier_->read_back(block);
-    allocator_.deallocate(std::exchange(block.address, 0), {}, stage_.device(block.device));
+    if (block.size > 0) contender_->free(block.plain());
     block.live = false;
     ++result_.frees;
     result_.final_live -= block.size;
@@ -217,11 +168,10 @@ class Player {
 
   void end_step(Nanos now) {
     stage_.finish_work();
-    if (++steps_ == all_steps_ / 2) halfway_ = {now, stage_.meter().driver_time};
+    if (++steps_ == all_steps_ / 2) halfway_ = {now, meter().driver_time};
     if (steps_ == all_steps_ && now > halfway_.first) {
       using Seconds = std::chrono::duration<double>;
-      const double share =
-          Seconds(stage_.meter().driver_time - halfway_.second) / (now - halfway_.first);
+      const double share = Seconds(meter().driver_time - halfway_.second) / (now - halfway_.first);
       result_.late_driver_share = std::min(share, 1.0);
     }
   }
@@ -234,23 +184,39 @@ class Player {
       verifier_->check();
       result_.verified_blocks = verifier_->blocks_read();
     }
-    const Tally tally = allocator_.ledger().snapshot().sum();
-    result_.releases = tally.releases;
-    result_.pages_moved = tally.pages_moved;
-    result_.device = stage_.meter();
+    static_cast<Counts&>(result_) = contender_->counts();
+    result_.device = meter();
     result_.device.driver_time += stage_.owed_time();
-    return result_;
+    if (options_.survey_after) survey();
+    return std::move(result_);
+  }
+
+  Meter meter() const {
+    Meter meter = stage_.meter();
+    contender_->amend(meter);
+    return meter;
+  }
+
+  void survey() {
+    const auto place = [this](const TraceEvent& allocation) {
+      const Block& block = blocks_[allocation.block];
+      return std::pair(block.address, block.live && block.size > 0
+                                          ? contender_->occupied(block.plain())
+                                          : block.size);
+    };
+    result_.layout = describe_layout(
+        {trace_, result_.played, stage_.mapping()->holdings(), result_.device.held, place,
+         contender_->sharing(), result_.out_of_memory ? &trace_.events[result_.played] : nullptr});
   }
 
   const Trace& trace_;
   const ReplayOptions& options_;
   Stage stage_;
-  Allocator allocator_;
+  const std::unique_ptr<Contender> contender_;
   std::optional<Verifier> verifier_;
   std::vector<Block> blocks_;
   std::map<std::uint32_t, PoolId> pools_;
   ReplayResult result_;
-  std::uint64_t played_ = 0;
   std::uint64_t all_events_ = 0;
   std::uint64_t steps_ = 0;
   std::uint64_t all_steps_ = 0;
@@ -260,6 +226,10 @@ class Player {
 }  // namespace
 
 ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
+  if (options.verify && options.backend == "sim") {
+    throw Error(Errc::kInvalidArgument,
+                "sim has no memory to verify; use the cpu or cuda back end");
+  }
   return Player(trace, options).run();
 }
 

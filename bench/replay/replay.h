@@ -1,4 +1,4 @@
-// Runs a trace through the real allocator, and reports what the device saw.
+// Runs a trace through an allocator, and reports what the device saw.
 #pragma once
 
 #include <cstdint>
@@ -9,6 +9,9 @@
 #include "allocator/settings.h"
 #include "backends/meter.h"
 #include "bench/readers/trace.h"
+#include "bench/replay/contender.h"
+#include "bench/replay/history.h"
+#include "bench/replay/layout.h"
 
 namespace tally {
 
@@ -16,36 +19,48 @@ struct ReplayOptions {
   std::string backend = "sim";
   /// A replay's streams outlive it, as PyTorch's do.
   Settings settings{.durable_streams = true};
+  ContenderSource contender;        ///< tallyalloc with `settings`, unless given.
   Bytes device_memory = 80 * kGiB;  ///< On `sim`.
+  Bytes limit = kUnlimited;
   /// Plays the second half of the steps this many more times, before what follows the last step.
   std::uint32_t loops = 0;
   bool verify = false;  ///< Not on `sim`.
+
+  // Not with loops.
+  bool watch = false;  ///< Fills in `history`.
+  /// Stops after this many events, or at the first that fails, and fills in `layout`.
+  std::optional<std::size_t> survey_after;
+
   std::function<void(double share_done)> progress;
 };
 
-struct ReplayResult {
-  std::string trace;
-  std::string backend;
-  bool pages = false;
+/// The part of a result that is plain numbers.
+struct ReplayFigures : Counts {
+  std::uint64_t played = 0;
   std::uint64_t allocations = 0;
   std::uint64_t frees = 0;
   Bytes peak_live = 0;
   Bytes final_live = 0;
-  std::uint64_t releases = 0;
-  std::uint64_t pages_moved = 0;
   std::uint64_t verified_blocks = 0;
   /// The device's own counts. On `sim`, the driver time includes the unmaps that are still owed.
   Meter device;
   /// Driver time over trace time in the second half of the steps, if there are steps.
   std::optional<double> late_driver_share;
-  /// The error at which the replay stopped.
-  std::optional<std::string> out_of_memory;
 
   double efficiency() const {
     return device.peak_held == 0
                ? 1
                : static_cast<double>(peak_live) / static_cast<double>(device.peak_held);
   }
+};
+
+struct ReplayResult : ReplayFigures {
+  std::string trace;
+  std::string backend;
+  /// The error at which the replay stopped.
+  std::optional<std::string> out_of_memory;
+  History history;
+  Layout layout;
 };
 
 /// Throws Error for bad options or a failed driver, and Corruption if verification fails.

@@ -67,7 +67,8 @@ TEST(TraceReader, NamesTheLineAndTheCauseOfWhatIsWrong) {
            {"9,alloc,2,-4,0", "size is '-4'"},
            {"9,alloc,2,18446744073709551616,0", "size is '18446744073709551616'"},
            {"9,alloc,2,1,024,0", "6 fields, but the header has 5"},
-           {"9,alloc,2,10", "stream is missing"},
+           {"9,alloc,2,10\n", "stream is missing"},
+           {"9,alloc,2,10", "the file is cut off"},
            {"9,malloc\x1b,2,8,0", "op is 'malloc\\x1b'"},
            {"9999999999999999,step,,,", "time_us is 9999999999999999"},
            {"9,\"step,,,", "a field has a stray or unclosed quote"}}) {

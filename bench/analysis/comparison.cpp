@@ -1,0 +1,122 @@
+#include "bench/analysis/comparison.h"
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "accounting/text.h"
+#include "bench/analysis/profile.h"
+#include "bench/analysis/recorded.h"
+#include "bench/replay/isolate.h"
+
+namespace tally {
+namespace {
+
+/// Each thread has a table of the trace's blocks, so long traces get few.
+constexpr std::size_t kMostBlocksInFlight = 10'000'000;
+
+bool needs_a_process(const Entrant& entrant) {
+  return entrant.plugin || entrant.backend != "sim";
+}
+
+Bytes roomy_device(Bytes needed) {
+  Bytes memory = ReplayOptions{}.device_memory;
+  while (memory < needed) memory *= 2;
+  return std::min(memory, kLargestDevice);
+}
+
+ReplayResult play(const Trace& trace, const Entrant& entrant, const ReplayOptions& options) {
+  if (!needs_a_process(entrant)) return replay(trace, options);
+  try {
+    return isolate([&] { return replay(trace, options); });
+  } catch (const Error& error) {
+    if (error.code() == Errc::kInvalidArgument) throw;
+    throw Error(error.code(), concat(printable(entrant.name), ": ", error.what()));
+  }
+}
+
+Outcome run(const Trace& trace, const Entrant& entrant, const CompareOptions& wanted,
+            Bytes memory) {
+  ReplayOptions plain;
+  plain.backend = entrant.backend;
+  plain.contender = entrant.source;
+  plain.device_memory = memory;
+  plain.limit = entrant.limit;
+  ReplayOptions options = plain;
+  options.watch = true;
+  Outcome outcome{entrant.name, entrant.model, play(trace, entrant, options)};
+  ReplayResult& result = outcome.result;
+
+  if (wanted.layout) {
+    options = plain;
+    options.survey_after = result.out_of_memory ? result.played + 1 : result.history.peak.played;
+    result.layout = play(trace, entrant, options).layout;
+  }
+  if (wanted.least_cap && entrant.backend == "sim" && !result.inferred) {
+    outcome.least_cap =
+        find_least_cap(trace, result, entrant.monotonic ? 0 : wanted.scan_events, [&](Bytes limit) {
+          options = plain;
+          options.limit = std::min(limit, entrant.limit);
+          if (limit > memory) options.device_memory = roomy_device(limit);
+          return play(trace, entrant, options);
+        });
+  }
+  return outcome;
+}
+
+}  // namespace
+
+Comparison compare(const Trace& trace, std::span<const Entrant> entrants,
+                   const CompareOptions& options) {
+  Comparison comparison{.trace = trace.name,
+                        .peak_live = Profile(trace).peak_live,
+                        .outcomes = std::vector<Outcome>(entrants.size()),
+                        .failed_requests = trace.failures.size(),
+                        .starts_mid_run = trace.recording && trace.recording->start > 0};
+  if (trace.recording) comparison.recorded = {"recorded", false, recorded_result(trace)};
+  const Bytes memory = comparison.device_memory =
+      options.device_memory.value_or(roomy_device(trace.device_peak + trace.device_peak / 16));
+
+  std::mutex mutex;
+  std::size_t done = 0;
+  std::exception_ptr failure;
+  const auto run_one = [&](std::size_t index) {
+    try {
+      comparison.outcomes[index] = run(trace, entrants[index], options, memory);
+      const std::lock_guard guard(mutex);
+      if (options.progress)
+        options.progress(static_cast<double>(++done) / static_cast<double>(entrants.size()));
+    } catch (const std::exception& error) {
+      const std::lock_guard guard(mutex);
+      if (entrants[index].optional) {
+        comparison.dropped = error.what();
+      } else {
+        failure = std::current_exception();
+      }
+    }
+  };
+  for (std::size_t i = 0; i < entrants.size() && !failure; ++i) {
+    if (needs_a_process(entrants[i])) run_one(i);
+  }
+  if (failure) std::rethrow_exception(failure);
+
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < entrants.size(); i = next++) {
+      if (!needs_a_process(entrants[i])) run_one(i);
+    }
+  };
+  const std::size_t threads =
+      std::min({std::size_t{std::thread::hardware_concurrency()}, entrants.size(),
+                kMostBlocksInFlight / (trace.blocks + std::size_t{1})});
+  std::vector<std::jthread> helpers;
+  while (helpers.size() + 1 < threads) helpers.emplace_back(work);
+  work();
+  helpers.clear();
+  if (failure) std::rethrow_exception(failure);
+  if (comparison.dropped) comparison.outcomes.pop_back();
+  return comparison;
+}
+
+}  // namespace tally

@@ -1,0 +1,47 @@
+// Runs one trace through several allocators.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "bench/analysis/least_cap.h"
+#include "bench/peers/entrant.h"
+#include "bench/replay/replay.h"
+
+namespace tally {
+
+struct Outcome {
+  std::string allocator;
+  bool model = false;
+  ReplayResult result;
+  std::optional<LeastCap> least_cap;
+};
+
+struct Comparison {
+  std::string trace;
+  Bytes peak_live = 0;
+  std::vector<Outcome> outcomes;  ///< In the order of the entrants.
+  /// What PyTorch's allocator really did, if the trace is a snapshot.
+  std::optional<Outcome> recorded;
+  Bytes device_memory = 0;
+  std::size_t failed_requests = 0;
+  bool starts_mid_run = false;
+  /// Why the optional entrant has no outcome.
+  std::optional<std::string> dropped;
+};
+
+struct CompareOptions {
+  /// Of a simulated device. By default 80 GiB, doubled until the trace's live bytes leave room.
+  std::optional<Bytes> device_memory;
+  bool least_cap = false;  ///< Where a limit can be applied: on `sim`.
+  bool layout = false;     ///< At each allocator's peak, or where it ran out of memory.
+  std::size_t scan_events = 100'000'000;  ///< See find_least_cap().
+  std::function<void(double share_done)> progress;
+};
+
+Comparison compare(const Trace& trace, std::span<const Entrant> entrants,
+                   const CompareOptions& options);
+
+}  // namespace tally

@@ -1,0 +1,196 @@
+#include "bench/cli/commands.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+
+#include "bench/cli/info.h"
+#include "bench/cli/progress_bar.h"
+#include "bench/report/csv.h"
+#include "bench/report/page.h"
+#include "bench/report/records.h"
+#include "bench/report/tables.h"
+
+namespace tally {
+namespace {
+
+[[noreturn]] void reject(const std::string& why) {
+  throw Error(Errc::kInvalidArgument, why);
+}
+
+void print(const std::string& text) {
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot write the output");
+  }
+}
+
+Settings settings(const Arguments& arguments, const Settings& base) {
+  Settings result = base.with_environment();
+  // A TALLYALLOC_CONF left over from recording a job must not make a replay overwrite its trace.
+  result.trace.clear();
+  for (const std::string& text : arguments.conf) result = result.with(text);
+  return result;
+}
+
+std::optional<Bytes> device_memory(const Arguments& arguments) {
+  if (!arguments.device_memory) return {};
+  if (arguments.backend.value_or("sim") != "sim") {
+    reject("--device-memory is for sim; on a real device use the setting limit=SIZE");
+  }
+  const Bytes memory = parse_bytes(*arguments.device_memory).value_or(0);
+  if (memory == 0 || memory > kLargestDevice) {
+    reject(concat("--device-memory takes a size up to 16TiB, such as 24GiB, not ",
+                  quote(*arguments.device_memory)));
+  }
+  return memory;
+}
+
+Trace load(const Arguments& arguments, const std::string& path) {
+  if (std::ranges::count(arguments.traces, "-") > 1) reject("standard input can be read only once");
+  Trace trace = read_trace(path);
+  for (const std::string& warning : trace.warnings)
+    complain(concat("warning: ", printable(path), ": ", warning));
+  return trace;
+}
+
+ReplayOptions replay_options(const Arguments& arguments) {
+  ReplayOptions options{.backend = arguments.backend.value_or("sim"), .verify = arguments.verify};
+  options.settings = settings(arguments, options.settings);
+  const auto loops = parse_number<std::uint32_t>(arguments.loops);
+  if (!loops) reject(concat("--loop takes a count from 0 up, not ", quote(arguments.loops)));
+  options.loops = *loops;
+  options.device_memory = device_memory(arguments).value_or(options.device_memory);
+  for (const std::string& path : arguments.traces) {
+    if (!options.settings.trace.empty() && same_file(path, options.settings.trace)) {
+      reject(concat("trace=", printable(options.settings.trace),
+                    " would overwrite the trace being replayed"));
+    }
+  }
+  return options;
+}
+
+/// `notes` gets what the reader of the results should know about the entrants.
+std::vector<Entrant> entrants(const Arguments& arguments, std::vector<std::string>& notes) {
+  Field field;
+  field.backend = arguments.backend.value_or("");
+  if (arguments.backend && field.backend != "sim" && field.backend != "cuda") {
+    reject(concat("compare runs on the back end sim or cuda, not ", quote(field.backend)));
+  }
+  if (arguments.least_cap && field.backend == "cuda") reject("--least-cap is for sim");
+  field.settings = settings(arguments, field.settings);
+  if (field.settings != Field{}.settings) {
+    notes.push_back(
+        concat("tallyalloc starts from the settings ", printable(field.settings.text()), "."));
+  }
+  return arguments.allocators.empty() ? default_entrants(field, notes)
+                                      : parse_entrants(arguments.allocators, field);
+}
+
+void prepare(std::optional<OutputFile>& file, const std::optional<std::string>& path,
+             const Arguments& arguments) {
+  if (path == "-") reject("--html and --timeline take a file, as standard output has the results");
+  if (path) file.emplace(*path, arguments.traces);
+}
+
+}  // namespace
+
+void complain(std::string_view message) {
+  std::fputs(concat("tallyalloc: ", message, "\n").c_str(), stderr);
+}
+
+Status run_replay(const Arguments& arguments) {
+  ReplayOptions options = replay_options(arguments);
+  std::vector<ReplayResult> results;
+  for (const std::string& path : arguments.traces) {
+    const Trace trace = load(arguments, path);
+    ProgressBar bar(trace.name);
+    options.progress = [&bar](double share_done) { bar.show(share_done); };
+    results.push_back(replay(trace, options));
+  }
+  print(arguments.json ? replay_json(results) : replay_table(results, wants_colour(stdout)));
+  Status status = kDone;
+  for (const ReplayResult& result : results) {
+    if (!result.out_of_memory) continue;
+    complain(concat(printable(result.trace), ": ", *result.out_of_memory));
+    status = kOutOfMemory;
+  }
+  return status;
+}
+
+Status run_compare(const Arguments& arguments) {
+  std::optional<OutputFile> page;
+  std::optional<OutputFile> timeline;
+  prepare(page, arguments.html, arguments);
+  prepare(timeline, arguments.timeline, arguments);
+  if (page && timeline && same_file(*arguments.html, *arguments.timeline)) {
+    reject("--html and --timeline name the same file");
+  }
+  CompareOptions options{device_memory(arguments), arguments.least_cap, page.has_value()};
+  std::vector<std::string> notes;
+  std::vector<Entrant> field = entrants(arguments, notes);
+
+  std::vector<Comparison> comparisons;
+  std::vector<std::string> sections;
+  for (const std::string& path : arguments.traces) {
+    const Trace trace = load(arguments, path);
+    ProgressBar bar(trace.name);
+    bar.show(0);
+    options.progress = [&bar](double share_done) { bar.show(share_done); };
+    const Comparison& comparison = comparisons.emplace_back(compare(trace, field, options));
+    if (comparison.dropped) {
+      complain(concat("warning: leaving out ", *comparison.dropped));
+      field.pop_back();
+      for (Comparison& it : comparisons) it.outcomes.resize(field.size());
+    }
+    if (timeline && comparisons.size() == 1) timeline->write(kTimelineHeader);
+    if (timeline) write_timeline(trace, comparison, *timeline);
+    if (page)
+      sections.push_back(
+          page_section(trace, comparison, explain(trace, {options.device_memory, false})));
+  }
+
+  if (arguments.json || arguments.csv) {
+    print((arguments.json ? comparison_json : comparison_csv)(comparisons, arguments.least_cap));
+    // A machine without a GPU is the rule, but a peer that the build lacks must not go unnoticed.
+    for (const std::string& note : notes) {
+      if (note.starts_with("cub ")) complain(note);
+    }
+  } else {
+    std::string text = comparison_table(comparisons, wants_colour(stdout));
+    for (const std::string& note : comparison_notes(comparisons)) text += note + "\n";
+    for (const std::string& note : notes) text += note + "\n";
+    print(text);
+  }
+  if (timeline) timeline->commit();
+  if (page) {
+    page->write(make_page(sections, notes));
+    page->commit();
+  }
+  return kDone;
+}
+
+Status run_explain(const Arguments& arguments) {
+  const ExplainOptions options{device_memory(arguments)};
+  print(explanation_text(explain(load(arguments, arguments.traces[0]), options),
+                         wants_colour(stdout)));
+  return kDone;
+}
+
+Status run_convert(const Arguments& arguments) {
+  OutputFile file(arguments.output, arguments.traces);
+  const Trace trace = load(arguments, arguments.traces[0]);
+  write_trace(trace, file);
+  file.commit();
+  if (const std::size_t count = trace.failures.size(); count > 0) {
+    complain(concat("warning: the CSV has no place for failed requests, and leaves out ", count));
+  }
+  return kDone;
+}
+
+Status run_info(const Arguments& arguments) {
+  print(describe_machine(settings(arguments, {})));
+  return kDone;
+}
+
+}  // namespace tally

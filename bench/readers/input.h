@@ -1,0 +1,74 @@
+// A file or standard input, gzipped or not, as bytes or as lines of text.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+
+struct gzFile_s;
+
+namespace tally {
+
+/// Where a reader has got to, for its error messages.
+struct Place {
+  std::string file;
+  std::uint64_t line = 0;  ///< 0 if there is none.
+  /// In a file without lines: what is being read, and its number.
+  std::string part;
+  std::uint64_t number = 0;
+
+  /// Throws TraceError.
+  [[noreturn]] void fail(std::string_view cause) const;
+};
+
+class Input {
+ public:
+  /// "-" is standard input.
+  explicit Input(const std::string& path);
+
+  /// All that is buffered, which is at least `count` bytes unless the input ends first. Valid until
+  /// the next call.
+  std::string_view peek(std::size_t count) {
+    if (buffer_.size() - position_ < count) refill(count);
+    return {buffer_.data() + position_, buffer_.size() - position_};
+  }
+
+  void skip(std::size_t count) { position_ += count; }
+  std::uint64_t offset() const { return total_ - (buffer_.size() - position_); }
+  Place& place() { return place_; }
+
+ private:
+  std::uint64_t packed_offset() const;
+  void refill(std::size_t count);
+
+  Place place_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  std::string buffer_;
+  std::size_t position_ = 0;
+  std::uint64_t total_ = 0;
+};
+
+/// UTF-8 or UTF-16, with any line ending.
+class LineReader {
+ public:
+  explicit LineReader(Input& input);
+
+  /// The next line, valid until the next call, or nothing at the end.
+  std::optional<std::string_view> next();
+  /// Whether the line last given had a line ending.
+  bool ended() const { return ended_; }
+
+ private:
+  bool refill();
+
+  Input& input_;
+  std::optional<std::size_t> low_byte_;  // of each pair, in UTF-16
+  std::string text_;
+  std::size_t position_ = 0;
+  bool after_return_ = false;
+  bool ended_ = true;
+};
+
+}  // namespace tally

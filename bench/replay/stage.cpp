@@ -1,0 +1,30 @@
+#include "bench/replay/stage.h"
+
+#include "accounting/text.h"
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
+
+namespace tally {
+
+Stage::Stage(const std::string& backend, int devices, Bytes memory, bool mapped)
+    : devices_(devices) {
+  const bool cpu = backend == "cpu";
+  if (backend == "sim") {
+    backend_ = sim_ =
+        std::make_shared<SimBackend>(SimOptions{.devices = devices, .memory = memory});
+  } else if (cpu || backend == "cuda") {
+    backend_ = real_ =
+        std::make_shared<MeteredBackend>(cpu ? make_cpu_backend() : make_cuda_backend());
+    executor_ = cpu ? make_cpu_executor() : make_cuda_executor();
+    if (const int count = backend_->device_count(); !cpu && count < devices) {
+      throw Error(Errc::kNoDevice,
+                  concat("the trace has ", devices, " devices, and this machine shows ", count));
+    }
+  } else {
+    throw Error(Errc::kNoDevice, concat("this build has no ", quote(backend),
+                                        " back end; it has sim, cpu and cuda"));
+  }
+  if (mapped) backend_ = mapping_ = std::make_shared<MappingBackend>(backend_);
+}
+
+}  // namespace tally
