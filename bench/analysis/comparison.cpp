@@ -51,6 +51,8 @@ Outcome run(const Trace& trace, const Entrant& entrant, const CompareOptions& wa
   if (wanted.layout) {
     options = plain;
     options.survey_after = result.out_of_memory ? result.played + 1 : result.history.peak.played;
+    if (const FailedRequest* const failure = trace.last_failure())
+      options.survey_after = failure->before;
     result.layout = play(trace, entrant, options).layout;
   }
   if (wanted.least_cap && entrant.backend == "sim" && !result.inferred) {
@@ -74,7 +76,8 @@ Comparison compare(const Trace& trace, std::span<const Entrant> entrants,
                         .outcomes = std::vector<Outcome>(entrants.size()),
                         .failed_requests = trace.failures.size(),
                         .starts_mid_run = trace.recording && trace.recording->start > 0};
-  if (trace.recording) comparison.recorded = {"recorded", false, recorded_result(trace)};
+  if (trace.recording)
+    comparison.recorded = {"recorded", false, recorded_result(trace, trace.last_failure())};
   const Bytes memory = comparison.device_memory =
       options.device_memory.value_or(roomy_device(trace.device_peak + trace.device_peak / 16));
 

@@ -36,7 +36,8 @@ struct CompareOptions {
   /// Of a simulated device. By default 80 GiB, doubled until the trace's live bytes leave room.
   std::optional<Bytes> device_memory;
   bool least_cap = false;  ///< Where a limit can be applied: on `sim`.
-  bool layout = false;     ///< At each allocator's peak, or where it ran out of memory.
+  /// At the job's last failed request; or else at each allocator's peak, or where it ran out.
+  bool layout = false;
   std::size_t scan_events = 100'000'000;  ///< See find_least_cap().
   std::function<void(double share_done)> progress;
 };

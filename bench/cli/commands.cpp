@@ -146,8 +146,8 @@ Status run_compare(const Arguments& arguments) {
     if (timeline && comparisons.size() == 1) timeline->write(kTimelineHeader);
     if (timeline) write_timeline(trace, comparison, *timeline);
     if (page)
-      sections.push_back(
-          page_section(trace, comparison, explain(trace, {options.device_memory, false})));
+      sections.push_back(page_section(
+          trace, comparison, explain(trace, {options.device_memory, !trace.failures.empty()})));
   }
 
   if (arguments.json || arguments.csv) {

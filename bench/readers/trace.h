@@ -61,6 +61,11 @@ struct Trace {
   std::optional<Recording> recording;
   /// Doubts that do not keep the file from being read.
   std::vector<std::string> warnings;
+
+  /// The one that counts, since a job goes on after those that it catches. Null if there is none.
+  const FailedRequest* last_failure() const {
+    return failures.empty() ? nullptr : &failures.back();
+  }
 };
 
 /// Bad input. The message has the file, the line where there is one, and the cause.

@@ -204,9 +204,12 @@ class Player {
                                           ? contender_->occupied(block.plain())
                                           : block.size);
     };
-    result_.layout = describe_layout(
-        {trace_, result_.played, stage_.mapping()->holdings(), result_.device.held, place,
-         contender_->sharing(), result_.out_of_memory ? &trace_.events[result_.played] : nullptr});
+    const FailedRequest* const failure = trace_.last_failure();
+    const TraceEvent* failed =
+        failure && failure->before == result_.played ? &failure->request : nullptr;
+    if (result_.out_of_memory) failed = &trace_.events[result_.played];
+    result_.layout = describe_layout({trace_, result_.played, stage_.mapping()->holdings(),
+                                      result_.device.held, place, contender_->sharing(), failed});
   }
 
   const Trace& trace_;

@@ -59,6 +59,9 @@ class Section {
         .key("findings", texts(explanation.findings))
         .key("advice", texts(explanation.advice))
         .key("notes", texts(comparison_notes({&comparison_, 1})));
+    Group needs;
+    for (const Row& row : explanation.table) needs.add(texts(row));
+    all.key("needs", needs.list()).key("ranOut", !trace_.failures.empty());
     add_moments(all);
     Group allocators;
     for (const Outcome* const it : outcomes_) allocators.add(allocator(*it));
@@ -160,7 +163,12 @@ class Section {
     Group sizes;
     for (const Profile::Bin& bin : profile_.sizes)
       sizes.add("[", bin.allocations, ",", bin.at_peak, "]");
-    std::vector<Holder> largest = find_holders(trace_, profile_.peak_played);
+    const FailedRequest* const failure = trace_.last_failure();
+    std::vector<Holder> largest =
+        find_holders(trace_, failure ? failure->before : profile_.peak_played);
+    Bytes live = 0;
+    for (const Holder& it : largest) live += it.bytes;
+    all.key("holderBytes", live);
     all.key("sizes", sizes.list()).key("holderCount", largest.size());
     largest.resize(std::min(largest.size(), kMostHolders));
     Group holders;

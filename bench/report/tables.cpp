@@ -235,8 +235,8 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
                                            "empty and is asked for the live blocks."));
     note(comparison.failed_requests > 0,
          concat(trace,
-                "The job ran out of memory, and what it was refused is not replayed. See "
-                "tallyalloc explain."));
+                "The job ran out of memory, and these figures leave out the request that it was "
+                "refused. tallyalloc explain includes it."));
     for (const Outcome& it : comparison.outcomes) {
       const std::string name = printable(it.allocator);
       note(it.result.inferred,

@@ -21,6 +21,7 @@ def page(tmp_path_factory):
     live = {"size": 30 * MIB, "requested_size": 30 * MIB, "state": "active_allocated", "frames": frames}
     blocks = [live, {"size": 70 * MIB, "state": "inactive"}]
     snapshot = {"segments": [{"address": 1 << 40, "total_size": 100 * MIB, "blocks": blocks}]}
+    snapshot["device_traces"] = [[{"action": "oom", "size": 80 * MIB, "stream": 0, "device_free": 20 * MIB}]]
     (folder / f"{HOSTILE}.pickle").write_bytes(pickle.dumps(snapshot))
     (folder / "empty.csv").write_text(HEADER)
     traces = [TRACES / "streams_serving.csv.gz", folder / f"{HOSTILE}.pickle", folder / "empty.csv"]
@@ -108,6 +109,13 @@ def test_pointing_shows_figures_and_dragging_zooms(tab):
     assert text(tab, "#tip").startswith("Partly used: 70.00 MiB")
     tab.point(recorded, 0.01, 0.2)
     assert (pixels(tab, recorded, "partly"), pixels(tab, recorded, "live") > 10000) == (0, True)
+
+
+def test_a_job_that_ran_out_is_shown_at_the_failed_request(tab):
+    assert text(tab, ".moment") == "the peak"
+    choose(tab, 1)
+    assert text(tab, ".moment") == "the failed request"
+    assert "in 120.00 MiB" in text(tab, "#verdict table")
 
 
 def test_the_button_changes_the_theme(tab):

@@ -111,6 +111,15 @@ def test_explain_blames_fragmentation_and_names_what_would_have_fitted(jobs):
     assert "expandable_segments:True" in advice and "tallyalloc" in advice and "default settings" not in advice
 
 
+def test_the_page_of_a_job_that_ran_out_shows_the_moment_of_the_failure(jobs, tmp_path):
+    compare(jobs / "fragmented.pickle", "torch-native", "--html", tmp_path / "p.html")
+    [trace] = page_data(tmp_path / "p.html")["traces"]
+    # The other device has 1 MiB live in a segment of 2 MiB.
+    assert [it["uses"] for it in trace["allocators"]] == [[49 * MIB, 0, (24 * 126 + 1) * MIB, 0, 0]] * 2
+    assert trace["holders"][0][:2] == [48 * MIB, 24]
+    assert ["torch-native (model)", "5.00 GiB", "5.00 GiB", "0", "fails"] in trace["needs"]
+
+
 def test_explain_blames_real_demand_when_no_allocator_could_have_served_it(jobs):
     text = output("explain", jobs / "too-large.pickle")
     assert text.startswith("Real demand: a request for 3.99 GiB failed with 48.00 MiB live.")

@@ -70,9 +70,10 @@ class AddressMap {
     });
 
     const [edge, tick] = [colour("card"), colour("muted")];
-    for (const span of visible) {
+    const wide = (span) => span !== undefined && x(span.end) - x(span.start) > 7 * ratio;
+    for (const [i, span] of visible.entries()) {
       context.fillStyle = edge;
-      if (x(span.end) - x(span.start) > 7 * ratio) context.fillRect(Math.floor(x(span.start)), 0, 1, height);
+      if (wide(span) && wide(visible[i - 1])) context.fillRect(Math.floor(x(span.start)), 0, 1, height);
       context.fillStyle = tick;
       if (span.first) context.fillRect(Math.floor(x(span.start)), height + ratio, 1, canvas.height);
     }

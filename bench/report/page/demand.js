@@ -49,10 +49,10 @@ function showHolders(trace) {
   const rows = trace.holders.map(([bytes, blocks, largest, stack]) => {
     const sizes = blocks === 1 ? "" : ` of ${blocks * largest === bytes ? "" : "up to "}${formatBytes(largest)}`;
     const share = element("div", {className: "share"});
-    share.style.width = percent(bytes / (trace.peakLive || 1));
+    share.style.width = percent(bytes / (trace.holderBytes || 1));
     const head = [
       element("b", {}, formatBytes(bytes)),
-      element("span", {className: "hint"}, `${percent(bytes / (trace.peakLive || 1))} of live, in ${plural(blocks, "block")}${sizes}`),
+      element("span", {className: "hint"}, `${percent(bytes / (trace.holderBytes || 1))} of live, in ${plural(blocks, "block")}${sizes}`),
     ];
     if (!stack) return element("div", {className: "holder"}, ...head, share);
     const frames = trace.stacks[stack].slice(1).map((frame) => element("li", {}, trace.frames[frame]));

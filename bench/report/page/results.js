@@ -17,6 +17,10 @@ function showVerdict(trace) {
   $("verdict").replaceChildren(
     element("p", {}, element("b", {}, verdict.slice(0, colon)), verdict.slice(colon)),
     ...rest.map((line) => element("p", {}, line)));
+  if (trace.needs.length === 0) return;
+  const table = element("table", {});
+  fillTable(table, trace.needs[0], trace.needs.slice(1));
+  $("verdict").append(element("div", {className: "scroll"}, table));
 }
 
 function showResults(trace, generalNotes) {
