@@ -15,6 +15,9 @@ demo: build
 	@$(COMMAND) replay $(TRACES)
 	@echo
 	@$(COMMAND) replay bench/traces/multi_stream/fsdp_sharded.csv.gz
+	@echo
+	@$(COMMAND) compare $(TRACES) --backend sim --least-cap --html build/report.html
+	@echo "The report is in build/report.html"
 
 configure-tests:
 	@scripts/install-deps build test

@@ -47,7 +47,5 @@ else()
 endif()
 
 if(TALLY_TESTS)
-  find_package(benchmark REQUIRED)
-  add_executable(tallyalloc_microbench micro/hits.cpp)
-  target_link_libraries(tallyalloc_microbench PRIVATE tally::bench benchmark::benchmark)
+  add_subdirectory(micro)
 endif()

@@ -15,10 +15,13 @@ endif()
 # The driver is opened at run time, so cuda.h is all that the CUDA back end needs.
 set(TALLY_HAVE_CUDA OFF)
 if(TALLY_CUDA)
+  if(SKBUILD)
+    # The build requirements, which are known to be complete, come before any toolkit.
+    find_path(TALLY_CUDA_INCLUDE cuda.h PATH_SUFFIXES nvidia/cuda_runtime/include
+      NO_CMAKE_SYSTEM_PATH NO_SYSTEM_ENVIRONMENT_PATH)
+  endif()
   find_path(TALLY_CUDA_INCLUDE cuda.h
     HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda /opt/cuda PATH_SUFFIXES include)
-  # pip puts its build requirements on CMAKE_PREFIX_PATH.
-  find_path(TALLY_CUDA_INCLUDE cuda.h PATH_SUFFIXES nvidia/cuda_runtime/include)
   if(TALLY_CUDA_INCLUDE)
     file(STRINGS ${TALLY_CUDA_INCLUDE}/cuda.h cuda_version REGEX "^#define CUDA_VERSION ")
   endif()

@@ -16,9 +16,9 @@
 namespace tally {
 namespace {
 
-// The size of a huge page, so that the kernel may back each of ours with one and can move it by
-// changing one table entry.
-constexpr Bytes kGranularity = 2 * kMiB;
+// The granularity, so that the kernel may back each of our pages with huge ones and can move it by
+// changing a table entry for each.
+constexpr Bytes kHugePage = 2 * kMiB;
 constexpr Bytes kHeader = 4 * kKiB;
 constexpr int kReadWrite = PROT_READ | PROT_WRITE;
 
@@ -48,7 +48,7 @@ class CpuBackend final : public Backend {
   DeviceInfo describe(int /*device*/) override { return {"host memory", memory_}; }
   int current_device() override { return 0; }
   Paging open(int /*device*/) override {
-    return {.granularity = kGranularity, .move_cost = std::chrono::microseconds(8)};
+    return {.granularity = kHugePage, .move_cost = std::chrono::microseconds(8)};
   }
 
   Bytes free_memory(int /*device*/) override { return host_memory().free; }
@@ -77,10 +77,10 @@ class CpuBackend final : public Backend {
   void free_pinned(int device, Address base) override { free_segment(device, base); }
 
   Address reserve(int /*device*/, Bytes size) override {
-    const Address rough = map_anonymous(0, size + kGranularity, PROT_NONE);
-    const Address base = round_up(rough, kGranularity);
+    const Address rough = map_anonymous(0, size + kHugePage, PROT_NONE);
+    const Address base = round_up(rough, kHugePage);
     if (base > rough) munmap(pointer(rough), base - rough);
-    munmap(pointer(base + size), rough + kGranularity - base);
+    munmap(pointer(base + size), rough + kHugePage - base);
     return base;
   }
 

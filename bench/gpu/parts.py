@@ -55,6 +55,13 @@ def replay(settings: str, deadline: float) -> Result:
     return result
 
 
+def compare(deadline: float) -> Result:
+    traces = sorted(ROOT.glob("bench/traces/*.csv.gz"))
+    command = [str(PACKAGE / "bin/tallyalloc"), "compare", "--backend", "cuda", "--json", *map(str, traces)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=deadline - time.monotonic())
+    return {"passed": done.returncode == 0, "records": json.loads(done.stdout or "[]"), "errors": done.stderr}
+
+
 def tests(file: Path, deadline: float) -> Result:
     with tempfile.NamedTemporaryFile() as report:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"--junitxml={report.name}"]
@@ -71,6 +78,7 @@ def all_parts() -> dict[str, Callable[[float], Result]]:
         "replay": functools.partial(replay, ""),
         "replay-segments": functools.partial(replay, "mode=segments"),
         "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),
+        "compare": compare,
     }
     for file in sorted(ROOT.glob("tests/python/under_torch/test_*.py")):
         parts[file.stem.replace("_", "-", 1)] = functools.partial(tests, file)

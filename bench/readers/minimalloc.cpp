@@ -7,6 +7,7 @@
 #include "bench/readers/trace_builder.h"
 
 namespace tally {
+namespace minimalloc {
 namespace {
 
 enum Column : std::uint8_t { kId, kLower, kUpper, kSize, kAlignment, kGaps };
@@ -26,11 +27,7 @@ struct End {
   auto operator<=>(const End&) const = default;
 };
 
-}  // namespace
-
-const CsvColumns kMinimallocColumns{kNames, 4};
-
-Trace read_minimalloc(CsvTable& table) {
+Trace read(CsvTable& table) {
   std::vector<TraceEvent> buffers;
   std::vector<End> ends;
   std::unordered_set<std::string> ids;
@@ -70,6 +67,15 @@ Trace read_minimalloc(CsvTable& table) {
     }
   }
   return builder.finish();
+}
+
+}  // namespace
+}  // namespace minimalloc
+
+const CsvColumns kMinimallocColumns{minimalloc::kNames, 4};
+
+Trace read_minimalloc(CsvTable& table) {
+  return minimalloc::read(table);
 }
 
 }  // namespace tally

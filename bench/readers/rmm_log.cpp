@@ -6,6 +6,7 @@
 #include "bench/readers/trace_builder.h"
 
 namespace tally {
+namespace rmm_log {
 namespace {
 
 enum Column : std::uint8_t { kTime, kAction, kPointer, kSize, kStream, kThread };
@@ -57,11 +58,7 @@ std::uint64_t stream_handle(const CsvTable& table) {
   return stream == kLegacyStream ? 0 : stream;
 }
 
-}  // namespace
-
-const CsvColumns kRmmColumns{kNames, 5};
-
-Trace read_rmm_log(CsvTable& table) {
+Trace read(CsvTable& table) {
   TraceBuilder builder(table.place());
   std::unordered_map<Address, TraceEvent> live;
   std::uint64_t last = 0;
@@ -98,6 +95,15 @@ Trace read_rmm_log(CsvTable& table) {
     builder.free(allocation);
   }
   return builder.finish();
+}
+
+}  // namespace
+}  // namespace rmm_log
+
+const CsvColumns kRmmColumns{rmm_log::kNames, 5};
+
+Trace read_rmm_log(CsvTable& table) {
+  return rmm_log::read(table);
 }
 
 }  // namespace tally

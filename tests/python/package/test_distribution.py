@@ -15,8 +15,8 @@ pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a gi
 @pytest.fixture(autouse=True)
 def outside_the_checkout(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
-    # It is the packaging that is under test, and optimising would double its time.
-    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG")
+    # It is the packaging that is under test, so the compiler may take short cuts.
+    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG -DCMAKE_UNITY_BUILD=ON")
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,8 @@ def check_installation(requirement, folder):
     package = Path(sample).parents[1]
     assert package.is_relative_to(environment) and (package / "py.typed").exists()
     assert json.loads(run([command, "replay", "--json", sample], cwd=folder).stdout)["efficiency"] > 0.9
+    compared = json.loads(run([command, "compare", "--json", "--backend", "sim", sample], cwd=folder).stdout)
+    assert "cub" in [record["allocator"] for record in compared]
     assert all(word in run([command, "--help"]).stdout for word in ("replay", "run", "build-adapter"))
     assert "absl" not in run(["ldd", package / "bin/tallyalloc", *package.glob("**/*.so*")]).stdout
 
