@@ -39,6 +39,8 @@ if(TALLY_HAVE_CUDA)
 endif()
 if(cub_include AND crt_include)
   target_sources(tallyalloc_command PRIVATE peers/cub/cub_allocator.cpp)
+  # It sees the runtime's own declarations of what peers/runtime.cpp defines.
+  set_property(SOURCE peers/cub/cub_allocator.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(tallyalloc_command SYSTEM PRIVATE ${cub_include} ${crt_include})
   set_property(SOURCE peers/entrant.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUB)
 else()
