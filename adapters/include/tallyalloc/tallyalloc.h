@@ -29,6 +29,7 @@ typedef enum tally_status {
 /* A device is a type and an index. */
 enum {
   TALLY_CUDA = 0,
+  TALLY_HIP = 1,
   TALLY_CPU = 2,    /* Index 0 is ordinary host memory. */
   TALLY_PINNED = 1, /* The index, under TALLY_CPU, of pinned host memory. */
   TALLY_ALL = -1    /* As a type or an index, where a function acts on several devices. */

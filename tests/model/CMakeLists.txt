@@ -1,0 +1,1 @@
+tally_test(model_test model_test.cpp witness.cpp)
