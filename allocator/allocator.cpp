@@ -122,7 +122,8 @@ void Allocator::tune(DeviceCache& cache) {
     limit =
         std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
   }
-  cache.tune({threshold, settings_.policy(), limit, settings_.moves, settings_.trim});
+  cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit, settings_.moves,
+              settings_.trim});
 }
 
 Address Allocator::allocate(const Request& request) {
@@ -136,6 +137,10 @@ Address Allocator::allocate(const Request& request) {
     recorder_->allocated(address, request.size, request.device, request.stream, request.pool);
   }
   return address;
+}
+
+void Allocator::reserve(Device device, Bytes size, Stream stream) {
+  if (size > 0) cache(device).reserve(size, stream);
 }
 
 void Allocator::deallocate(Address address, std::optional<Stream> stream,

@@ -45,6 +45,10 @@ class Allocator {
   /// A size of 0 gives 0. Throws OutOfMemory if the request does not fit.
   Address allocate(const Request& request);
 
+  /// Sees to it that `size` idle bytes lie side by side, ready for `stream`. The adaptive policy
+  /// keeps that much until the next full release. Throws as allocate() does.
+  void reserve(Device device, Bytes size, Stream stream = Stream::kDefault);
+
   /// Frees a block behind the work queued on `stream`: by default the one it was allocated on. 0 is
   /// ignored; anything else that is not a live block is Errc::kInvalidPointer. `hint` saves a
   /// search.

@@ -54,6 +54,7 @@ void DeviceCache::tune(const Tuning& tuning) {
   Lock lock(mutex_);
   store_.trigger.configure(tuning.threshold, tuning.policy);
   store_.limit = tuning.limit;
+  store_.cache_limit.configure(tuning.cache_limit);
   store_.moves = tuning.moves;
   store_.trim = tuning.trim;
   upkeep_.attend_soon();
@@ -120,6 +121,19 @@ Address DeviceCache::allocate_slowly(Lock& lock, const Request& request) {
   return hand_out(block, request);
 }
 
+void DeviceCache::reserve(Bytes size, Stream handle) {
+  Lock lock(mutex_);
+  refuse_if_forked();
+  if (size > kLargestBlock) misses_.out_of_memory(lock, size, false);
+  Timeline& caller = store_.clock.present(store_.ordinal(), handle, true);
+  const auto held = hold(caller);
+  Timeline& owner = store_.device == kPinnedHost ? store_.clock.home() : caller;
+  const Miss miss{owner.lanes[band_of(size)], round_up(size, store_.unit), store_.unit};
+  Range* const range = claim(lock, miss, {size});
+  store_.heap.give(range, *range->lane, range->epoch);
+  store_.floor = std::max(store_.floor, store_.tally.allocated + miss.size);
+}
+
 Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) {
   if (request.address == 0) {
     Range* range = miss.lane.index.find(miss.size);
@@ -182,7 +196,7 @@ bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
   --own.users;
   store_.journal.reusable(*block, lane.band);
   store_.heap.give(block, lane, own.last_free = store_.clock.epoch());
-  if (store_.trigger.crossed(store_.tally) || upkeep_.due()) attend(lock, own);
+  if (upkeep_.due_after_free()) attend(lock, own);
   return true;
 }
 
@@ -200,7 +214,7 @@ void DeviceCache::deallocate_slowly(Lock& lock, Range* block, std::optional<Stre
   take_back(block);
   pending_.retire(block, *caller);
   if (owner != nullptr && owner->references == 0) upkeep_.retire_pools(lock);
-  if (store_.trigger.crossed(store_.tally) || upkeep_.due()) attend(lock, *caller);
+  if (upkeep_.due_after_free()) attend(lock, *caller);
 }
 
 void DeviceCache::attend(Lock& lock, Timeline& caller) {

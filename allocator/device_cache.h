@@ -24,6 +24,7 @@ struct Tuning {
   Bytes threshold = 0;
   ReleasePolicy policy = ReleasePolicy::kStrict;
   Bytes limit = kUnlimited;
+  Bytes cache_limit = kUnlimited;
   Moves moves = Moves::kOn;
   bool trim = false;
 };
@@ -48,6 +49,7 @@ class DeviceCache {
 
   /// The size is not 0, and the alignment is 0 or a power of two.
   Address allocate(const Request& request);
+  void reserve(Bytes size, Stream handle);
   /// False if no live block starts at `address`.
   bool deallocate(Address address, std::optional<Stream> stream);
 

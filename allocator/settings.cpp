@@ -29,7 +29,7 @@ constexpr auto kStreams = words("transient", "durable");
 constexpr auto kSwitch = words("off", "on", "0", "1", "false", "true");
 
 constexpr auto kKeys = words("mode", "release_threshold", "release_policy", "moves", "trim",
-                             "limit", "streams", "trace", "log");
+                             "limit", "cache_limit", "streams", "trace", "log");
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
@@ -122,6 +122,9 @@ void apply(Settings& settings, const Entry& entry) {
     settings.trim = entry.one_of(kSwitch) % 2 == 1;
   } else if (key == "limit") {
     set_limit(settings, entry);
+  } else if (key == "cache_limit") {
+    settings.cache_limit =
+        entry.is("off") ? kUnlimited : entry.size(words("off"), "off, or a size such as 1GiB");
   } else if (key == "streams") {
     settings.durable_streams = entry.one_of(kStreams) == 1;
   } else if (key == "trace") {
@@ -139,7 +142,7 @@ void apply(Settings& settings, const Entry& entry) {
 std::string size_text(Bytes size) {
   constexpr auto kUnits = words("B", "KiB", "MiB", "GiB", "TiB");
   std::size_t unit = 0;
-  for (; size % kKiB == 0 && unit + 1 < kUnits.size(); ++unit) size /= kKiB;
+  for (; size > 0 && size % kKiB == 0 && unit + 1 < kUnits.size(); ++unit) size /= kKiB;
   return concat(size, kUnits[unit]);
 }
 
@@ -187,7 +190,9 @@ std::string Settings::text() const {
   return concat("mode=", word(kModes, mode), ",release_threshold=", threshold,
                 ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
                 ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),
-                ",limit=", limit_text(*this), ",streams=", word(kStreams, durable_streams),
+                ",limit=", limit_text(*this),
+                ",cache_limit=", cache_limit == kUnlimited ? "off" : size_text(cache_limit),
+                ",streams=", word(kStreams, durable_streams),
                 ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0");
 }
 

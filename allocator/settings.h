@@ -22,6 +22,7 @@ struct Settings {
   bool trim = false;
   Bytes limit = kUnlimited;
   double limit_fraction = 1;  ///< Of each device's memory. At most one of the two limits is set.
+  Bytes cache_limit = kUnlimited;  ///< Of idle bytes on each device.
   bool durable_streams = false;
   std::string trace;
   bool log = false;

@@ -5,6 +5,7 @@
 
 #include "accounting/release_trigger.h"
 #include "accounting/tally.h"
+#include "allocator/cache_limit.h"
 #include "allocator/heap.h"
 #include "allocator/journal.h"
 #include "allocator/pool.h"
@@ -44,12 +45,14 @@ struct Store {
   Heap heap{census};
   Pools pools;
   ReleaseTrigger trigger;
+  CacheLimit cache_limit;
   /// Serializes changes to the page table. Taken before the device's lock; never held across a
   /// wait.
   std::mutex mapping_mutex;
   Moves moves = Moves::kOn;
   bool trim = false;
   Bytes limit = kUnlimited;
+  Bytes floor = 0;     ///< Reserved ahead: the adaptive policy keeps this much.
   Bytes promised = 0;  ///< Being bought by threads that have let go of the lock.
 
   Bytes ceiling() const { return std::min(limit, capacity); }
@@ -89,6 +92,7 @@ struct Store {
     const Nanos now = backend.now();
     journal.bought(size, now - start);
     trigger.note_growth(size, now);
+    cache_limit.rearm();
   }
 };
 

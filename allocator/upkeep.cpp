@@ -28,6 +28,7 @@ bool Upkeep::attend(Lock& lock, Timeline& caller) {
   const std::uint64_t releases = releases_;
   attempt([&] {
     release_if_due(lock, caller);
+    keep_to_cache_limit();
     if (!has_chores()) return;
     if (const Lock mapping{store_.mapping_mutex, std::try_to_lock}) catch_up(lock);
     free_segments(lock, &caller, false);
@@ -59,7 +60,8 @@ void Upkeep::release_if_due(Lock& lock, Timeline& caller) {
   const Nanos now = store_.backend.now();
   if (!crossed && !deferred_ && !trigger.review_due(now)) return;
 
-  const std::optional<Bytes> keep = strict ? std::nullopt : trigger.decide(store_.tally, now);
+  std::optional<Bytes> keep = strict ? std::nullopt : trigger.decide(store_.tally, now);
+  if (keep) keep = std::max(*keep, store_.floor);
   Bytes drained = 0;
   if (keep && store_.tally.reserved > *keep) {
     if (put_off_by_capture()) return;
@@ -74,6 +76,16 @@ void Upkeep::release_if_due(Lock& lock, Timeline& caller) {
   } else {
     trigger.skip(store_.tally);
   }
+}
+
+void Upkeep::keep_to_cache_limit() {
+  CacheLimit& limit = store_.cache_limit;
+  const Tally& tally = store_.tally;
+  if (!limit.exceeded(tally) || staying() <= limit.keep(tally)) return;
+  const Lock mapping(store_.mapping_mutex, std::try_to_lock);
+  if (!mapping || store_.clock.capture_found()) return;
+  sweep(limit.keep(tally));
+  limit.note_look(tally, staying());
 }
 
 bool Upkeep::put_off_by_capture() {
@@ -99,6 +111,7 @@ bool Upkeep::release(Lock& lock) {
 // Counted before the lock is first let go of, so that no other thread sees the same crossing.
 void Upkeep::release_all(Lock& lock, Timeline* caller, Wait wait) {
   requested_ = deferred_ = false;
+  store_.floor = 0;
   count_release(store_.tally.cached());
   return_all(lock, caller, wait);
 }
@@ -157,11 +170,16 @@ void Upkeep::shrink(Lock& lock, Bytes keep) {
   sweep(keep);
 }
 
+Bytes Upkeep::staying() const {
+  Bytes bytes = store_.tally.reserved;
+  for (const Range* const range : store_.heap.draining()) bytes = excess(bytes, range->size);
+  return bytes;
+}
+
 Bytes Upkeep::drain(Bytes keep) {
-  Bytes staying = store_.tally.reserved;
-  for (const Range* const range : store_.heap.draining()) staying = excess(staying, range->size);
-  const Bytes drained = segments_.drain(excess(staying, keep));
-  return drained + pager_.drain(excess(excess(staying, keep), drained));
+  const Bytes surplus = excess(staying(), keep);
+  const Bytes drained = segments_.drain(surplus);
+  return drained + pager_.drain(excess(surplus, drained));
 }
 
 Bytes Upkeep::sweep(Bytes keep) {

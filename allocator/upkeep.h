@@ -27,6 +27,11 @@ class Upkeep {
     if (countdown_ > 0) --countdown_;
     return countdown_ == 0;
   }
+  /// The same after a free.
+  bool due_after_free() {
+    return store_.trigger.crossed(store_.tally) || store_.cache_limit.exceeded(store_.tally) ||
+           due();
+  }
   void attend_soon() { countdown_ = 0; }
 
   /// Runs a release that is due and returns what earlier ones left. Blocks only for a strict
@@ -66,10 +71,12 @@ class Upkeep {
   };
 
   void release_if_due(Lock& lock, Timeline& caller);
+  void keep_to_cache_limit();
   void count_release(Bytes size);
   bool put_off_by_capture();
   void release_all(Lock& lock, Timeline* caller, Wait wait);
   void return_all(Lock& lock, Timeline* caller, Wait wait);
+  Bytes staying() const;
   Bytes drain(Bytes keep);
   Bytes sweep(Bytes keep);
   void free_segments(Lock& lock, Timeline* caller, bool fenced);

@@ -41,6 +41,52 @@ TEST_F(Release, StrictRunsOnceAtEachCrossingAndLeavesNoWholePageIdle) {
   EXPECT_GT(crossings, 30);
 }
 
+TEST_F(Release, ACacheLimitReturnsTheRestWithoutWaiting) {
+  for (const char* mode : {"mode=pages", "mode=segments"}) {
+    start(std::string("cache_limit=64MiB,") + mode);
+    std::vector<Address> blocks(8);
+    for (Address& block : blocks) block = use(32 * kMiB);
+    allocator->deallocate(blocks[0]);
+    EXPECT_EQ(held(), 256 * kMiB);
+    for (std::size_t i = 1; i < 6; ++i) allocator->deallocate(blocks[i]);
+    EXPECT_EQ(held(), 256 * kMiB) << "the work is unfinished";
+    sim->finish_all();
+    allocator->deallocate(blocks[6]);
+    EXPECT_EQ(held(), 96 * kMiB);
+    EXPECT_EQ(waited(), 0ns);
+    EXPECT_EQ(tally().releases, 0);
+  }
+}
+
+TEST_F(Release, ACacheLimitOfNothingReturnsThePageOfTheLastSmallBlock) {
+  start("cache_limit=0");
+  const Address first = allocator->allocate({5, kGpu});
+  allocator->deallocate(allocator->allocate({5, kGpu}));
+  EXPECT_EQ(held(), 2 * kMiB);
+  allocator->deallocate(first);
+  EXPECT_EQ(held(), 0);
+}
+
+TEST_F(Release, MemoryReservedAheadServesRequestsAndOutlastsTheAdaptivePolicy) {
+  for (const char* mode : {"mode=pages", "mode=segments"}) {
+    start(std::string("release_threshold=1GiB,release_policy=adaptive,") + mode);
+    allocator->reserve(kGpu, 4 * kGiB, kSide);
+    EXPECT_EQ(held(), 4 * kGiB);
+    EXPECT_EQ(tally().allocations + tally().peak_allocated, 0);
+    use_and_free(4 * kGiB, kSide);
+    for (int second = 0; second < 100; ++second) {
+      use_and_free(600 * kMiB, kSide);
+      sim->finish_all();
+      sim->pause(1s);
+    }
+    EXPECT_EQ(tally().peak_reserved, 4 * kGiB);
+    EXPECT_EQ(tally().returned_ever, 0);
+    allocator->release();
+    EXPECT_EQ(held(), 0);
+    EXPECT_THROW(allocator->reserve(kGpu, kUnlimited), OutOfMemory);
+  }
+}
+
 TEST_F(Release, StrictReturnsEverythingIdleInsideTheFree) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
     start(std::string("release_threshold=10MiB,") + mode);
