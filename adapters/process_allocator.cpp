@@ -47,4 +47,12 @@ void promise_peer_reports() {
   peers_are_reported = true;
 }
 
+std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
+  return make_backend(type);
+}
+
+Route route_of_own_allocator() {
+  return {false, find_exporter(reviewed_expandable_segments())};
+}
+
 }  // namespace tally

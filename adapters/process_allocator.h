@@ -13,4 +13,8 @@ PoolRouter& process_router();
 /// From now on, whoever enables peer access tells the allocator.
 void promise_peer_reports();
 
+/// What any other allocator in the process is made from. Nobody promises to tell it of peer access.
+std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type);
+Route route_of_own_allocator();
+
 }  // namespace tally
