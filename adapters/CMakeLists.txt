@@ -16,7 +16,7 @@ set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
 add_library(tallyalloc SHARED
-  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp exit_report.cpp ipc/handles.cpp
+  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp exit_report.cpp ipc/handles.cpp
   ipc/page_channel.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC include)

@@ -1,0 +1,224 @@
+// Lock: a pool's mutex comes before the router's and the allocator's. Allocating takes none here.
+#include <tallyalloc/instance.h>
+
+#include <atomic>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "adapters/attribution.h"
+#include "adapters/c_calls.h"
+#include "adapters/process_allocator.h"
+
+using namespace tally;
+
+struct tally_allocator {
+  Allocator& allocator;
+  PoolRouter& router;
+  std::atomic<int> pools = 0;
+};
+
+struct tally_pool {
+  struct Capture {
+    Stream stream;
+    std::thread::id thread;
+  };
+
+  tally_allocator& owner;
+  const Device device;
+  const PoolName name;
+  std::mutex mutex;
+  std::optional<Capture> capture;
+};
+
+namespace {
+
+struct OwnParts {
+  explicit OwnParts(Settings settings)
+      : own_allocator(backend_of_own_allocator, std::move(settings), route_of_own_allocator) {}
+
+  Allocator own_allocator;
+  PoolRouter own_router{own_allocator};
+};
+
+struct OwnInstance : OwnParts, tally_allocator {
+  explicit OwnInstance(Settings settings)
+      : OwnParts(std::move(settings)), tally_allocator{own_allocator, own_router} {}
+};
+
+std::atomic<tally_allocator*> process_instance = nullptr;
+
+Allocator& allocator_of(tally_allocator* allocator) {
+  return not_null(allocator, "allocator")->allocator;
+}
+
+/// PyTorch names its pools by small numbers.
+PoolName new_pool_name() {
+  static std::atomic<std::uint64_t> count = 0;
+  return {std::numeric_limits<std::uint64_t>::max(), ++count};
+}
+
+/// The handles up to cudaStreamPerThread and hipStreamPerThread do not name one thread's capture.
+bool same_for_all_threads(Stream stream) {
+  return static_cast<std::uintptr_t>(stream) > 2;
+}
+
+}  // namespace
+
+tally_status tally_process_allocator(tally_allocator** allocator) {
+  return guarded([&] {
+    *not_null(allocator, "allocator") = nullptr;
+    static auto* const instance = new tally_allocator{process_allocator(), process_router()};
+    process_instance.store(instance, std::memory_order_relaxed);
+    *allocator = instance;
+  });
+}
+
+tally_status tally_allocator_create(tally_allocator** allocator, const char* settings) {
+  return guarded([&] {
+    *not_null(allocator, "allocator") = nullptr;
+    Settings inherited = Settings{}.with_environment();
+    inherited.trace.clear();  // The file is the process-wide allocator's.
+    *allocator = new OwnInstance(inherited.with(not_null(settings, "settings")));
+  });
+}
+
+tally_status tally_allocator_destroy(tally_allocator* allocator) {
+  if (allocator == nullptr) return TALLY_OK;
+  return guarded([&] {
+    if (allocator == process_instance.load(std::memory_order_relaxed)) {
+      throw Error(Errc::kInvalidArgument, "the process-wide allocator cannot be destroyed");
+    }
+    if (allocator->pools > 0) {
+      throw Error(Errc::kInvalidArgument, "the allocator still has a pool; destroy that first");
+    }
+    delete static_cast<OwnInstance*>(allocator);
+  });
+}
+
+tally_status tally_allocator_allocate(tally_allocator* allocator, void** pointer, size_t size,
+                                      size_t alignment, int type, int index, void* stream) {
+  return guarded([&] {
+    *not_null(pointer, "pointer") = nullptr;
+    Request request{size, {type_of(type), index}, stream_of(stream), alignment};
+    attribute(request);
+    *pointer = reinterpret_cast<void*>(not_null(allocator, "allocator")->router.allocate(request));
+  });
+}
+
+tally_status tally_allocator_deallocate(tally_allocator* allocator, void* pointer, int type,
+                                        int index, void* stream) {
+  return guarded([&] {
+    allocator_of(allocator).deallocate(
+        address_of(pointer),
+        stream == TALLY_OWN_STREAM ? std::nullopt : std::optional(stream_of(stream)),
+        type == TALLY_ALL ? std::nullopt : std::optional(Device{type_of(type), index}));
+  });
+}
+
+tally_status tally_allocator_record_stream(tally_allocator* allocator, void* pointer,
+                                           void* stream) {
+  return guarded([&] {
+    const Address address = address_of(pointer);
+    if (allocator_of(allocator).record_stream(address, stream_of(stream)) || address == 0) return;
+    throw Error(Errc::kInvalidPointer, concat("cannot record a stream on ", hex(address),
+                                              ": it is in no live block of this allocator"));
+  });
+}
+
+tally_status tally_allocator_reserve(tally_allocator* allocator, size_t size, int type, int index,
+                                     void* stream) {
+  return guarded(
+      [&] { allocator_of(allocator).reserve({type_of(type), index}, size, stream_of(stream)); });
+}
+
+tally_status tally_allocator_release(tally_allocator* allocator, int type, int index) {
+  return guarded([&] { allocator_of(allocator).release(selection_of(type, index)); });
+}
+
+tally_status tally_allocator_configure(tally_allocator* allocator, const char* settings) {
+  return guarded([&] { allocator_of(allocator).configure(not_null(settings, "settings")); });
+}
+
+tally_status tally_allocator_enable_peer(tally_allocator* allocator, int type, int device,
+                                         int peer) {
+  return guarded(
+      [&] { allocator_of(allocator).enable_peer({type_of(type), device}, {type_of(type), peer}); });
+}
+
+tally_status tally_allocator_get_figures(tally_allocator* allocator, int type, int index,
+                                         tally_figures* figures, size_t size) {
+  return guarded([&] {
+    const Snapshot now = allocator_of(allocator).ledger().snapshot();
+    copy_figures(now.sum(selection_of(type, index)), figures, size);
+  });
+}
+
+tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, int type, int index) {
+  return guarded([&] {
+    *not_null(pool, "pool") = nullptr;
+    const Device device{type_of(type), index};
+    if (!device.is_gpu()) {
+      throw Error(Errc::kInvalidArgument,
+                  concat("a graph's pool has to be on a GPU, not on ", to_string(device)));
+    }
+    std::unique_ptr<tally_pool> made(
+        new tally_pool{*not_null(allocator, "allocator"), device, new_pool_name()});
+    allocator->router.retain(device, made->name);
+    ++allocator->pools;
+    *pool = made.release();
+  });
+}
+
+tally_status tally_pool_destroy(tally_pool* pool) {
+  if (pool == nullptr) return TALLY_OK;
+  return guarded([&] {
+    if (const std::lock_guard guard(pool->mutex); pool->capture) {
+      throw Error(Errc::kCapturing, "the pool cannot be destroyed before its capture has ended");
+    }
+    pool->owner.router.release(pool->device, pool->name);
+    --pool->owner.pools;
+    delete pool;
+  });
+}
+
+tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
+  return guarded([&] {
+    const std::lock_guard guard(not_null(pool, "pool")->mutex);
+    if (pool->capture) throw Error(Errc::kCapturing, "the pool is already in a capture");
+    const tally_pool::Capture capture{stream_of(stream), std::this_thread::get_id()};
+    const tally_allocator& owner = pool->owner;
+    owner.router.begin(pool->device, pool->name, [capture](Stream other) {
+      return std::this_thread::get_id() == capture.thread ||
+             (other == capture.stream && same_for_all_threads(other));
+    });
+    // The pool's own reference outlasts the route.
+    owner.router.release(pool->device, pool->name);
+    try {
+      owner.allocator.begin_capture(pool->device, capture.stream);
+    } catch (const std::exception&) {
+      owner.router.end(pool->device, pool->name);
+      throw;
+    }
+    pool->capture = capture;
+  });
+}
+
+tally_status tally_pool_end_capture(tally_pool* pool) {
+  return guarded([&] {
+    std::unique_lock lock(not_null(pool, "pool")->mutex);
+    if (!pool->capture || pool->capture->thread != std::this_thread::get_id()) {
+      throw Error(Errc::kInvalidArgument, "this thread has begun no capture with the pool");
+    }
+    Allocator& allocator = pool->owner.allocator;
+    const Device device = pool->device;
+    const Stream stream = pool->capture->stream;
+    pool->owner.router.end(device, pool->name);
+    pool->capture.reset();
+    // A release that was put off runs now, and calls the user's callbacks.
+    lock.unlock();
+    allocator.end_capture(device, stream);
+  });
+}
