@@ -1,8 +1,9 @@
 """A caching device allocator with built-in accounting, which stands in for PyTorch's.
 
-Importing it neither imports torch nor touches a driver.
+Importing it imports neither torch nor CuPy, and touches no driver.
 """
 
+from . import cupy as cupy  # Not in __all__, where it would hide the real one.
 from . import device
 from ._breakdown import breakdown
 from ._core import VERSION as __version__

@@ -279,11 +279,14 @@ TEST_F(Capture, AGraphKeepsItsFreedBlocksUntilItsPoolGoes) {
     EXPECT_EQ(allocator.figures().releases, 0);
   }
   EXPECT_EQ(allocator.figures().releases, 1);
+  allocator.configure("release_threshold=off");
   EXPECT_THAT(captured, testing::Not(testing::Contains(use(allocator, stream))));
   allocator.release();
   EXPECT_GE(stand_in::held_bytes(0), 2 * kBlock);
   launch_and_destroy(graph);
   pool.reset();
+  // A stream that was forked into a capture may be gone by now, so it has to be named again.
+  allocator.reserve(1, kGpu, fork);
   allocator.release();
   EXPECT_EQ(stand_in::held_bytes(0), 0);
 }

@@ -18,6 +18,7 @@ class OnRuntime : public testing::Test {
  protected:
   void SetUp() override { stand_in::reset(); }
   void TearDown() override {
+    cudaGetLastError();
     stand_in::finish_all();
     EXPECT_THAT(stand_in::take_violations(), testing::IsEmpty());
   }

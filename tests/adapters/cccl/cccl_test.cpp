@@ -92,6 +92,7 @@ TEST_F(Resource, FreesBehindTheStreamThatItIsGiven) {
 
 TEST_F(Resource, ASynchronousBlockIsReadyForAnyStream) {
   DeviceResource resource{tally::Allocator()};
+  ok(cudaSetDevice(0));
   void* const block = allocate(resource, nullptr);
   touch(nullptr, block);
   deallocate(resource, nullptr, block);
