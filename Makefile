@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo test test-versions microbench gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo test test-versions bench gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -34,9 +34,9 @@ test: build-tests
 test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py
 
-microbench: build-tests
-	@build/release/bin/tallyalloc_microbench $(TRACES)
-	@build/release/bin/tallyalloc_attribution_bench
+bench: build-tests
+	@scripts/install-deps bench
+	@$(PYTHON) bench/micro/run.py $(TRACES)
 
 gpu-bundle: build-tests
 	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle

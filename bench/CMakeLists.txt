@@ -48,6 +48,6 @@ else()
                  "runtime, crt and CCCL headers.")
 endif()
 
-if(TALLY_TESTS)
+if(TALLY_TESTS AND TALLY_PYTHON AND cub_include AND crt_include)
   add_subdirectory(micro)
 endif()

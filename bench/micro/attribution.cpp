@@ -1,5 +1,4 @@
 // What tags and the profiler add to a cache hit through the C ABI, as ratios to a plain hit.
-#include <benchmark/benchmark.h>
 #include <tallyalloc/tag.h>
 
 #include <algorithm>
@@ -8,8 +7,9 @@
 
 #include "accounting/event_log.h"
 #include "adapters/bridge.h"
+#include "bench/micro/script.h"
 
-namespace tally {
+namespace tally::micro {
 namespace {
 
 /// The fastest of many short turns, which is what a busy machine disturbs least.
@@ -64,9 +64,10 @@ void compare(benchmark::State& state) {
   state.counters["profiler_off"] = profiled_before.nanos_per_call() / plain.nanos_per_call();
 }
 
-BENCHMARK(compare)->Name("attribution")->Iterations(10'000);
-
 }  // namespace
-}  // namespace tally
 
-BENCHMARK_MAIN();
+void add_attribution() {
+  benchmark::RegisterBenchmark("attribution/hit", compare)->Iterations(10'000);
+}
+
+}  // namespace tally::micro

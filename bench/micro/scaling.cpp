@@ -1,0 +1,149 @@
+// What must not get slow as a job grows: more blocks, more threads, more mapped memory. Through the
+// C ABI, on the null driver.
+#include <malloc.h>
+#include <tallyalloc/tallyalloc.h>
+
+#include <barrier>
+#include <cmath>
+#include <random>
+#include <thread>
+
+#include "bench/micro/null_driver.h"
+#include "bench/micro/script.h"
+
+namespace tally::micro {
+namespace {
+
+void* take(Bytes size, int device = 0) {
+  return tally_malloc(size, device, nullptr);
+}
+
+void give(void* block, int device = 0) {
+  tally_free(block, 0, device, nullptr);
+}
+
+struct DevicePlayer {
+  void allocate(std::uint32_t slot, Bytes size, std::uint32_t /*stream*/) {
+    blocks[slot] = take(size, device);
+  }
+  void free(std::uint32_t slot) { give(blocks[slot], device); }
+
+  int device = 0;
+  std::vector<void*> blocks;
+};
+
+void host_bytes_per_block(benchmark::State& state) {
+  const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
+  give(take(1));
+  std::vector<void*> blocks(kCrowd);
+  const std::size_t before = in_use();
+  while (state.KeepRunning()) {
+    for (std::uint32_t i = 0; i < kCrowd; ++i) blocks[i] = take(size_in_crowd(i));
+  }
+  state.counters["bytes"] = static_cast<double>(in_use() - before) / kCrowd;
+  for (void* const block : blocks) give(block);
+  tally_release();
+}
+
+void two_threads(benchmark::State& state, const Script* script) {
+  const auto time_threads = [script](int count) {
+    std::barrier line(count);
+    const auto work = [&](int device) {
+      DevicePlayer player{device, std::vector<void*>(script->slots)};
+      play(*script, player);
+      line.arrive_and_wait();
+      return nanos_of([&] {
+        for (int turn = 0; turn < 8; ++turn) play(*script, player);
+        line.arrive_and_wait();
+      }, CLOCK_MONOTONIC);
+    };
+    const std::jthread second = count == 2 ? std::jthread(work, 1) : std::jthread();
+    return work(0);
+  };
+  double one = HUGE_VAL;
+  double two = HUGE_VAL;
+  while (state.KeepRunning()) {
+    one = std::min(one, time_threads(1));
+    two = std::min(two, time_threads(2));
+  }
+  state.counters["rate"] = 2 * one / two;
+  tally_release();
+}
+
+/// The driver holds `stalled` until the hits are over, so hits that waited for it would never end.
+void hits_beside(benchmark::State& state, void (*stalled)()) {
+  NullDriver& driver = null_driver();
+  const auto time_hits = [] {
+    double best = HUGE_VAL;
+    for (int turn = 0; turn < 100; ++turn) {
+      best = std::min(best, nanos_of([] {
+                        for (int i = 0; i < 1000; ++i) give(take(4 * kKiB));
+                      }, CLOCK_MONOTONIC));
+    }
+    return best;
+  };
+  void* const neighbour = take(1);
+  give(take(64 * kMiB));
+  while (state.KeepRunning()) {
+    const double alone = time_hits();
+    driver.stall = true;
+    const std::jthread other(stalled);
+    while (driver.stalled_calls == 0) std::this_thread::yield();
+    state.counters["time"] = time_hits() / alone;
+    driver.stall = false;
+  }
+  give(neighbour);
+  tally_release();
+}
+
+/// Fills 140 GiB with blocks of 1 to 64 MiB, frees one in four, and asks for more than fits in any
+/// gap. Each miss also removes the old mappings of the one before.
+void miss_in_a_full_heap(benchmark::State& state) {
+  std::mt19937_64 random(1);
+  std::vector<void*> blocks;
+  for (Bytes total = 0; total < 140 * kGiB;) {
+    const double mebibytes = std::exp2(std::uniform_real_distribution(0.0, 6.0)(random));
+    const auto size = static_cast<Bytes>(mebibytes * kMiB);
+    blocks.push_back(take(size));
+    total += size;
+  }
+  for (std::size_t i = 0; i < blocks.size(); i += 4) give(std::exchange(blocks[i], nullptr));
+
+  const Bytes size = static_cast<Bytes>(state.range(0)) * kMiB;
+  const std::uint64_t mapped_before = null_driver().pages_mapped;
+  double nanos = 0;
+  int misses = 0;
+  while (state.KeepRunning()) {
+    const std::uint64_t mapped = null_driver().pages_mapped;
+    void* block = nullptr;
+    const double taken = nanos_of([&] { block = take(size); });
+    blocks.push_back(block);
+    if (null_driver().pages_mapped == mapped) continue;
+    nanos += taken;
+    ++misses;
+  }
+  state.counters["us"] = nanos / 1000 / misses;
+  state.counters["pages"] =
+      static_cast<double>(null_driver().pages_mapped - mapped_before) / misses;
+  for (void* const block : blocks) give(block);
+  tally_release();
+}
+
+}  // namespace
+
+void add_scaling(const std::vector<Script>& scripts) {
+  using benchmark::RegisterBenchmark;
+  RegisterBenchmark("scaling/block", host_bytes_per_block)->Iterations(1);
+  for (const Script& script : scripts) {
+    RegisterBenchmark(("threads/" + script.name).c_str(), two_threads, &script)->Iterations(5);
+  }
+  RegisterBenchmark("scaling/beside-mapping", hits_beside, [] { give(take(kGiB)); })->Iterations(1);
+  RegisterBenchmark("scaling/beside-release", hits_beside, [] { tally_release(); })->Iterations(1);
+  for (const int mebibytes : {80, 512, 4096}) {
+    RegisterBenchmark("miss", miss_in_a_full_heap)
+        ->Arg(mebibytes)
+        ->Iterations(std::min(200, 24 * 1024 / mebibytes));
+  }
+}
+
+}  // namespace tally::micro
