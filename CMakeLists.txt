@@ -1,24 +1,42 @@
 cmake_minimum_required(VERSION 3.22)
-project(tallyalloc VERSION 0.1.0 LANGUAGES C CXX)
+
+set(outer_version "${CMAKE_PROJECT_VERSION}")
+project(tallyalloc VERSION 0.1.0 LANGUAGES CXX)
+# CMake gives our version to an enclosing project that has none.
+if(NOT PROJECT_IS_TOP_LEVEL AND outer_version STREQUAL "")
+  foreach(part "" _MAJOR _MINOR _PATCH _TWEAK)
+    unset(CMAKE_PROJECT_VERSION${part} CACHE)
+  endforeach()
+endif()
 
 option(TALLY_TOOLS "Build the tallyalloc command" ${PROJECT_IS_TOP_LEVEL})
+option(TALLY_INSTALL "Install the library, its headers and its CMake package" ${PROJECT_IS_TOP_LEVEL})
 option(TALLY_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TALLY_TESTS "Build the tests and the microbenchmarks" OFF)
 option(TALLY_CUDA "Build the CUDA back end if cuda.h is found" ON)
 option(TALLY_WERROR "Treat compiler warnings as errors" OFF)
 
+if(TALLY_TESTS)
+  enable_language(C)
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
-set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+endif()
 
 find_package(Threads REQUIRED)
+if(NOT PROJECT_IS_TOP_LEVEL AND NOT FETCHCONTENT_FULLY_DISCONNECTED)
+  include(cmake/download.cmake)
+endif()
 include(cmake/dependencies.cmake)
 
 # One layer of the tree: a static library tally_NAME, known as tally::NAME.
@@ -28,8 +46,13 @@ function(tally_layer name)
   target_include_directories(tally_${name} PUBLIC ${PROJECT_SOURCE_DIR})
 endfunction()
 
-add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
-                    $<$<BOOL:${TALLY_WERROR}>:-Werror>)
+if(PROJECT_IS_TOP_LEVEL)
+  add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
+                      $<$<BOOL:${TALLY_WERROR}>:-Werror>)
+else()
+  # An enclosing project's warnings, which may be errors, are for its own code.
+  add_compile_options(-w)
+endif()
 
 add_subdirectory(accounting)
 add_subdirectory(backends)
@@ -40,6 +63,9 @@ if(TALLY_TOOLS OR TALLY_PYTHON OR TALLY_TESTS)
 endif()
 if(TALLY_PYTHON)
   add_subdirectory(python)
+endif()
+if(TALLY_INSTALL)
+  include(cmake/install.cmake)
 endif()
 if(TALLY_TESTS)
   enable_testing()

@@ -1,5 +1,5 @@
-# For a build by pip, which should not have to be prepared for: fetches the header-only libraries
-# that the system lacks.
+# For a build by pip or inside another project, which should not have to be prepared for: fetches
+# the header-only libraries that the system lacks.
 
 # Gives in `out` the folder that has `header`: the system's, or `subfolder` of the archive at `url`.
 function(tally_headers out header package url sha256 subfolder)
@@ -33,6 +33,9 @@ endfunction()
 tally_headers(TALLY_ABSEIL_INCLUDE absl/container/btree_map.h libabsl-dev
   https://github.com/abseil/abseil-cpp/releases/download/20240722.0/abseil-cpp-20240722.0.tar.gz
   f50e5ac311a81382da7fa75b97310e4b9006474f9560ac46f54a9967f07d4ae3 abseil-cpp-20240722.0)
+if(NOT (TALLY_TOOLS OR TALLY_PYTHON OR TALLY_TESTS))
+  return()
+endif()
 tally_headers(TALLY_CLI11_INCLUDE CLI/App.hpp libcli11-dev
   https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.4.2.tar.gz
   f2d893a65c3b1324c50d4e682c0cdc021dd0477ae2c048544f39eed6654b699a CLI11-2.4.2/include)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from xml.etree import ElementTree
 
+import cpp_examples
 import live
 from live import Result
 
@@ -79,6 +80,7 @@ def all_parts() -> dict[str, Callable[[float], Result]]:
         "replay-segments": functools.partial(replay, "mode=segments"),
         "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),
         "compare": compare,
+        "examples": functools.partial(cpp_examples.build_and_run, ROOT / "examples", ROOT / "prefix"),
     }
     for file in sorted(ROOT.glob("tests/python/under_torch/test_*.py")):
         parts[file.stem.replace("_", "-", 1)] = functools.partial(tests, file)

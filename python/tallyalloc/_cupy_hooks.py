@@ -11,7 +11,7 @@ from typing import Any
 
 import cupy
 from cupy.cuda import runtime
-from cupy_backends.cuda.stream import get_current_stream_ptr
+from cupy_backends.cuda.stream import get_default_stream_ptr
 
 from . import _core
 
@@ -20,6 +20,9 @@ _GPU, _GPU_NAME = (1, "hip") if runtime.is_hip else (0, "cuda")
 _CPU, _PINNED = 2, 1
 _OUT_OF_MEMORY, _CAPTURING = 1, 5
 _OWN_STREAM = c_void_p(-1)
+#: What CuPy means by null: the per-thread stream under CUPY_CUDA_PER_THREAD_DEFAULT_STREAM.
+_NULL_STREAM = runtime.streamPerThread if get_default_stream_ptr() == runtime.streamPerThread else 0
+_ERROR_MEMORY_ALLOCATION = 2  # The same in CUDA and HIP.
 
 _library = ctypes.CDLL(_core.library_path())
 
@@ -52,7 +55,7 @@ _graph_pools: dict[int, c_void_p] = {}
 #: reference the block's own, a collection of both could destroy the stream first.
 _stream_of_block: dict[int, object] = {}
 #: Under streams=durable, which route="pluggable" implies, a fence may name any stream that was ever seen.
-_streams_kept_for_ever: dict[int, object] | None = None
+_streams_kept_for_ever: dict[tuple[int, type], object] | None = None
 
 
 def _message() -> str:
@@ -106,7 +109,8 @@ def _allocate_in_capture(block: _Block, stream: int) -> int:
 
 def _fill(block: _Block) -> int:
     """Allocates on the current stream, and gives the status."""
-    stream, handle = cupy.cuda.get_current_stream(), get_current_stream_ptr()
+    stream = cupy.cuda.get_current_stream()
+    handle = stream.ptr or _NULL_STREAM
     _stream_of_block[id(block)] = stream
     status = block.allocate(handle)
     if status == _CAPTURING:
@@ -121,9 +125,9 @@ def _keep_if_durable(stream: Any) -> None:
     with _lock:
         if _streams_kept_for_ever is None and b",streams=durable," in _settings():
             _streams_kept_for_ever = {}
-    # A wrapper of somebody else's stream must not take the place of its owner.
-    if _streams_kept_for_ever is not None and not isinstance(stream, cupy.cuda.ExternalStream):
-        _streams_kept_for_ever.setdefault(stream.ptr, stream)
+    if _streams_kept_for_ever is not None:
+        # By type too, so that a mere wrapper of a stream does not take the place of its owner.
+        _streams_kept_for_ever.setdefault((stream.ptr, type(stream)), stream)
 
 
 def _fill_or_collect(block: _Block) -> bool:
@@ -167,7 +171,7 @@ def _pinned_memory(size: int) -> Any:
     block = _Block(size, _CPU, _PINNED)
     if size > 0 and not _fill_or_collect(block):
         # On this error CuPy copies from ordinary memory instead.
-        raise runtime.CUDARuntimeError(runtime.errorMemoryAllocation) from MemoryError(_message())
+        raise runtime.CUDARuntimeError(_ERROR_MEMORY_ALLOCATION) from MemoryError(_message())
     return cupy.cuda.PinnedMemoryPointer(block, 0)
 
 

@@ -28,7 +28,11 @@ TALLY_API tally_status tally_allocator_allocate(tally_allocator* allocator, void
                                                 void* stream);
 
 /* For a free: the stream that the block was allocated on, which must still exist. */
+#ifdef __cplusplus
+#define TALLY_OWN_STREAM (reinterpret_cast<void*>(UINTPTR_MAX))
+#else
 #define TALLY_OWN_STREAM ((void*)UINTPTR_MAX)
+#endif
 
 /* `type` and `index` only say where to look first, and either may be TALLY_ALL. */
 TALLY_API tally_status tally_allocator_deallocate(tally_allocator* allocator, void* pointer,

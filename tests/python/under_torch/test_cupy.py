@@ -175,9 +175,8 @@ def test_pinned_memory_on_request():
     memory = cupy.cuda.alloc_pinned_memory(MIB)
     assert numpy.frombuffer(memory, numpy.uint8).size == MIB
     assert cupy.cuda.runtime.pointerGetAttributes(memory.ptr).type == cupy.cuda.runtime.memoryTypeHost
-    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError) as failure:
+    with pytest.raises(cupy.cuda.runtime.CUDARuntimeError, match="cudaErrorMemoryAllocation"):
         cupy.cuda.alloc_pinned_memory(9 * SIZE)
-    assert failure.value.status == cupy.cuda.runtime.errorMemoryAllocation
 
 
 @ours
