@@ -67,7 +67,7 @@ void compare(benchmark::State& state) {
 }  // namespace
 
 void add_attribution() {
-  benchmark::RegisterBenchmark("attribution/hit", compare)->Iterations(10'000);
+  add("attribution/hit", 10'000, compare);
 }
 
 }  // namespace tally::micro

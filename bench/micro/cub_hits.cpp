@@ -44,9 +44,15 @@ void time_cub(benchmark::State& state, const Script* script) {
     take_turn(state, "peer", *script, theirs);
     take_turn(state, "tallyalloc", *script, ours);
   }
-  CubPlayer crowd(our_cache, kCrowd, 1);
-  for (std::uint32_t i = 0; i < kCrowd; ++i) crowd.allocate(i, size_in_crowd(i), 0);
-  for (int turn = 0; turn < kTurns; ++turn) take_turn(state, "crowded", *script, ours);
+}
+
+void time_cub_in_crowd(benchmark::State& state, const Script* script) {
+  CachingDeviceAllocator cache(2U, 9U);
+  CubPlayer player(cache, script->slots, script->streams);
+  while (state.KeepRunning()) take_turn(state, "alone", *script, player);
+  CubPlayer crowd(cache, kCrowd, 1);
+  gather_crowd(crowd);
+  for (int turn = 0; turn < kTurns; ++turn) take_turn(state, "crowded", *script, player);
   for (std::uint32_t i = 0; i < kCrowd; ++i) crowd.free(i);
 }
 
@@ -54,8 +60,8 @@ void time_cub(benchmark::State& state, const Script* script) {
 
 void add_cub(const std::vector<Script>& scripts) {
   for (const Script& script : scripts) {
-    benchmark::RegisterBenchmark(("cub/" + script.name).c_str(), time_cub, &script)
-        ->Iterations(kTurns);
+    add("cub/" + script.name, kTurns, time_cub, &script);
+    add("million-cub/" + script.name, kTurns, time_cub_in_crowd, &script);
   }
 }
 

@@ -49,15 +49,16 @@ def show(title: str, columns: dict[str, dict[str, float]], digits: int = 2) -> N
 
 def hits(bench: Bench) -> dict[str, Any]:
     peers = {peer: bench.group(peer) for peer in ("torch-native", "cub")}
+    crowds = {route: bench.group(f"million-{route}") for route in ("torch", "cub")}
 
-    def ratios(above: str, below: str) -> dict[str, dict[str, float]]:
-        return {peer: {trace: it[above] / it[below] for trace, it in rows.items()} for peer, rows in peers.items()}
+    def ratios(groups: dict[str, Rows], above: str, below: str) -> dict[str, dict[str, float]]:
+        return {name: {trace: it[above] / it[below] for trace, it in rows.items()} for name, rows in groups.items()}
 
     nanos = {
-        peer: {trace: {key: it[key] for key in ("peer", "tallyalloc", "crowded")} for trace, it in rows.items()}
+        peer: {trace: {key: it[key] for key in ("peer", "tallyalloc")} for trace, it in rows.items()}
         for peer, rows in peers.items()
     }
-    speedup, crowded = ratios("peer", "tallyalloc"), ratios("crowded", "tallyalloc")
+    speedup, crowded = ratios(peers, "peer", "tallyalloc"), ratios(crowds, "crowded", "alone")
     ours = {f"our ns as {peer[:5]}": {t: it["tallyalloc"] for t, it in rows.items()} for peer, rows in peers.items()}
     show("Warm calls: times as fast as the peer, through its own interface", speedup | ours)
     show("The same with a million other blocks live: times as long", crowded)

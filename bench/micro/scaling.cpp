@@ -35,13 +35,11 @@ struct DevicePlayer {
 void host_bytes_per_block(benchmark::State& state) {
   const auto in_use = [] { return mallinfo2().uordblks + mallinfo2().hblkhd; };
   give(take(1));
-  std::vector<void*> blocks(kCrowd);
+  DevicePlayer crowd{0, std::vector<void*>(kCrowd)};
   const std::size_t before = in_use();
-  while (state.KeepRunning()) {
-    for (std::uint32_t i = 0; i < kCrowd; ++i) blocks[i] = take(size_in_crowd(i));
-  }
+  while (state.KeepRunning()) gather_crowd(crowd);
   state.counters["bytes"] = static_cast<double>(in_use() - before) / kCrowd;
-  for (void* const block : blocks) give(block);
+  for (void* const block : crowd.blocks) give(block);
   tally_release();
 }
 
@@ -98,18 +96,17 @@ void hits_beside(benchmark::State& state, void (*stalled)()) {
 
 /// Fills 140 GiB with blocks of 1 to 64 MiB, frees one in four, and asks for more than fits in any
 /// gap. Each miss also removes the old mappings of the one before.
-void miss_in_a_full_heap(benchmark::State& state) {
+void miss_in_a_full_heap(benchmark::State& state, Bytes size) {
   std::mt19937_64 random(1);
   std::vector<void*> blocks;
   for (Bytes total = 0; total < 140 * kGiB;) {
     const double mebibytes = std::exp2(std::uniform_real_distribution(0.0, 6.0)(random));
-    const auto size = static_cast<Bytes>(mebibytes * kMiB);
-    blocks.push_back(take(size));
-    total += size;
+    const auto bytes = static_cast<Bytes>(mebibytes * kMiB);
+    blocks.push_back(take(bytes));
+    total += bytes;
   }
   for (std::size_t i = 0; i < blocks.size(); i += 4) give(std::exchange(blocks[i], nullptr));
 
-  const Bytes size = static_cast<Bytes>(state.range(0)) * kMiB;
   const std::uint64_t mapped_before = null_driver().pages_mapped;
   double nanos = 0;
   int misses = 0;
@@ -132,17 +129,13 @@ void miss_in_a_full_heap(benchmark::State& state) {
 }  // namespace
 
 void add_scaling(const std::vector<Script>& scripts) {
-  using benchmark::RegisterBenchmark;
-  RegisterBenchmark("scaling/block", host_bytes_per_block)->Iterations(1);
-  for (const Script& script : scripts) {
-    RegisterBenchmark(("threads/" + script.name).c_str(), two_threads, &script)->Iterations(5);
-  }
-  RegisterBenchmark("scaling/beside-mapping", hits_beside, [] { give(take(kGiB)); })->Iterations(1);
-  RegisterBenchmark("scaling/beside-release", hits_beside, [] { tally_release(); })->Iterations(1);
+  add("scaling/block", 1, host_bytes_per_block);
+  for (const Script& script : scripts) add("threads/" + script.name, 5, two_threads, &script);
+  add("scaling/beside-mapping", 1, hits_beside, [] { give(take(kGiB)); });
+  add("scaling/beside-release", 1, hits_beside, [] { tally_release(); });
   for (const int mebibytes : {80, 512, 4096}) {
-    RegisterBenchmark("miss", miss_in_a_full_heap)
-        ->Arg(mebibytes)
-        ->Iterations(std::min(200, 24 * 1024 / mebibytes));
+    add("miss/" + std::to_string(mebibytes), std::min(200, 24 * 1024 / mebibytes),
+        miss_in_a_full_heap, static_cast<Bytes>(mebibytes) * kMiB);
   }
 }
 

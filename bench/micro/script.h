@@ -67,10 +67,17 @@ void take_turn(benchmark::State& state, const std::string& name, const Script& s
 
 inline constexpr int kTurns = 15;
 
-/// The other blocks of the crowded runs.
 inline constexpr std::uint32_t kCrowd = 1'000'000;
-inline Bytes size_in_crowd(std::uint32_t index) {
-  return 512 * (1 + index * 7 % 16);
+
+/// Has `player` allocate a million small blocks.
+template <typename Player>
+void gather_crowd(Player& player) {
+  for (std::uint32_t i = 0; i < kCrowd; ++i) player.allocate(i, 512 * (1 + i * 7 % 16), 0);
+}
+
+template <typename... Arguments>
+void add(const std::string& name, int iterations, Arguments... arguments) {
+  benchmark::RegisterBenchmark(name.c_str(), arguments...)->Iterations(iterations);
 }
 
 // Each of these registers the benchmarks of its file.

@@ -64,28 +64,39 @@ struct TorchAllocators {
   CUDAAllocator* ours = nullptr;
 };
 
-void time_torch(benchmark::State& state, const Script* script, const std::string& adapter) {
+const TorchAllocators& emptied(const std::string& adapter) {
   static const TorchAllocators allocators(adapter);
   allocators.native->emptyCache();
   allocators.ours->emptyCache();
+  return allocators;
+}
+
+void time_torch(benchmark::State& state, const Script* script, const std::string& adapter) {
+  const TorchAllocators& allocators = emptied(adapter);
   TorchPlayer native(*allocators.native, script->slots, script->streams);
   TorchPlayer ours(*allocators.ours, script->slots, script->streams);
   while (state.KeepRunning()) {
     take_turn(state, "peer", *script, native.resumed());
     take_turn(state, "tallyalloc", *script, ours.resumed());
   }
-  TorchPlayer crowd(*allocators.ours, kCrowd, 1);
-  for (std::uint32_t i = 0; i < kCrowd; ++i) crowd.allocate(i, size_in_crowd(i), 0);
-  for (int turn = 0; turn < kTurns; ++turn) take_turn(state, "crowded", *script, ours.resumed());
+}
+
+void time_torch_in_crowd(benchmark::State& state, const Script* script,
+                         const std::string& adapter) {
+  CUDAAllocator& allocator = *emptied(adapter).ours;
+  TorchPlayer player(allocator, script->slots, script->streams);
+  while (state.KeepRunning()) take_turn(state, "alone", *script, player);
+  TorchPlayer crowd(allocator, kCrowd, 1);
+  gather_crowd(crowd);
+  for (int turn = 0; turn < kTurns; ++turn) take_turn(state, "crowded", *script, player.resumed());
 }
 
 }  // namespace
 
 void add_torch(const std::vector<Script>& scripts, const std::string& adapter) {
   for (const Script& script : scripts) {
-    benchmark::RegisterBenchmark(("torch-native/" + script.name).c_str(), time_torch, &script,
-                                 adapter)
-        ->Iterations(kTurns);
+    add("torch-native/" + script.name, kTurns, time_torch, &script, adapter);
+    add("million-torch/" + script.name, kTurns, time_torch_in_crowd, &script, adapter);
   }
 }
 
