@@ -5,6 +5,7 @@ option(TALLY_TOOLS "Build the tallyalloc command" ${PROJECT_IS_TOP_LEVEL})
 option(TALLY_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TALLY_TESTS "Build the tests and the microbenchmarks" OFF)
 option(TALLY_CUDA "Build the CUDA back end if cuda.h is found" ON)
+option(TALLY_HIP "Build the HIP back end if its headers are found" ON)
 option(TALLY_WERROR "Treat compiler warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)

@@ -101,7 +101,7 @@ class ProcessBridge final : public Bridge {
     return allocator_.configure(text).text();
   }
   std::pair<std::string, std::string> cuda_versions() override {
-    const CudaVersions versions = tally::cuda_versions();
+    const VendorVersions versions = tally::cuda_versions();
     return {versions.built, versions.running};
   }
   void promise_peer_reports() override { tally::promise_peer_reports(); }

@@ -35,7 +35,7 @@ using namespace tally;
 
 void* tally_malloc(size_t size, int device, void* stream) {
   try {
-    return allocate({size, {DeviceType::kCuda, device}, stream_of(stream)});
+    return size != 0 ? allocate({size, process_gpu(device), stream_of(stream)}) : nullptr;
   } catch (const std::exception&) {
     note_failure();
     throw;
@@ -43,7 +43,8 @@ void* tally_malloc(size_t size, int device, void* stream) {
 }
 
 void tally_free(void* pointer, size_t /*size*/, int device, void* stream) {
-  printed(deallocate(pointer, stream, Device{DeviceType::kCuda, device}));
+  printed(
+      deallocate(pointer, stream, Device{process_gpu_type().value_or(DeviceType::kCuda), device}));
 }
 
 tally_status tally_record_stream(void* pointer, void* stream) {
@@ -73,9 +74,12 @@ tally_status tally_release_device(int type, int index) {
 }
 
 tally_status tally_enable_peer(int device, int peer) {
-  return guarded([&] {
-    process_allocator().enable_peer({DeviceType::kCuda, device}, {DeviceType::kCuda, peer});
-  });
+  return guarded([&] { process_allocator().enable_peer(process_gpu(device), process_gpu(peer)); });
+}
+
+tally_status tally_enable_peer_access(int type, int device, int peer) {
+  return guarded(
+      [&] { process_allocator().enable_peer({type_of(type), device}, {type_of(type), peer}); });
 }
 
 tally_status tally_configure(const char* settings) {

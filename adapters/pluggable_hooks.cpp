@@ -6,6 +6,7 @@
 
 #include "adapters/process_allocator.h"
 
+// Under ROCm the hooks are called with a hipStream_t, which is passed in the same way.
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to
 
 namespace tally {
@@ -13,16 +14,12 @@ namespace {
 
 using MempoolId = std::pair<unsigned long long, unsigned long long>;
 
-Device gpu(int index) {
-  return {DeviceType::kCuda, index};
-}
-
 void empty_cache() {
-  process_allocator().release(DeviceType::kCuda);
+  process_allocator().release(process_gpu_type().value_or(DeviceType::kCuda));
 }
 
 void set_fraction(double fraction, int device) {
-  process_allocator().set_fraction(gpu(device), fraction);
+  process_allocator().set_fraction(process_gpu(device), fraction);
 }
 
 void* base_allocation(void* pointer, std::size_t* size) {
@@ -33,19 +30,19 @@ void* base_allocation(void* pointer, std::size_t* size) {
 
 // Graph captures are all that this route has pools for. It is not told which stream will capture.
 void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filter) {
-  process_router().begin(gpu(device), id, [accepts = std::move(filter)](Stream stream) {
+  process_router().begin(process_gpu(device), id, [accepts = std::move(filter)](Stream stream) {
     return accepts(reinterpret_cast<CUstream_st*>(stream));
   });
-  process_allocator().expect_capture(gpu(device), {}, Lifetime::kUnknown);
+  process_allocator().expect_capture(process_gpu(device), {}, Lifetime::kUnknown);
 }
 
 void end_pool(int device, MempoolId id) {
-  process_router().end(gpu(device), id);
-  process_allocator().end_expected_captures(gpu(device));
+  process_router().end(process_gpu(device), id);
+  process_allocator().end_expected_captures(process_gpu(device));
 }
 
 void release_pool(int device, MempoolId id) {
-  process_router().release(gpu(device), id);
+  process_router().release(process_gpu(device), id);
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include "adapters/torch_settings.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/hip/hip_backend.h"
 
 namespace tally {
 namespace {
@@ -14,9 +15,12 @@ namespace {
 // PyTorch enables peer access without telling a pluggable allocator.
 std::atomic<bool> peers_are_reported = false;
 
+constexpr DeviceType kUndecided = DeviceType::kCpu;
+std::atomic<DeviceType> gpu_type = kUndecided;
+
 std::shared_ptr<Backend> make_backend(DeviceType type) {
   if (type == DeviceType::kCuda) return make_cuda_backend();
-  return type == DeviceType::kCpu ? make_cpu_backend() : nullptr;
+  return type == DeviceType::kHip ? make_hip_backend() : make_cpu_backend();
 }
 
 Route on_opening_a_device() {
@@ -41,6 +45,18 @@ Allocator& process_allocator() {
 PoolRouter& process_router() {
   static auto* const instance = new PoolRouter(process_allocator());
   return *instance;
+}
+
+Device process_gpu(int index) {
+  if (gpu_type.load(std::memory_order_relaxed) == kUndecided) {
+    gpu_type = choose_gpu_type(make_backend);
+  }
+  return {gpu_type.load(std::memory_order_relaxed), index};
+}
+
+std::optional<DeviceType> process_gpu_type() {
+  const DeviceType type = gpu_type.load(std::memory_order_relaxed);
+  return type != kUndecided ? std::optional(type) : std::nullopt;
 }
 
 void promise_peer_reports() {

@@ -10,6 +10,12 @@ namespace tally {
 Allocator& process_allocator();
 PoolRouter& process_router();
 
+/// The GPU that a bare index means: CUDA's or HIP's, the same for the life of the process. The
+/// first call starts a driver to find out, and throws if there is no GPU.
+Device process_gpu(int index);
+/// Nothing until then.
+std::optional<DeviceType> process_gpu_type();
+
 /// From now on, whoever enables peer access tells the allocator.
 void promise_peer_reports();
 

@@ -64,14 +64,17 @@ inline DeviceCache& Allocator::cache(Device device) {
 }
 
 Backend& Allocator::backend_for(Device device) {
-  const DeviceType type = device == kPinnedHost ? DeviceType::kCuda : device.type;
+  if (device == kPinnedHost) {
+    return backend_for({choose_gpu_type([this](DeviceType it) { backend_for({it, 0}); }), 0});
+  }
+  const DeviceType type = device.type;
   std::shared_ptr<Backend>& backend = backends_[slot(type)];
   if (backend == nullptr) backend = backend_source_(type);
   if (backend == nullptr) {
     throw Error(Errc::kNoDevice, concat("there is no ", to_string(type), " back end"));
   }
   const int count = std::min(backend->device_count(), kMostDevices);
-  if (device != kPinnedHost && (device.index < 0 || device.index >= count)) {
+  if (device.index < 0 || device.index >= count) {
     throw Error(Errc::kNoDevice,
                 concat("there is no device ", to_string(device), ": ", count, " ", to_string(type),
                        count == 1 ? " device is" : " devices are", " visible"));

@@ -2,8 +2,11 @@
 
 #include <link.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
+#include <vector>
 
 #include "accounting/text.h"
 #include "allocator/torch_conf.h"
@@ -30,6 +33,34 @@ std::string engine_in(std::string_view name) {
   return has("sglang") || has("sgl_kernel") ? "SGLang" : "";
 }
 
+std::vector<std::string> loaded_libraries() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
+        static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+        return 0;
+      },
+      &paths);
+  return paths;
+}
+
+// The first answer stands, as opening either back end loads a library.
+DeviceType likely_gpu_type() {
+  static std::atomic<DeviceType> known = DeviceType::kCpu;
+  if (known != DeviceType::kCpu) return known;
+  const std::vector<std::string> paths = loaded_libraries();
+  const auto loaded = [&](std::string_view name) {
+    return std::ranges::any_of(paths, [&](std::string_view path) {
+      return path.substr(path.rfind('/') + 1).starts_with(name);
+    });
+  };
+  const bool cuda = loaded("libcuda.so") || loaded("libcudart");
+  const bool hip = loaded("libc10_hip") || (loaded("libamdhip64") && !cuda);
+  DeviceType unknown = DeviceType::kCpu;
+  known.compare_exchange_strong(unknown, hip ? DeviceType::kHip : DeviceType::kCuda);
+  return known;
+}
+
 std::string find_engine() {
   std::string engine;
   std::ifstream command("/proc/self/cmdline");
@@ -37,13 +68,9 @@ std::string find_engine() {
   for (int i = 0; i < 3 && engine.empty() && std::getline(command, word, '\0'); ++i) {
     engine = engine_of_argument(word);
   }
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
-        auto& name = *static_cast<std::string*>(found);
-        if (name.empty()) name = engine_of_library(library->dlpi_name);
-        return 0;
-      },
-      &engine);
+  for (const std::string& path : loaded_libraries()) {
+    if (engine.empty()) engine = engine_of_library(path);
+  }
   return engine;
 }
 
@@ -73,10 +100,30 @@ std::string find_exporter(std::optional<bool> expandable) {
   return find_engine();
 }
 
+DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open) {
+  const DeviceType likely = likely_gpu_type();
+  const DeviceType other = likely == DeviceType::kCuda ? DeviceType::kHip : DeviceType::kCuda;
+  std::string reasons;
+  for (const DeviceType type : {likely, other}) {
+    try {
+      open(type);
+      return type;
+    } catch (const Error& error) {
+      if (error.code() != Errc::kNoDevice) throw;
+      reasons += concat(reasons.empty() ? "" : "; ", error.what());
+    }
+  }
+  throw Error(Errc::kNoDevice, reasons);
+}
+
 ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route) {
   if (device == kPinnedHost) return {.reason = "pinned memory has no pages"};
   if (wanted == Mode::kSegments) return {.reason = "set by mode=segments"};
   if (wanted == Mode::kAuto && device.is_gpu()) {
+    // Not even the trial of pages is risked unasked.
+    if (device.type == DeviceType::kHip) {
+      return {.reason = "the default on HIP, whose virtual memory is in beta"};
+    }
     if (!route.exporter.empty()) {
       return {.reason = concat("buffers may be exported or registered by ", route.exporter)};
     }

@@ -1,6 +1,8 @@
-// Chooses between pages and segments for a device, and says why.
+// Choices that depend on the program: between pages and segments for a device, and why; and between
+// CUDA and HIP where a caller names neither.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 
@@ -26,6 +28,10 @@ std::string find_exporter(std::optional<bool> expandable = {});
 /// The serving engine that a word of the command line or a library's path belongs to, or nothing.
 std::string engine_of_argument(std::string_view argument);
 std::string engine_of_library(std::string_view path);
+
+/// The first type for which `open` does not throw Errc::kNoDevice. That is tried on CUDA first,
+/// unless the libraries that were loaded at the process's first call show a program built for HIP.
+DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open);
 
 struct ModeChoice {
   Paging paging;  ///< A granularity of 0 means segments.

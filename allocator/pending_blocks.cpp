@@ -37,9 +37,11 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
       (&caller == &own || own.durable || own.kind == StreamKind::kPerThread)) {
     mark(own);
     if (own.debt != kNoEpoch && !pooled) add_use(*block, own);
+    // Its handle may be another stream's by the next request. A graph's work is not queued yet.
+    if (own.anonymous && !own.durable && !(pooled && own.capturing)) add_use(*block, own);
   }
   // Later frees get markers of their own, so that they do not hold this block up.
-  if (has_uses) clock.tick();
+  if (has_uses || (own.anonymous && !own.durable)) clock.tick();
 
   if (block->uses == nullptr && (pooled || !clock.capture_seen())) {
     finish(block);

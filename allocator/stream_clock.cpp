@@ -111,6 +111,7 @@ void StreamClock::observe(Timeline& stream, StreamInfo info) {
   if (!info.capturing && !stream.id) {
     stream.device = backend_.stream_device(stream.device, stream.handle);
     stream.id = info.id;
+    stream.anonymous = info.anonymous;
     if (durable_streams_ && stream.kind == Kind::kCreated) make_durable(stream);
   }
   stream.unusable = info.capturing || stream.announced_captures > 0;
@@ -150,9 +151,10 @@ void StreamClock::mark(Timeline& stream) {
 bool StreamClock::record(Timeline& stream, Epoch first, Epoch last) {
   return attempt([&] {
     auto& markers = stream.markers;
-    if (markers.size() >= kMostMarkers) poll(stream);
+    if (markers.size() >= kMostMarkers && may_poll()) poll(stream);
     const Stream handle = out_of_reach(stream) ? Stream::kDefault : stream.handle;
-    if (markers.empty() || (markers.back().last < last && markers.size() < kMostMarkers)) {
+    if (markers.empty() || stream.anonymous ||
+        (markers.back().last < last && markers.size() < kMostMarkers)) {
       const Event event = take_event(stream.device);
       absl::Cleanup unused = [&] { spare_events_[stream.device].push_back(event); };
       backend_.record(stream.device, event, handle);
@@ -188,7 +190,7 @@ bool StreamClock::fence(Epoch epoch) {
     if (stream.unusable ||
         !attempt([&] { idle = backend_.is_idle(stream.device, stream.handle); })) {
       complete = false;
-    } else if (idle) {
+    } else if (idle && (!stream.anonymous || stream.markers.empty())) {
       stream.done = stream.marked = closed;
     } else {
       complete &= record(stream, closed, closed);
@@ -197,7 +199,13 @@ bool StreamClock::fence(Epoch epoch) {
   return complete;
 }
 
+// Some releases of HIP break a global capture at any other thread's query.
+bool StreamClock::may_poll() const {
+  return capture_signs_ == 0 || backend_.type() != DeviceType::kHip;
+}
+
 void StreamClock::poll() {
+  if (!may_poll() && review_captures()) return;
   for (Timeline& stream : timelines_) {
     if (!stream.capturing && stream.announced_captures == 0) poll(stream);
   }
@@ -206,7 +214,8 @@ void StreamClock::poll() {
 void StreamClock::poll(Timeline& stream) {
   while (!stream.markers.empty()) {
     const Timeline::Marker oldest = stream.markers.front();
-    if (oldest.last > stream.done && !backend_.is_done(stream.device, oldest.event)) return;
+    const bool vouched_for = oldest.last <= stream.done && !stream.anonymous;
+    if (!vouched_for && !backend_.is_done(stream.device, oldest.event)) return;
     spare_events_[stream.device].push_back(oldest.event);
     stream.markers.pop_front();
     if (stream.fenced) stream.done = std::max(stream.done, oldest.last);

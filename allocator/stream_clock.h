@@ -13,6 +13,10 @@
 // When that marker cannot be recorded, in a capture or after a driver failure, the stream is in
 // *debt* from that epoch until it is next seen.
 //
+// Where the driver has no stream ids, one *anonymous* timeline stands for every stream that has had
+// its handle. Nothing orders those, so each of its markers has to be seen to complete, and unless
+// it is durable even its own blocks wait for theirs.
+//
 // Lock: the device's. Stream and event calls are quick, and are made under it; waits are not.
 #pragma once
 
@@ -58,6 +62,7 @@ struct Timeline {
   int device = 0;
   StreamKind kind = StreamKind::kDefault;
   std::optional<std::uint64_t> id;
+  bool anonymous = false;
   std::thread::id thread;  ///< That presented it first.
 
   std::deque<Marker> markers;  ///< Unfinished, oldest first.
@@ -163,6 +168,7 @@ class StreamClock {
   bool review_captures();
   Event take_event(int device);
   bool record(Timeline& stream, Epoch first, Epoch last);
+  bool may_poll() const;
   void poll(Timeline& stream);
 
   Epoch epoch_ = 1;

@@ -48,6 +48,8 @@ struct StreamInfo {
   bool capturing = false;
   /// Never reused by another stream. 0 for a default stream, and unknown while capturing.
   std::uint64_t id = 0;
+  /// The driver has no ids, so an earlier stream with this handle may have had this `id` after all.
+  bool anonymous = false;
 };
 
 class Sharing;

@@ -37,3 +37,29 @@ if(NOT TALLY_HAVE_CUDA)
                  " Set CUDA_HOME to a toolkit to include them.")
   unset(TALLY_CUDA_INCLUDE CACHE)
 endif()
+
+# Likewise for HIP. Its CMake package is of no use: it asks for a compiler, and Debian's is broken.
+set(TALLY_HAVE_HIP OFF)
+if(TALLY_HIP)
+  find_path(TALLY_HIP_INCLUDE hip/hip_version.h
+    HINTS ENV ROCM_PATH ENV ROCM_HOME ENV HIP_PATH PATHS /opt/rocm PATH_SUFFIXES include)
+  if(EXISTS ${TALLY_HIP_INCLUDE}/hip/hip_runtime_api.h)
+    file(STRINGS ${TALLY_HIP_INCLUDE}/hip/hip_version.h hip_version
+         REGEX "^#define HIP_VERSION_M(AJ|IN)OR ")
+  endif()
+  if(hip_version MATCHES "MAJOR +([0-9]+).*MINOR +([0-9]+)")
+    set(hip_version ${CMAKE_MATCH_1}.${CMAKE_MATCH_2})
+  endif()
+  if(hip_version VERSION_GREATER_EQUAL 5.2)
+    set(TALLY_HAVE_HIP ON)
+    add_library(tally_hip_headers INTERFACE)
+    target_include_directories(tally_hip_headers SYSTEM INTERFACE ${TALLY_HIP_INCLUDE})
+    target_compile_definitions(tally_hip_headers INTERFACE __HIP_PLATFORM_AMD__)
+  endif()
+endif()
+if(NOT TALLY_HAVE_HIP)
+  message(NOTICE "tallyalloc: building without the HIP back end and its tests, because no headers of "
+                 "HIP 5.2 or later were found or TALLY_HIP is off."
+                 " Set ROCM_PATH to a ROCm installation to include them.")
+  unset(TALLY_HIP_INCLUDE CACHE)
+endif()

@@ -1,13 +1,12 @@
 #include "backends/cuda/cuda_backend.h"
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 #include <array>
 
 #include "accounting/text.h"
 #include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
+#include "backends/gpu/trial_range.h"
 
 namespace tally {
 namespace cuda {
@@ -170,13 +169,7 @@ class CudaBackend final : public Backend {
     driver_.call(&Api::unmap, address, size);
   }
 
-  // Null is taken as the legacy stream. A caller compiled with per-thread default streams has to
-  // say so, by passing CU_STREAM_PER_THREAD.
-  StreamKind stream_kind(Stream stream) const noexcept override {
-    if (native(stream) == nullptr || native(stream) == CU_STREAM_LEGACY)
-      return StreamKind::kDefault;
-    return native(stream) == CU_STREAM_PER_THREAD ? StreamKind::kPerThread : StreamKind::kCreated;
-  }
+  StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }
 
   StreamInfo describe_stream(int device, Stream stream) override {
     const InContext scope(driver_, device);
@@ -289,13 +282,8 @@ class CudaBackend final : public Backend {
   /// Takes one page through its whole life, and gives its size.
   Bytes try_page(int device) {
     const Bytes size = granularity();
-    const Address base = reserve(device, size);
-    const absl::Cleanup reserved = [&] { attempt([&] { unreserve(device, base, size); }); };
-    const PageHandle page = create_page(device, size);
-    const absl::Cleanup created = [&] { attempt([&] { release_page(device, page); }); };
-    map(device, base, size, page);
-    const absl::Cleanup mapped = [&] { attempt([&] { unmap(device, base, size, page); }); };
-    grant(device, base, size, {&device, 1});
+    gpu::TrialRange range(*this, device, size);
+    range.map(0, range.create(size));
     return size;
   }
 
@@ -315,8 +303,8 @@ std::unique_ptr<Backend> make_cuda_backend() {
   return std::make_unique<cuda::CudaBackend>();
 }
 
-CudaVersions cuda_versions() {
-  CudaVersions versions{.built = cuda::version_text(CUDA_VERSION)};
+VendorVersions cuda_versions() {
+  VendorVersions versions{.built = cuda::version_text(CUDA_VERSION)};
   std::string why_not;
   if (void* const library = cuda::open_library(why_not)) {
     const auto ask = cuda::Api{library}.version.call;

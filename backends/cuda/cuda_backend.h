@@ -2,10 +2,10 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "backends/backend.h"
 #include "backends/executor.h"
+#include "backends/gpu/versions.h"
 
 namespace tally {
 
@@ -13,12 +13,6 @@ namespace tally {
 std::unique_ptr<Backend> make_cuda_backend();
 std::unique_ptr<Executor> make_cuda_executor();
 
-/// CUDA versions such as "13.0". Empty for a back end that was not built or a driver that is
-/// absent.
-struct CudaVersions {
-  std::string built;
-  std::string running;
-};
-CudaVersions cuda_versions();
+VendorVersions cuda_versions();
 
 }  // namespace tally

@@ -1,26 +1,11 @@
 #include "backends/cuda/driver.h"
 
 #include <dlfcn.h>
-#include <pthread.h>
-
-#include <cstdlib>
 
 #include "accounting/text.h"
 
 namespace tally::cuda {
 namespace {
-
-enum class Process : std::uint8_t { kRunning, kForked, kExiting };
-std::atomic<Process> process = Process::kRunning;
-
-// Exit handlers run last to first. This one is set after cuInit, so it runs before the driver's
-// own, and before the destructor of any static object that is older than the driver.
-void watch_process() {
-  static std::atomic_flag watching;
-  if (watching.test_and_set()) return;
-  pthread_atfork(nullptr, nullptr, [] { process = Process::kForked; });
-  std::atexit([] { process = Process::kExiting; });
-}
 
 void* require_library() {
   std::string why_not;
@@ -56,11 +41,7 @@ void* open_library(std::string& why_not) {
   return library;
 }
 
-void* find_symbol(void* library, const char* name) {
-  return dlsym(library, name);
-}
-
-Driver::Driver() : api_{require_library()} {
+Driver::Driver() : Library(DeviceType::kCuda, require_library()) {
   int count = 0;
   try {
     if (!call_unless(CUDA_ERROR_NOT_INITIALIZED, &Api::init, 0U)) {
@@ -68,7 +49,7 @@ Driver::Driver() : api_{require_library()} {
                   "cuInit failed with CUDA_ERROR_NOT_INITIALIZED, as it does after a fork from a "
                   "process that had started CUDA");
     }
-    watch_process();
+    lifespan_.begin();
     call(&Api::device_count, &count);
   } catch (const Error& error) {
     throw Error(error.code() == Errc::kForked ? Errc::kForked : Errc::kNoDevice, error.what());
@@ -111,24 +92,13 @@ int Driver::device_of(CUcontext context) {
   throw Error(Errc::kNoDevice, "a CUDA context belongs to no visible device");
 }
 
-void Driver::check_usable() const {
-  if (process == Process::kForked) {
-    throw Error(Errc::kForked, "CUDA cannot be used after a fork from a process that started it");
-  }
-  if (process == Process::kExiting) throw Error(Errc::kDriver, "the process is exiting");
-  if (lost()) {
-    throw Error(Errc::kDriver, concat("CUDA cannot be used after its earlier error ",
-                                      static_cast<int>(lost_.load())));
-  }
-}
-
 void Driver::fail_as_missing(const char* name) {
   throw Error(Errc::kDriver,
               concat("the CUDA driver has no ", name, "; one for CUDA 12 or later is needed"));
 }
 
 void Driver::fail(const char* name, CUresult result) {
-  if (ends_cuda(result)) lost_ = result;
+  if (ends_cuda(result)) lifespan_.end(result);
   const char* text = nullptr;
   if (result == CUDA_ERROR_DEINITIALIZED) {
     text = "CUDA_ERROR_DEINITIALIZED";

@@ -1,6 +1,4 @@
-// libcuda, opened at run time, and the rules for calling it: not in a forked child, not once the
-// process is exiting, not after an error that ends the context, and never on a device that nobody
-// asked for.
+// libcuda, opened at run time. No device gets a context unless somebody asked for that device.
 // Lock: none, so that a fork cannot leave one held.
 #pragma once
 
@@ -10,32 +8,24 @@
 #include <string>
 #include <vector>
 
-#include "backends/backend.h"
+#include "backends/gpu/library.h"
 
 namespace tally::cuda {
 
 /// The library, or null with `why_not` filled in.
 void* open_library(std::string& why_not);
-void* find_symbol(void* library, const char* name);
-
-template <typename Pointer>
-struct Function {
-  const char* name;
-  Pointer call;
-};
 
 // cuda.h renames many functions to their current version, as in cuMemAlloc_v2. The extra macro
 // lets that happen before the name becomes a string.
 #define TALLY_CUDA_SYMBOL(function) #function
 // NOLINTBEGIN(bugprone-macro-parentheses): `member` is the name being declared.
-#define TALLY_CUDA_FUNCTION(member, function)                                                      \
-  const Function<decltype(&(function))> member {                                                   \
-    #function,                                                                                     \
-        reinterpret_cast<decltype(&(function))>(find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
+#define TALLY_CUDA_FUNCTION(member, function)                              \
+  const gpu::Function<decltype(&(function))> member {                      \
+    #function, reinterpret_cast<decltype(&(function))>(                    \
+                   gpu::find_symbol(library, TALLY_CUDA_SYMBOL(function))) \
   }
 // NOLINTEND(bugprone-macro-parentheses)
 
-/// A function that the library lacks is null, and an error only when it is called.
 struct Api {
   void* const library;
   TALLY_CUDA_FUNCTION(init, cuInit);
@@ -98,29 +88,10 @@ inline CUstream native(Stream stream) {
   return reinterpret_cast<CUstream>(stream);
 }
 
-class Driver {
+class Driver : public gpu::Library<Driver, Api, CUresult> {
  public:
   Driver();
-  Driver(const Driver&) = delete;
-  Driver& operator=(const Driver&) = delete;
   ~Driver();
-
-  /// Calls a function and throws unless it succeeds.
-  template <typename Pointer, typename... Args>
-  void call(Function<Pointer> const Api::* function, Args... args) {
-    call_unless(CUDA_SUCCESS, function, args...);
-  }
-
-  /// The same, where one other result is an answer and no failure. False for that result.
-  template <typename Pointer, typename... Args>
-  bool call_unless(CUresult answer, Function<Pointer> const Api::* function, Args... args) {
-    const auto& [name, pointer] = api_.*function;
-    check_usable();
-    if (pointer == nullptr) fail_as_missing(name);
-    const CUresult result = pointer(args...);
-    if (result != CUDA_SUCCESS && result != answer) fail(name, result);
-    return result == CUDA_SUCCESS;
-  }
 
   int device_count() const { return static_cast<int>(contexts_.size()); }
   CUdevice handle(int device);
@@ -158,16 +129,12 @@ class Driver {
     CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
   };
 
-  /// Whether an error has ended this process's use of CUDA.
-  bool lost() const { return lost_ != CUDA_SUCCESS; }
-
  private:
-  void check_usable() const;
+  friend Library;
   [[noreturn]] static void fail_as_missing(const char* name);
   [[noreturn]] void fail(const char* name, CUresult result);
+  static void answered(CUresult /*result*/) {}
 
-  const Api api_;
-  std::atomic<CUresult> lost_ = CUDA_SUCCESS;
   std::vector<std::atomic<CUcontext>> contexts_;
 };
 

@@ -19,7 +19,7 @@ std::unique_ptr<Executor> make_cuda_executor() {
   refuse();
 }
 
-CudaVersions cuda_versions() {
+VendorVersions cuda_versions() {
   return {};
 }
 

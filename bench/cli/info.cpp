@@ -8,6 +8,7 @@
 #include "allocator/mode.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
+#include "backends/hip/hip_backend.h"
 #include "backends/sim/sim_backend.h"
 
 namespace tally {
@@ -44,18 +45,23 @@ std::string describe_backend(std::string_view name, Mode wanted,
   }
 }
 
+Row row_of(const char* vendor, const VendorVersions& versions) {
+  return {vendor, versions.built.empty() ? "none" : versions.built,
+          versions.running.empty() ? "none" : versions.running};
+}
+
 }  // namespace
 
 std::string describe_machine(const Settings& settings) {
-  const CudaVersions cuda = cuda_versions();
   const std::vector<Row> versions{
       {"", "built with", "running with"},
-      {"CUDA", cuda.built.empty() ? "none" : cuda.built,
-       cuda.running.empty() ? "none" : cuda.running},
+      row_of("CUDA", cuda_versions()),
+      row_of("HIP", hip_versions()),
       {"glibc", concat(__GLIBC__, ".", __GLIBC_MINOR__), gnu_get_libc_version()}};
   return concat(
       "tallyalloc ", TALLY_VERSION, "\n\n", format_table(versions, wants_colour(stdout)), "\n",
       describe_backend("cuda", settings.mode, make_cuda_backend),
+      describe_backend("hip", settings.mode, make_hip_backend),
       describe_backend("cpu", settings.mode, make_cpu_backend),
       describe_backend("sim", settings.mode, [] { return std::make_unique<SimBackend>(); }),
       "\nsettings: ", printable(settings.text()), "\n");

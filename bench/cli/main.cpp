@@ -28,13 +28,13 @@ void add_value(CLI::App& command, const std::string& name, std::optional<std::st
 CLI::App& add_replay(CLI::App& app, Arguments& arguments) {
   CLI::App& replay = *app.add_subcommand("replay", "Run allocation traces through the allocator");
   add_traces(replay, arguments);
-  add_value(replay, "--backend", arguments.backend, "NAME", "sim (the default), cpu or cuda");
+  add_value(replay, "--backend", arguments.backend, "NAME", "sim (the default), cpu, cuda or hip");
   add_value(replay, "--device-memory", arguments.device_memory, "SIZE",
             "The simulated device's memory (80GiB)");
   replay.add_option("--loop", arguments.loops, "Play the second half of the steps N more times")
       ->type_name("N");
   replay.add_flag("--verify", arguments.verify,
-                  "Write a pattern into each block and check it (cpu, cuda)");
+                  "Write a pattern into each block and check it (not on sim)");
   replay.add_flag("--json", arguments.json, "Print JSON instead of a table");
   return replay;
 }

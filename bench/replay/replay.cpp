@@ -231,7 +231,7 @@ class Player {
 ReplayResult replay(const Trace& trace, const ReplayOptions& options) {
   if (options.verify && options.backend == "sim") {
     throw Error(Errc::kInvalidArgument,
-                "sim has no memory to verify; use the cpu or cuda back end");
+                "sim has no memory to verify; use the cpu, cuda or hip back end");
   }
   return Player(trace, options).run();
 }

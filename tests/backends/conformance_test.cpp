@@ -126,7 +126,13 @@ TEST_P(Conformance, StreamsKeepTheirIdentityApartFromTheirHandles) {
 
   rig->destroy_stream(1, stream);
   ASSERT_EQ(rig->create_stream(1), stream);
-  EXPECT_NE(backend->describe_stream(1, stream).id, id);
+  const StreamInfo successor = backend->describe_stream(1, stream);
+  EXPECT_EQ(successor.anonymous, !rig->has_stream_ids());
+  EXPECT_TRUE(successor.id != id || successor.anonymous);
+
+  rig->destroy_stream(1, stream);
+  ASSERT_EQ(rig->create_stream(0), stream);
+  EXPECT_NE(backend->describe_stream(0, stream).id, successor.id);
 }
 
 TEST_P(Conformance, PeerAccessMayBeEnabledTwice) {

@@ -27,6 +27,9 @@ add_executable(stand_in_test
 target_link_libraries(stand_in_test PRIVATE
   stand_in_plugin GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
 
+if(TALLY_HAVE_HIP)
+  add_subdirectory(hip)
+endif()
 add_subdirectory(runtime)
 if(TARGET stand_in_cudart)
   target_sources(stand_in_test PRIVATE runtime/runtime_test.cpp)

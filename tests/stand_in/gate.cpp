@@ -80,6 +80,10 @@ void after_fork_in_child() {
   exit_with(kViolationStatus, state().violations);
 }
 
+bool is_api(std::string_view name) {
+  return name.starts_with("cu") || name.starts_with("hip");
+}
+
 bool is_exported(const std::string& name) {
   return dlsym(RTLD_DEFAULT, name.c_str()) != nullptr ||
          dlsym(RTLD_DEFAULT, (name + "_v2").c_str()) != nullptr ||
@@ -124,7 +128,7 @@ void replace_state(const Config& config) {
 
 CallRecord& record_of(std::string_view function) {
   const std::string name{unversioned(function)};
-  if (!state().calls.contains(name) && !(name.starts_with("cu") && is_exported(name))) {
+  if (!state().calls.contains(name) && !(is_api(name) && is_exported(name))) {
     throw std::invalid_argument("the stand-in driver has no function " + name);
   }
   return state().calls[name];
@@ -141,7 +145,7 @@ CUresult run_call(std::string_view function, Needs needs, const std::function<CU
     return CUDA_ERROR_NOT_PERMITTED;
   }
   // The kernels of control.h and the runtime's housekeeping come this way too, but do not count.
-  const CUresult injected = function.starts_with("cu") ? announce(function, held) : CUDA_SUCCESS;
+  const CUresult injected = is_api(function) ? announce(function, held) : CUDA_SUCCESS;
   try {
     require(!state().shut_down, "shutdown", "the driver has shut down", CUDA_ERROR_DEINITIALIZED);
     require(needs == Needs::kNothing || state().initialised, "context", "cuInit has not run",

@@ -96,16 +96,22 @@ class CpuRig final : public Rig {
 }  // namespace
 
 std::vector<std::string> rig_names() {
+  std::vector<std::string> names{"sim", "cpu"};
 #ifdef TALLY_HAVE_CUDA
-  return {"sim", "cpu", "cuda"};
-#else
-  return {"sim", "cpu"};
+  names.emplace_back("cuda");
 #endif
+#ifdef TALLY_HAVE_HIP
+  names.insert(names.end(), {"hip", "hip6"});
+#endif
+  return names;
 }
 
 std::unique_ptr<Rig> make_rig(const std::string& name, Bytes memory) {
 #ifdef TALLY_HAVE_CUDA
   if (name == "cuda") return make_cuda_rig(memory);
+#endif
+#ifdef TALLY_HAVE_HIP
+  if (name.starts_with("hip")) return make_hip_rig(memory, name == "hip");
 #endif
   if (name == "cpu") return std::make_unique<CpuRig>();
   return std::make_unique<SimRig>(memory);

@@ -1,5 +1,5 @@
 // A back end together with the means to play the job that runs on it, so that one test body serves
-// sim, cpu, and cuda on the stand-in driver.
+// sim, cpu, and cuda and hip on their stand-ins. hip6 is HIP before it had stream ids.
 #pragma once
 
 #include <cstdint>
@@ -26,6 +26,8 @@ class Rig {
   /// Whether there are streams whose work stays pending.
   virtual bool is_gpu() const { return true; }
   virtual bool has_memory() const { return true; }
+  /// If not, a block freed on a stream that may die waits for its work, even for that stream.
+  virtual bool has_stream_ids() const { return true; }
 
   virtual Stream create_stream(int device) = 0;
   virtual void destroy_stream(int device, Stream stream) = 0;
@@ -55,5 +57,6 @@ std::vector<std::string> rig_names();
 /// GPU rigs have two devices with `memory` each.
 std::unique_ptr<Rig> make_rig(const std::string& name, Bytes memory);
 std::unique_ptr<Rig> make_cuda_rig(Bytes memory);
+std::unique_ptr<Rig> make_hip_rig(Bytes memory, bool stream_ids);
 
 }  // namespace tally::test

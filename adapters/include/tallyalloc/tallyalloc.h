@@ -1,6 +1,6 @@
 /* The C ABI of libtallyalloc.so: one allocator and one ledger for the whole process.
- * Every function is thread-safe. A stream is a cudaStream_t or CUstream, and is ignored for
- * ordinary host memory. Loading the library calls no driver. See docs/c-api.md. */
+ * Every function is thread-safe. A stream is a cudaStream_t, CUstream or hipStream_t, and is
+ * ignored for ordinary host memory. Loading the library calls no driver. See docs/c-api.md. */
 #ifndef TALLYALLOC_TALLYALLOC_H_
 #define TALLYALLOC_TALLYALLOC_H_
 
@@ -35,7 +35,8 @@ enum {
   TALLY_ALL = -1    /* As a type or an index, where a function acts on several devices. */
 };
 
-/* ---- As PyTorch's CUDAPluggableAllocator takes them. `device` is a CUDA index. ---- */
+/* ---- As PyTorch's CUDAPluggableAllocator takes them ----
+ * `device` is an index among the process's own GPUs: CUDA's, or HIP's as docs/hip.md says. */
 
 /* PyTorch does not check for null, so a failure is thrown as a C++ std::runtime_error. From C, use
  * tally_allocate. A size of 0 gives null. */
@@ -67,8 +68,10 @@ TALLY_API tally_status tally_deallocate(void* pointer, void* stream);
 /* tally_release for some devices. */
 TALLY_API tally_status tally_release_device(int type, int index);
 
-/* Lets CUDA device `device` reach the blocks of CUDA device `peer`, present and future. */
+/* Lets GPU `device` reach the blocks of GPU `peer`, present and future. The first takes indices as
+ * tally_malloc does; the second is for a process that uses both CUDA and HIP. */
 TALLY_API tally_status tally_enable_peer(int device, int peer);
+TALLY_API tally_status tally_enable_peer_access(int type, int device, int peer);
 
 /* Changes all the settings in "key=value,key=value", or none, on top of TALLYALLOC_CONF. */
 TALLY_API tally_status tally_configure(const char* settings);
