@@ -83,9 +83,9 @@ class CudaAllocator final : public native::CUDAAllocator {
   void emptyCache(MempoolId_t pool) override {
     const History::Scope scope(blocks_.history, RecordContext::ALL);
     if (pool == MempoolId_t{}) {
-      bridge->release(DeviceType::kCuda);
+      bridge->release(kGpuType);
     } else {
-      bridge->return_pools(DeviceType::kCuda);
+      bridge->return_pools(kGpuType);
     }
   }
 

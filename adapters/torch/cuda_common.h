@@ -1,4 +1,5 @@
-// PyTorch's CUDA types, and ours that stand for them.
+// PyTorch's CUDA types, and ours that stand for them. For torch built for ROCm, the package first
+// renames CUDA's headers and calls in these files, with the table that torch itself was built with.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -12,8 +13,14 @@ using c10::CachingAllocator::Stat;
 using c10::cuda::CUDAStream;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
+#ifdef USE_ROCM
+inline constexpr DeviceType kGpuType = DeviceType::kHip;
+#else
+inline constexpr DeviceType kGpuType = DeviceType::kCuda;
+#endif
+
 inline Device gpu(int index) {
-  return {DeviceType::kCuda, index};
+  return {kGpuType, index};
 }
 
 inline c10::DeviceIndex torch_index(Device device) {

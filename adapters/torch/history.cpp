@@ -114,7 +114,7 @@ void History::Log::enter(TraceEntry::Action action, const MemoryEvent& subject,
 }
 
 void History::observe(const MemoryEvent& event) noexcept {
-  if (pinned_ ? event.device != kPinnedHost : event.device.type != DeviceType::kCuda) return;
+  if (pinned_ ? event.device != kPinnedHost : event.device.type != kGpuType) return;
   Log& log = log_of(event.device);
   const std::optional<TraceEntry::Action> action = action_of(event.kind);
   if (!log.in_use || !action) return;

@@ -41,7 +41,7 @@ def entry_point(torch: Torch, part: str, name: str) -> Callable[[], None]:
 def build_ahead(torch: Torch, cache: Path | None) -> list[Path]:
     folder = (cache or _caches()[0]).absolute()
     try:
-        return [_build_into(folder, torch, part) for part in (("cuda", "cpu") if torch.cuda else ("cpu",))]
+        return [_build_into(folder, torch, part) for part in (("cuda", "cpu") if torch.has_gpu else ("cpu",))]
     except OSError as error:
         raise InstallError(f"cannot write to {folder}: {error.strerror}") from error
 
@@ -90,14 +90,14 @@ def _target(torch: Torch, part: str) -> Target:
         "part": part,
         "torch": torch.version,
         "commit": torch.commit,
-        "cuda": torch.cuda or "none",
+        "gpu": f"HIP {torch.hip}" if torch.hip else f"CUDA {torch.cuda or 'none'}",
         "tallyalloc": f"{_core.STAMP}.{sources.hexdigest()[:8]}",
         "machine": platform.machine(),
     }
 
 
 def _describe(target: Target) -> str:
-    return "torch {torch} (commit {commit:.8}), CUDA {cuda} and tallyalloc {tallyalloc} on {machine}".format(**target)
+    return "torch {torch} (commit {commit:.8}), {gpu} and tallyalloc {tallyalloc} on {machine}".format(**target)
 
 
 def _file_name(target: Target) -> str:

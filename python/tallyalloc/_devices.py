@@ -1,6 +1,7 @@
 """How a caller names devices."""
 
 import re
+import sys
 from typing import TYPE_CHECKING, NamedTuple, Union
 
 if TYPE_CHECKING:
@@ -30,3 +31,9 @@ def select(device: Device | None) -> Selection:
     if found is None:
         raise ValueError(f"{text!r} is no device: write it as 'cuda', 'cuda:0' or 'cpu'")
     return Selection(found[1], None if found[2] is None else int(found[2]))
+
+
+def as_in_ledger(chosen: Selection) -> Selection:
+    """PyTorch for ROCm calls its devices cuda, and the ledger calls them hip."""
+    for_rocm = getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None)
+    return chosen._replace(type="hip") if for_rocm and chosen.type == "cuda" else chosen

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import threading
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ served: set[str] = set()
 
 
 def serves(device_type: str | None) -> bool:
+    """As torch names it: under ROCm, "cuda" is a HIP device."""
     return bool(served & {"cuda": {"adapter", "pluggable"}, "cpu": {"cpu"}}.get(device_type or "", set()))
 
 
@@ -31,7 +33,7 @@ def install(
     Args:
         route: "adapter", the default, keeps all of PyTorch's features and is compiled on first use.
             "pluggable" needs no compiler, and has no statistics, snapshots, IPC or MemPool.
-        cpu: Serve CPU tensors too. By default that is done where torch has no CUDA or there is no driver.
+        cpu: Serve CPU tensors too. By default that is done where torch is built for no GPU or there is no driver.
         pinned: Serve pinned tensors too.
         **settings: Those of TALLYALLOC_CONF, which they override: for example `limit=0.9`.
 
@@ -70,18 +72,21 @@ def _wanted(build: Torch, route: Route | None, cpu: bool | None, pinned: bool) -
         raise InstallError(f"tallyalloc is installed by route={present!r}, which cannot be changed to {chosen!r}")
     if chosen == "pluggable" and pinned:
         raise ValueError("pinned=True needs route='adapter'")
-    if chosen == "pluggable" and build.cuda is None:
-        raise InstallError(f"route='pluggable' is for CUDA, and torch {build.version} was built without it")
+    if chosen == "pluggable" and not build.has_gpu:
+        raise InstallError(f"route='pluggable' is for CUDA or ROCm, and torch {build.version} has neither")
     if cpu is None:
-        cpu = chosen == "adapter" and (build.cuda is None or not _has_driver())
+        cpu = chosen == "adapter" and not (build.has_gpu and _has_driver(build))
     wanted = {"cpu"} if cpu else set()
-    if build.cuda is not None:
+    if build.has_gpu:
         wanted |= {chosen, "pinned"} if pinned else {chosen}
     return wanted
 
 
-def _has_driver() -> bool:
+def _has_driver(build: Torch) -> bool:
     """Loads the library and calls nothing in it, so that the process can still fork."""
+    if build.hip is not None:
+        # torch brings HIP's library with it, so only the kernel's side tells. The second is WSL's.
+        return any(map(os.path.exists, ("/dev/kfd", "/dev/dxg")))
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:

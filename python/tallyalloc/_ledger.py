@@ -10,13 +10,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from . import _core
-from ._devices import Device, select
+from ._devices import Device, as_in_ledger, select
 from ._text import Table, encodable
 
 
 def stats(device: Device | None = None) -> dict[str, int]:
     """Every count of the ledger, at one instant. The keys are the fields of the C API's `tally_figures`."""
-    return _core.figures(*select(device))
+    return _core.figures(*as_in_ledger(select(device)))
 
 
 def allocated(device: Device | None = None) -> int:
@@ -41,7 +41,7 @@ def summary() -> str:
 
 def release(device: Device | None = None) -> int:
     """Waits for the streams, returns all idle memory, and says how much. In a graph capture it runs afterwards."""
-    return _core.release(*select(device))
+    return _core.release(*as_in_ledger(select(device)))
 
 
 class tag(contextlib.ContextDecorator):

@@ -1,10 +1,12 @@
 """Compiles the adapter against one installation of torch, with the host's C++ compiler alone."""
 
+import importlib
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,14 @@ from ._errors import InstallError
 
 SOURCES = Path(__file__).with_name("src")
 OLDEST, NEWEST_KNOWN = (2, 9), (2, 16)
-#: The adapter has two parts, so that serving the CPU needs nothing of CUDA's.
+#: Earlier releases for ROCm wrap their allocator in other classes.
+OLDEST_FOR_ROCM = (2, 11)
+#: The adapter has two parts, so that serving the CPU needs nothing of a GPU's. ROCm's part is "cuda" too.
 FILES = {
     "cpu": ("cpu_allocator.cpp",),
     "cuda": ("cuda_allocator.cpp", "cuda_blocks.cpp", "figures.cpp", "history.cpp", "pinned_allocator.cpp"),
 }
-_LIBRARIES = {"cpu": ("c10",), "cuda": ("c10", "c10_cuda", "torch_cpu")}
+_LIBRARIES = {"cpu": ("c10",), "cuda": ("c10", "c10_cuda", "torch_cpu"), "hip": ("c10", "c10_hip", "torch_cpu")}
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,15 @@ class Torch:
     version: str
     cuda: str | None
     commit: str = ""
+    hip: str | None = None
 
     @staticmethod
     def of(module: Any) -> "Torch":
         """Raises InstallError for a torch that is not supported."""
         about = module.version
-        build = Torch(Path(module.__file__).parent, str(module.__version__), about.cuda, about.git_version)
+        build = Torch(Path(module.__file__).parent, str(module.__version__), about.cuda, about.git_version, about.hip)
         if build.release < OLDEST:
             raise InstallError(f"tallyalloc needs torch {_dotted(OLDEST)} or later, and this is {build.version}")
-        if about.hip is not None:
-            raise InstallError(f"tallyalloc does not serve torch built for ROCm, as {build.version} is")
         if build.cuda is not None and build.cuda_major < 12:
             raise InstallError(f"tallyalloc needs torch built for CUDA 12 or later, and this is for {build.cuda}")
         if not module.compiled_with_cxx11_abi():
@@ -47,6 +50,10 @@ class Torch:
     def release(self) -> tuple[int, int]:
         major, minor = re.findall(r"\d+", self.version)[:2]
         return int(major), int(minor)
+
+    @property
+    def has_gpu(self) -> bool:
+        return self.cuda is not None or self.hip is not None
 
     @property
     def cuda_major(self) -> int:
@@ -104,14 +111,43 @@ def cuda_includes(torch: Torch) -> list[Path]:
     return [runtime, crt]
 
 
+def _hip_major(folder: Path) -> str | None:
+    header = folder / "hip/hip_version.h"
+    found = header.is_file() and re.search(rb"#define\s+HIP_VERSION_MAJOR\s+(\d+)", header.read_bytes())
+    return found[1].decode() if found else None
+
+
+def hip_include(torch: Torch) -> Path:
+    packages = torch.folder.parent
+    roots = [packages / "_rocm_sdk_core"]
+    roots += [Path(os.environ[name]) for name in ("ROCM_PATH", "ROCM_HOME") if name in os.environ]
+    roots += [Path("/opt/rocm"), packages / "triton/backends/amd", Path("/usr")]
+    majors = {root / "include": major for root in roots if (major := _hip_major(root / "include"))}
+    for folder, major in majors.items():
+        if str(torch.hip).startswith(f"{major}."):
+            return folder
+    others = "".join(f"; those in {folder} are of HIP {major}" for folder, major in majors.items())
+    raise InstallError(f"torch is built for HIP {torch.hip}, whose headers were not found{others}. Set ROCM_PATH")
+
+
+def hipify(source: Path, target: Path) -> None:
+    """Gives CUDA's headers and calls the names that they have in torch for ROCm."""
+    tool = importlib.import_module("torch.utils.hipify.hipify_python")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_text(tool.RE_PYTORCH_PREPROCESSOR.sub(lambda it: tool.PYTORCH_MAP[it[0]], source.read_text("utf-8")), "utf-8")
+
+
 def flags(torch: Torch, part: str) -> list[str]:
     # conda keeps torch's libraries and headers in the environment, and only links to the libraries in the package.
     folders = [torch.folder / "include", (torch.folder / "lib/libc10.so").resolve().parents[1] / "include"]
-    folders[1:1] = cuda_includes(torch) if part == "cuda" else []
+    for_rocm = part == "cuda" and torch.hip is not None
+    if part == "cuda":
+        folders[1:1] = [hip_include(torch)] if for_rocm else cuda_includes(torch)
     return [
         "-std=c++20",
         "-DNDEBUG",
         "-DTALLY_TORCH={}{:02}".format(*torch.release),
+        *(["-DUSE_ROCM", "-D__HIP_PLATFORM_AMD__"] if for_rocm else []),
         # Naming the compiler's own folder would upset the order of its search.
         *(f"-isystem{folder}" for folder in dict.fromkeys(folders) if folder != Path("/usr/include")),
     ]
@@ -119,9 +155,21 @@ def flags(torch: Torch, part: str) -> list[str]:
 
 def compile_part(torch: Torch, part: str, output: Path, extra: tuple[str, ...] = ()) -> None:
     """The result names torch's libraries and no path: they are loaded by the time that it is."""
-    command = [*_compiler(), *flags(torch, part), f"-I{SOURCES}", "-O2", "-fPIC", "-shared", "-fvisibility=hidden"]
-    command += [*extra, "-xc++", "-", "-o", str(output), f"-L{torch.folder / 'lib'}"]
-    command += [f"-l{library}" for library in _LIBRARIES[part]]
+    if part == "cpu" or torch.hip is None:
+        _compile(torch, part, output, extra, _LIBRARIES[part])
+        return
+    if torch.release < OLDEST_FOR_ROCM:
+        raise InstallError(f"for ROCm it needs torch {_dotted(OLDEST_FOR_ROCM)} or later")
+    with tempfile.TemporaryDirectory(prefix="tallyalloc-") as renamed:
+        for source in SOURCES.glob("adapters/torch/*"):
+            hipify(source, renamed / source.relative_to(SOURCES))
+        _compile(torch, part, output, (f"-I{renamed}", *extra), _LIBRARIES["hip"])
+
+
+def _compile(torch: Torch, part: str, output: Path, extra: tuple[str, ...], libraries: tuple[str, ...]) -> None:
+    command = [*_compiler(), *flags(torch, part), "-O2", "-fPIC", "-shared", "-fvisibility=hidden", *extra]
+    command += [f"-I{SOURCES}", "-xc++", "-", "-o", str(output), f"-L{torch.folder / 'lib'}"]
+    command += [f"-l{library}" for library in libraries]
     # As one unit, because nearly all the time goes to torch's headers.
     source = "".join(f'#include "adapters/torch/{name}"\n' for name in FILES[part])
     try:

@@ -9,7 +9,7 @@ import contextlib
 from typing import Any
 
 from . import _core, _install
-from ._devices import Device, Selection, select
+from ._devices import Device, Selection, as_in_ledger, select
 
 __all__ = [
     "device_count",
@@ -34,7 +34,9 @@ def _resolve(device: Device | None) -> tuple[Selection, Any]:
     if chosen.type not in _TYPES:
         raise ValueError(f"the device types are {', '.join(_TYPES)}, not {chosen.type!r}")
     # PyTorch for ROCm calls its devices cuda.
-    module = getattr(torch, "cuda" if chosen.type == "hip" and torch.version.hip else chosen.type, None)
+    if chosen.type == "hip" and torch.version.hip:
+        chosen = chosen._replace(type="cuda")
+    module = getattr(torch, str(chosen.type), None)
     if module is None or not module.is_available():
         return chosen, None
     return chosen, module if chosen.type == "cpu" or (chosen.number or 0) < module.device_count() else None
@@ -44,9 +46,9 @@ def _in_the_ledger(chosen: Selection, module: Any) -> Selection | None:
     """None unless tallyalloc serves the device. Does not start CUDA."""
     if module is None or not _install.serves(chosen.type):
         return None
-    if chosen.type == "cpu" or chosen.number is not None:
-        return chosen
-    return Selection(chosen.type, module.current_device() if module.is_initialized() else 0)
+    if chosen.type != "cpu" and chosen.number is None:
+        chosen = chosen._replace(number=module.current_device() if module.is_initialized() else 0)
+    return as_in_ledger(chosen)
 
 
 def _call(chosen: Selection, module: Any, name: str) -> Any:
@@ -78,7 +80,7 @@ def empty_cache(device: Device | None = None) -> None:
     """Returns idle memory. A type alone means all its devices."""
     chosen, module = _resolve(device)
     if _in_the_ledger(chosen, module):
-        _core.release(*chosen)
+        _core.release(*as_in_ledger(chosen))
     else:
         _call(chosen, module, "empty_cache")
 

@@ -174,11 +174,6 @@ class Command(unittest.TestCase):
             done = run("info", ROCM_PATH=folder, LD_LIBRARY_PATH=str(library.parent))
             self.assertIn(f"hip: not available: no HIP runtime: {library}: file too short", done.stdout)
 
-    def test_replay_verifies_each_block_in_each_mode(self):
-        rows = ["time_us,event,id,size,stream"]
-        with tempfile.NamedTemporaryFile("w", suffix=".csv") as trace:
-            pass
-
 
 if __name__ == "__main__":
     unittest.main()

@@ -106,7 +106,7 @@ class Replay(unittest.TestCase):
             ([SMALL, "--conf", "moovs=off"], "did you mean 'moves'"),
             ([SMALL, "--loop", "-1"], "--loop"),
             ([SMALL, "--device-memory", "lots"], "'lots'"),
-            ([SMALL, "--backend", "hip"], "no 'hip' back end"),
+            ([SMALL, "--backend", "tpu"], "no 'tpu' back end"),
             ([SMALL, "--verify"], "no memory to verify"),
             ([SMALL, "--frobnicate"], "--frobnicate"),
         ]:
@@ -137,6 +137,10 @@ class Replay(unittest.TestCase):
     @unittest.skipUnless(STAND_IN, "built without CUDA")
     def test_patterns_survive_on_cuda(self):
         self.check_verification("cuda", LD_LIBRARY_PATH=STAND_IN, STAND_IN_MEMORY_MIB="4096")
+
+    @unittest.skipUnless((BUILD / "stand_in/hip/libamdhip64.so.7").exists(), "built without HIP")
+    def test_patterns_survive_on_hip(self):
+        self.check_verification("hip", LD_LIBRARY_PATH=f"{STAND_IN}/hip", STAND_IN_MEMORY_MIB="4096")
 
 
 class Info(unittest.TestCase):

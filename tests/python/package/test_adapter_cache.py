@@ -130,9 +130,8 @@ def test_headers_of_another_cuda_are_refused():
     [
         (torch, "__version__", "2.8.0", "needs torch 2.9 or later, and this is 2.8.0"),
         (torch.version, "cuda", "11.8", "CUDA 12 or later, and this is for 11.8"),
-        (torch.version, "hip", "6.4", "ROCm"),
     ],
-    ids=["old", "old CUDA", "ROCm"],
+    ids=["old", "old CUDA"],
 )
 def test_an_unsupported_torch_is_named(monkeypatch, owner, name, value, complaint):
     monkeypatch.setattr(owner, name, value)
