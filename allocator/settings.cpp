@@ -128,6 +128,10 @@ void apply(Settings& settings, const Entry& entry) {
   } else if (key == "streams") {
     settings.durable_streams = entry.one_of(kStreams) == 1;
   } else if (key == "trace") {
+    if (entry.value.find('\0') != entry.value.npos) {
+      throw Error(Errc::kBadSetting, concat("bad value ", quote(entry.value),
+                                            " for trace: a path cannot hold a zero byte"));
+    }
     settings.trace = entry.is("off") ? "" : entry.value;
   } else if (key == "log") {
     settings.log = entry.one_of(kSwitch) % 2 == 1;

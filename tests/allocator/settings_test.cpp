@@ -65,6 +65,11 @@ TEST(Settings, AMistakeIsNamedWithTheNearestValidForm) {
   }
 }
 
+TEST(Settings, APathWithAZeroByteIsRefusedRatherThanCutShort) {
+  EXPECT_THAT([] { parsed(std::string("trace=model.pt") + '\0' + ".csv"); },
+              fails_with(Errc::kBadSetting, "'model.pt\\x00.csv' for trace"));
+}
+
 using Configure = OnSim;
 
 TEST_F(Configure, ChangesAllTheSettingsOrNone) {
