@@ -1,13 +1,16 @@
 #include "bench/readers/input.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <utility>
 
 #include "accounting/text.h"
+#include "backends/descriptor.h"
 #include "bench/readers/trace.h"
 
 namespace tally {
@@ -27,38 +30,92 @@ void Place::fail(std::string_view cause) const {
                           part.empty() ? "" : concat(": ", part, " ", number), ": ", cause));
 }
 
+/// The file's bytes, unpacked if need be. zlib's gzread() will not do: it takes a damaged member
+/// after the first for the end of the file.
+class Input::Source {
+ public:
+  Source(const std::string& path, const Place& place)
+      : place_(place),
+        file_(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (!file_.valid()) place_.fail(concat("cannot open: ", std::strerror(errno)));
+    while (unread_.size() < 2 && fetch()) continue;
+    packed_ = unread_.starts_with("\x1F\x8B");
+    if (packed_ && inflateInit2(&stream_, 16 + MAX_WBITS) != Z_OK) throw std::bad_alloc();
+  }
+  Source(const Source&) = delete;
+  Source& operator=(const Source&) = delete;
+  ~Source() { inflateEnd(&stream_); }
+
+  /// Up to kChunk bytes, valid until the next call. Empty at the end.
+  std::string_view next() {
+    while (!unread_.empty() || fetch()) {
+      if (!packed_) return std::exchange(unread_, {});
+      if (const std::string_view bytes = unpack(); !bytes.empty()) return bytes;
+    }
+    if (in_member_) place_.fail("the gzip data is cut off");
+    return {};
+  }
+
+  Bytes consumed() const { return fetched_ - unread_.size(); }
+
+ private:
+  bool fetch() {
+    const std::size_t kept = unread_.size();  // if any, they are at the front
+    const auto got = TEMP_FAILURE_RETRY(read(file_.number(), &raw_[kept], kChunk - kept));
+    if (got < 0) place_.fail(concat("cannot read: ", std::strerror(errno)));
+    fetched_ += static_cast<Bytes>(got);
+    unread_ = {raw_.data(), kept + static_cast<std::size_t>(got)};
+    return got > 0;
+  }
+
+  std::string_view unpack() {
+    if (!in_member_ && unread_.front() == '\0') {  // padding, as tape archives leave
+      unread_.remove_prefix(1);
+      return {};
+    }
+    stream_.next_in = reinterpret_cast<Bytef*>(const_cast<char*>(unread_.data()));
+    stream_.avail_in = static_cast<uInt>(unread_.size());
+    stream_.next_out = reinterpret_cast<Bytef*>(unpacked_.data());
+    stream_.avail_out = kChunk;
+    const int status = inflate(&stream_, Z_NO_FLUSH);
+    if (status == Z_MEM_ERROR) throw std::bad_alloc();
+    if (status != Z_OK && status != Z_STREAM_END) place_.fail("the gzip data is damaged");
+    unread_.remove_prefix(unread_.size() - stream_.avail_in);
+    const std::string_view bytes(unpacked_.data(), kChunk - stream_.avail_out);
+    in_member_ = status == Z_OK;
+    if (!in_member_) inflateReset(&stream_);
+    return bytes;
+  }
+
+  const Place& place_;
+  const Descriptor file_;
+  std::string raw_ = std::string(kChunk, '\0');
+  std::string unpacked_ = std::string(kChunk, '\0');
+  std::string_view unread_;
+  Bytes fetched_ = 0;
+  z_stream stream_{};
+  bool packed_ = false;
+  bool in_member_ = false;
+};
+
 Input::Input(const std::string& path)
     : place_{.file = path == "-" ? "standard input" : printable(path)},
-      file_(path == "-" ? gzdopen(dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rb"), gzclose) {
-  if (file_ == nullptr) place_.fail(concat("cannot open: ", std::strerror(errno)));
-}
+      source_(std::make_unique<Source>(path, place_)) {}
 
-std::uint64_t Input::packed_offset() const {
-  const auto offset = gzoffset(file_.get());
-  return offset < 0 ? kUnlimited : static_cast<std::uint64_t>(offset);  // a pipe has none
-}
+Input::~Input() = default;
 
 void Input::refill(std::size_t count) {
   buffer_.erase(0, position_);
   position_ = 0;
   while (buffer_.size() < count) {
-    const std::size_t had = buffer_.size();
-    buffer_.resize(had + kChunk);
-    const int got = gzread(file_.get(), buffer_.data() + had, kChunk);
-    const int system_error = errno;
-    buffer_.resize(had + static_cast<std::size_t>(std::max(got, 0)));
-    total_ += buffer_.size() - had;
+    const std::string_view more = source_->next();
+    if (more.empty()) return;
+    buffer_ += more;
+    total_ += more.size();
     if (total_ > kLargestInput) place_.fail("the file holds more than 16 GiB");
-    if (total_ > kFreeExpansion && total_ / kMostExpansion > packed_offset()) {
+    if (total_ > kFreeExpansion && total_ / kMostExpansion > source_->consumed()) {
       place_.fail("the gzip data unpacks to over 500 times its size, which no trace does");
     }
-    if (got > 0) continue;
-    int status = Z_OK;
-    gzerror(file_.get(), &status);
-    if (status == Z_ERRNO) place_.fail(concat("cannot read: ", std::strerror(system_error)));
-    if (status == Z_BUF_ERROR) place_.fail("the gzip data is cut off");
-    if (status != Z_OK) place_.fail("the gzip data is damaged");
-    return;
   }
 }
 

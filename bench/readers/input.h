@@ -7,8 +7,6 @@
 #include <string>
 #include <string_view>
 
-struct gzFile_s;
-
 namespace tally {
 
 /// Where a reader has got to, for its error messages.
@@ -27,6 +25,7 @@ class Input {
  public:
   /// "-" is standard input.
   explicit Input(const std::string& path);
+  ~Input();
 
   /// All that is buffered, which is at least `count` bytes unless the input ends first. Valid until
   /// the next call.
@@ -40,11 +39,12 @@ class Input {
   Place& place() { return place_; }
 
  private:
-  std::uint64_t packed_offset() const;
+  class Source;
+
   void refill(std::size_t count);
 
   Place place_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  std::unique_ptr<Source> source_;
   std::string buffer_;
   std::size_t position_ = 0;
   std::uint64_t total_ = 0;

@@ -97,6 +97,10 @@ TEST(TraceReader, RefusesGzipDataThatIsCutOffOrDamaged) {
   for (const std::size_t size : {bytes.size() / 2, bytes.size() - 1}) {
     EXPECT_THAT([&] { trace_of(bytes.substr(0, size)); }, is_refused_with("cut off"));
   }
+  // What follows a whole member is padding, or is held to be another.
+  EXPECT_EQ(trace_of(bytes + std::string(512, '\0')).blocks, 16918);
+  EXPECT_THAT([&] { trace_of(bytes + "\x1F"); }, is_refused_with("cut off"));
+  EXPECT_THAT([&] { trace_of(bytes + "\x1E" + bytes.substr(1)); }, is_refused_with("damaged"));
   bytes[bytes.size() - 6] ^= 1;
   EXPECT_THAT([&] { trace_of(bytes); }, is_refused_with("damaged"));
 }
