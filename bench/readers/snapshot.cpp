@@ -10,6 +10,7 @@
 #include "bench/readers/trace_builder.h"
 
 namespace tally {
+namespace snapshot {
 namespace {
 
 using Entry = SnapshotFile::Entry;
@@ -186,9 +187,7 @@ class GpuPlayer {
   std::map<std::uint32_t, std::uint32_t> pools_;
 };
 
-}  // namespace
-
-Trace read_snapshot(Input& input) {
+Trace read(Input& input) {
   SnapshotFile file(input);
   TraceBuilder builder(input.place());
   Trace& trace = builder.trace();
@@ -214,6 +213,13 @@ Trace read_snapshot(Input& input) {
   }
   for (GpuPlayer& player : players) player.finish();
   return builder.finish();
+}
+
+}  // namespace
+}  // namespace snapshot
+
+Trace read_snapshot(Input& input) {
+  return snapshot::read(input);
 }
 
 }  // namespace tally

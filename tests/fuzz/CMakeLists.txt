@@ -1,0 +1,14 @@
+# Built by the preset `fuzz` alone. Elsewhere the target is for clang-tidy and editors to find flags.
+add_executable(tallyalloc_fuzz EXCLUDE_FROM_ALL entry.cpp readers.cpp settings.cpp)
+target_include_directories(tallyalloc_fuzz PRIVATE ${PROJECT_SOURCE_DIR})
+
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=fuzzer")
+  # The parsers' own sources rather than their layers, of which they are a small part.
+  file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/bench/readers/*.cpp)
+  set(parsers accounting/bytes.cpp accounting/text.cpp allocator/settings.cpp allocator/torch_conf.cpp)
+  list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
+  target_sources(tallyalloc_fuzz PRIVATE ${readers} ${parsers})
+  find_package(ZLIB REQUIRED)
+  target_link_libraries(tallyalloc_fuzz PRIVATE ZLIB::ZLIB)
+  target_link_options(tallyalloc_fuzz PRIVATE -fsanitize=fuzzer)
+endif()
