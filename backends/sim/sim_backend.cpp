@@ -104,7 +104,7 @@ void SimBackend::set_capturing(int device, Stream stream, bool capturing) {
 
 void SimBackend::destroy_stream(int device, Stream stream) {
   const Guard guard(mutex_);
-  streams_.erase({device, stream});
+  if (const auto gone = streams_.extract({device, stream})) orphans_.push_back(gone.mapped());
 }
 
 Meter SimBackend::meter() const {
@@ -256,7 +256,7 @@ StreamInfo SimBackend::describe_stream(int device, Stream stream) {
   const std::size_t queue = queue_of(device, stream);
   if (stream == Stream::kDefault) return {};
   const bool capturing = queues_[queue].capturing;
-  return {capturing, capturing ? 0 : queue};
+  return {capturing, capturing ? 0 : queues_[queue].id};
 }
 
 int SimBackend::stream_device(int device, Stream stream) {
@@ -349,7 +349,16 @@ void SimBackend::remove_segment(int device, Address base) {
 
 std::size_t SimBackend::queue_of(int device, Stream stream) {
   const auto [found, added] = streams_.try_emplace({device, stream}, queues_.size());
-  if (added) queues_.push_back({.device = device});
+  if (!added) return found->second;
+  const auto idle = std::ranges::find_if(orphans_, [this](auto it) { return reached(tail(it)); });
+  if (idle == orphans_.end()) {
+    queues_.emplace_back();
+  } else {
+    found->second = *idle;
+    orphans_.erase(idle);
+  }
+  Queue& queue = queues_[found->second];
+  queue = {.device = device, .batch = queue.batch + 1, .id = next_stream_id_++};
   return found->second;
 }
 

@@ -89,6 +89,7 @@ class SimBackend final : public Backend {
     std::uint64_t batch = 0;  // work of earlier batches was told to finish
     Nanos due{};
     bool capturing = false;
+    std::uint64_t id = 0;
   };
   struct Page {
     Bytes size = 0;
@@ -124,7 +125,9 @@ class SimBackend final : public Backend {
   std::map<Address, Reservation> reservations_;
   std::unordered_map<PageHandle, Page> pages_;
   std::map<Address, PageHandle> mappings_;
-  std::vector<Queue> queues_;  // a stream's id is its index
+  std::vector<Queue> queues_;
+  std::vector<std::size_t> orphans_;  // the queues of destroyed streams, to be used again
+  std::uint64_t next_stream_id_ = 0;
   std::map<std::pair<int, Stream>, std::size_t> streams_;
   std::unordered_map<Event, Work> events_;
 };
