@@ -1,179 +1,297 @@
+// Two addresses share a byte only through a page that is mapped at both, and a mapping may not go
+// while a block or its work is there. So all is kept by address, and looked up under each alias.
 #include "tests/model/witness.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 namespace tally::test {
 
-bool Witness::Memory::shares_bytes_with(const std::vector<Span>& other) const {
-  return std::ranges::any_of(physical, [&](const Span& mine) {
-    return std::ranges::any_of(other, [&](const Span& theirs) { return mine.overlaps(theirs); });
-  });
-}
+Witness::Witness(Rig& rig, std::uint32_t seed)
+    : MeteredBackend(rig.backend()),
+      rig_(rig),
+      real_sharing_(rig.backend()->sharing()),
+      dice_(std::uint64_t{seed} << 32) {}
 
-Witness::Memory Witness::resolve(Address address, Bytes size) const {
-  Memory memory{{address, address + size}};
-  for (Address at = address; at < address + size;) {
-    const auto after = backing_.upper_bound(at);
-    const auto entry = after == backing_.begin() ? backing_.end() : std::prev(after);
-    if (entry == backing_.end() || entry->first + entry->second.size <= at ||
-        !entry->second.granted) {
-      ADD_FAILURE() << "a block has addresses with no accessible memory behind them";
-      break;
-    }
-    const auto& [base, backing] = *entry;
-    const Address end = std::min(address + size, base + backing.size);
-    const Span bytes{backing.physical + (at - base), backing.physical + (end - base)};
-    EXPECT_FALSE(memory.shares_bytes_with({bytes})) << "a block has the same page twice";
-    if (!memory.physical.empty() && memory.physical.back().to == bytes.from) {
-      memory.physical.back().to = bytes.to;
-    } else {
-      memory.physical.push_back(bytes);
-    }
+template <typename Visit>
+void Witness::for_each_piece(Span addresses, Visit visit) const {
+  auto entry = mappings_.upper_bound(addresses.from);
+  if (entry != mappings_.begin()) --entry;
+  for (Address at = addresses.from; at < addresses.to; ++entry) {
+    ASSERT_TRUE(entry != mappings_.end() && at - entry->first < entry->second.size &&
+                entry->second.granted)
+        << "a block has addresses with no accessible memory behind them";
+    const auto& [base, mapping] = *entry;
+    const Address end = std::min(addresses.to, base + mapping.size);
+    visit(base, mapping, Span{at, end});
     at = end;
   }
-  return memory;
+}
+
+bool Witness::any_live(Span addresses) const {
+  const auto after = live_.lower_bound(addresses.to);
+  return after != live_.begin() && std::prev(after)->second > addresses.from;
+}
+
+void Witness::expect_reusable(Span addresses, StreamId stream) const {
+  for (const Work& work : work_) {
+    if (!work.addresses.overlaps(addresses) || std::ranges::count(work.ordered, stream) > 0)
+      continue;
+    EXPECT_TRUE(work.finished()) << "memory was reused before its work ended";
+  }
 }
 
 void Witness::block_given(Address address, Bytes size, StreamId stream) {
-  Memory memory = resolve(address, size);
-  for (const auto& [start, other] : live_) {
-    EXPECT_FALSE(other.addresses.overlaps(memory.addresses)) << "two live blocks share an address";
-    EXPECT_FALSE(other.shares_bytes_with(memory.physical))
-        << "two live blocks share a physical byte";
-  }
-  for (const Work& work : work_) {
-    if (work.ordered.contains(stream) || !work.memory.shares_bytes_with(memory.physical)) continue;
-    EXPECT_TRUE(work.finished()) << "memory was reused before its work ended";
-  }
-  for (const Kept& kept : kept_) {
-    EXPECT_TRUE(kept.reusable || !kept.addresses.overlaps(memory.addresses))
-        << "a block freed in a capture was reused before the capture ended";
-  }
-  live_[address] = std::move(memory);
+  const Guard guard(mutex_);
+  const Span block{address, address + size};
+  EXPECT_FALSE(any_live(block)) << "two live blocks share an address";
+  live_[address] = block.to;
+  expect_reusable(block, stream);
+  for_each_piece(block, [&](Address base, const Mapping& mapping, Span piece) {
+    if (mapping.page == nullptr) return;
+    for (const Address other : mapping.page->addresses) {
+      if (other == base) continue;
+      const Span alias{piece.from - base + other, piece.to - base + other};
+      EXPECT_FALSE(any_live(alias)) << "a physical byte is live at two addresses";
+      expect_reusable(alias, stream);
+    }
+  });
+  EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
+    return !it.reusable && it.addresses.overlaps(block);
+  })) << "a block freed in a capture was reused before the capture ended";
 }
 
 void Witness::block_freed(Address address) {
+  const Guard guard(mutex_);
   live_.erase(address);
 }
 
-void Witness::work_queued(Address address, std::set<StreamId> ordered, Rig::Ticket ticket) {
-  work_.push_back({live_.at(address), std::move(ordered), std::move(ticket)});
-}
-
-void Witness::keep(int keeper, Address address, Bytes size, bool reusable) {
-  kept_.push_back({keeper, {address, address + size}, reusable});
-}
-
-void Witness::let_go(int keeper) {
-  kept_.remove_if([keeper](const Kept& kept) { return kept.keeper == keeper; });
+void Witness::work_queued(Address address, Bytes size, std::array<StreamId, 2> ordered,
+                          Rig::Ticket ticket) {
+  const Guard guard(mutex_);
+  work_.push_back({{address, address + size}, ordered, std::move(ticket)});
 }
 
 void Witness::forget_finished_work() {
-  work_.remove_if([](const Work& work) { return work.finished(); });
+  const Guard guard(mutex_);
+  std::erase_if(work_, [](const Work& work) { return work.finished(); });
 }
 
-void Witness::expect_unused(Span addresses) {
-  for (const auto& [start, memory] : live_) {
-    EXPECT_FALSE(memory.addresses.overlaps(addresses)) << "a live block lost its memory";
-  }
-  for (const Work& work : work_) {
-    EXPECT_TRUE(!work.memory.addresses.overlaps(addresses) || work.finished())
-        << "memory was unmapped before its work ended";
-  }
-  for (const Kept& kept : kept_) {
-    EXPECT_FALSE(kept.addresses.overlaps(addresses)) << "memory that had to stay was unmapped";
-  }
+void Witness::keep(std::int64_t keeper, Address address, Bytes size, bool reusable) {
+  const Guard guard(mutex_);
+  kept_.push_back({keeper, {address, address + size}, reusable});
+}
+
+void Witness::let_go(std::int64_t keeper) {
+  const Guard guard(mutex_);
+  std::erase_if(kept_, [keeper](const Kept& kept) { return kept.keeper == keeper; });
+}
+
+std::vector<Witness::Physical> Witness::physical(Address address, Bytes size) const {
+  const Guard guard(mutex_);
+  std::vector<Physical> pieces;
+  for_each_piece({address, address + size}, [&](Address base, const Mapping& mapping, Span piece) {
+    pieces.emplace_back(mapping.number, piece.from - base);
+  });
+  return pieces;
+}
+
+Bytes Witness::held(Device device) const {
+  const Guard guard(mutex_);
+  return held_.contains(device) ? held_.at(device) : 0;
+}
+
+Witness::Holdings Witness::holdings() const {
+  const Guard guard(mutex_);
+  return {addresses_, mappings_.size(), pages_.size(), events_};
+}
+
+void Witness::expect_unused(Span addresses) const {
+  EXPECT_FALSE(any_live(addresses)) << "a live block lost its memory";
+  EXPECT_TRUE(std::ranges::all_of(work_, [&](const Work& it) {
+    return !it.addresses.overlaps(addresses) || it.finished();
+  })) << "memory was unmapped before its work ended";
+  EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
+    return it.addresses.overlaps(addresses);
+  })) << "memory that had to stay was unmapped";
+}
+
+// Takes no lock, which would order the allocator's threads and hide their races.
+bool Witness::one_in(std::uint64_t count) {
+  constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+  std::uint64_t roll = dice_.fetch_add(1, std::memory_order_relaxed);
+  for (int round = 0; round < 3; ++round) roll = (roll ^ roll >> 31) * kOdd;
+  return (roll >> 32) % count == 0;
 }
 
 void Witness::before(Call call) {
-  if (!std::bernoulli_distribution(failure_rate)(random_)) return;
+  if (!failing || !one_in(100)) return;
   ++failures;
-  const bool full = (call == Call::kCreate || call == Call::kMalloc) && random_() % 2 == 0;
+  const bool full = (call == Call::kCreate || call == Call::kMalloc) && one_in(2);
   throw Error(full ? Errc::kOutOfMemory : Errc::kDriver, "injected failure");
 }
 
-void Witness::pause(Nanos duration) {
-  now_ += duration * 50;
-  if (random_() % 16 == 0) rig_.finish_all();
+Witness::Guard Witness::enter() {
+  if (stalling && one_in(16)) std::this_thread::sleep_for(std::chrono::microseconds(1));
+  return Guard(mutex_);
 }
 
-std::uint64_t Witness::new_physical(Bytes size) {
-  return std::exchange(next_physical_, next_physical_ + size);
+void Witness::pause(Nanos duration) {
+  now_.fetch_add(duration.count() * 50, std::memory_order_relaxed);
+  if (one_in(16)) rig_.finish_all();
+  if (stalling) std::this_thread::sleep_for(std::chrono::microseconds(1));
+}
+
+void Witness::gain(Device device, Bytes size) {
+  EXPECT_LE(held_[device] += size, limit) << to_string(device) << " grew past its limit";
+}
+
+Address Witness::add_segment(Device device, Address base, Bytes size) {
+  mappings_[base] = {size, ++last_number_, nullptr, true};
+  addresses_ += size;
+  gain(device, size);
+  return base;
+}
+
+void Witness::remove_segment(Device device, Address base) {
+  const Bytes size = mappings_.extract(base).mapped().size;
+  addresses_ -= size;
+  held_[device] -= size;
 }
 
 Address Witness::allocate_segment(int device, Bytes size) {
-  const Address base = MeteredBackend::allocate_segment(device, size);
-  backing_[base] = {size, new_physical(size), true};
-  return base;
+  const Guard guard = enter();
+  return add_segment({type(), device}, MeteredBackend::allocate_segment(device, size), size);
 }
 
 void Witness::free_segment(int device, Address base) {
-  expect_unused({base, base + backing_.at(base).size});
+  const Guard guard = enter();
+  expect_unused({base, base + mappings_.at(base).size});
   MeteredBackend::free_segment(device, base);
-  backing_.erase(base);
+  remove_segment({type(), device}, base);
 }
 
 Address Witness::allocate_pinned(int device, Bytes size) {
-  const Address base = MeteredBackend::allocate_pinned(device, size);
-  backing_[base] = {size, new_physical(size), true};
-  pinned_held_ += size;
-  return base;
+  const Guard guard = enter();
+  return add_segment(kPinnedHost, MeteredBackend::allocate_pinned(device, size), size);
 }
 
 void Witness::free_pinned(int device, Address base) {
-  expect_unused({base, base + backing_.at(base).size});
+  const Guard guard = enter();
+  expect_unused({base, base + mappings_.at(base).size});
   MeteredBackend::free_pinned(device, base);
-  pinned_held_ -= backing_.extract(base).mapped().size;
+  remove_segment(kPinnedHost, base);
 }
 
 Address Witness::reserve(int device, Bytes size) {
+  const Guard guard = enter();
   const Address base = MeteredBackend::reserve(device, size);
-  ++reservations_;
+  addresses_ += size;
   return base;
 }
 
 void Witness::unreserve(int device, Address base, Bytes size) {
+  const Guard guard = enter();
   MeteredBackend::unreserve(device, base, size);
-  --reservations_;
+  addresses_ -= size;
 }
 
 PageHandle Witness::create_page(int device, Bytes size) {
-  const PageHandle page = MeteredBackend::create_page(device, size);
-  const std::uint64_t physical = new_physical(size);
-  pages_[page] = {physical, physical + size};
+  const Guard guard = enter();
+  before(Call::kCreate);
+  const PageHandle page = rig_.backend()->create_page(device, size);
+  pages_[page] = {size, ++last_number_};
+  gain({type(), device}, size);
   return page;
 }
 
 void Witness::release_page(int device, PageHandle page) {
-  for (const auto& [address, backing] : backing_) {
-    EXPECT_NE(backing.physical, pages_.at(page).from) << "a page was released while mapped";
-  }
-  MeteredBackend::release_page(device, page);
+  const Guard guard = enter();
+  const Page& known = pages_.at(page);
+  ASSERT_TRUE(known.addresses.empty()) << "a page was released while mapped";
+  before(Call::kRelease);
+  rig_.backend()->release_page(device, page);
+  if (!known.imported) held_[{type(), device}] -= known.size;
   pages_.erase(page);
 }
 
 void Witness::map(int device, Address address, Bytes size, PageHandle page) {
-  for (const auto& [start, memory] : live_) {
-    EXPECT_FALSE(memory.shares_bytes_with({pages_.at(page)})) << "a live block's page was moved";
+  const Guard guard = enter();
+  Page& known = pages_.at(page);
+  for (const Address old : known.addresses) {
+    EXPECT_FALSE(any_live({old, old + size})) << "a live block's page was moved";
+    EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
+      return it.addresses.overlaps({old, old + size});
+    })) << "a page that had to stay was moved";
   }
   MeteredBackend::map(device, address, size, page);
-  backing_[address] = {size, pages_.at(page).from};
+  known.addresses.push_back(address);
+  mappings_[address] = {size, known.number, &known};
 }
 
 void Witness::grant(int device, Address address, Bytes size, std::span<const int> accessors) {
+  const Guard guard = enter();
   MeteredBackend::grant(device, address, size, accessors);
-  for (Address at = address; at < address + size; at += backing_.at(at).size) {
-    backing_.at(at).granted = true;
-  }
+  for (auto it = mappings_.find(address); it != mappings_.end() && it->first < address + size; ++it)
+    it->second.granted = true;
 }
 
 void Witness::unmap(int device, Address address, Bytes size, PageHandle page) {
+  const Guard guard = enter();
   expect_unused({address, address + size});
   MeteredBackend::unmap(device, address, size, page);
-  backing_.erase(address);
+  std::erase(pages_.at(page).addresses, address);
+  mappings_.erase(address);
+}
+
+Event Witness::create_event(int device) {
+  before(Call::kEventRecord);
+  const Event event = MeteredBackend::create_event(device);
+  ++events_;
+  return event;
+}
+
+void Witness::destroy_event(int device, Event event) {
+  MeteredBackend::destroy_event(device, event);
+  --events_;
+}
+
+std::string Witness::export_segment(int device, Address base) {
+  before(Call::kMap);
+  return real_sharing_->export_segment(device, base);
+}
+
+// A driver refuses a process its own segment, so a job has none to open.
+Address Witness::open_segment(int device, std::string_view handle) {
+  return real_sharing_->open_segment(device, handle);
+}
+
+void Witness::close_segment(int device, Address base) {
+  real_sharing_->close_segment(device, base);
+}
+
+Descriptor Witness::export_page(int device, PageHandle page) {
+  const Guard guard = enter();
+  before(Call::kMap);
+  Descriptor file = real_sharing_->export_page(device, page);
+  exported_[file.number()] = {pages_.at(page).size, pages_.at(page).number, true};
+  return file;
+}
+
+PageHandle Witness::import_page(int device, const Descriptor& file) {
+  const Guard guard = enter();
+  before(Call::kMap);
+  const PageHandle page = real_sharing_->import_page(device, file);
+  pages_[page] = exported_.at(file.number());
+  return page;
+}
+
+void Witness::synchronize(int device) {
+  before(Call::kEventWait);
+  real_sharing_->synchronize(device);
 }
 
 }  // namespace tally::test

@@ -1,0 +1,123 @@
+// Plays a few long jobs, each on one allocator, and checks that what they hold does not creep up.
+// TALLY_SOAK_OPERATIONS=N shares N calls among them. Without it, the first job alone has a taste.
+#include <gtest/gtest.h>
+#include <malloc.h>
+
+#include <cstdio>
+
+#include "tests/model/environment.h"
+#include "tests/model/job.h"
+#include "tests/support/process_size.h"
+
+namespace tally::test {
+namespace {
+
+struct Gauge {
+  const char* name;
+  bool in_bytes;
+  /// The last quarter's mean may pass the second's by this part of it, plus `leeway`. A steady leak
+  /// from nothing would add 133%. The first quarter is for tables to reach their size.
+  double tolerance;
+  std::uint64_t leeway;
+};
+
+constexpr std::array<Gauge, 7> kGauges{{{"host heap in use", true, 0, 128 * kKiB},
+                                        {"host memory resident", true, 0.25, 4 * kMiB},
+                                        {"host address space", true, 0.25, 0},
+                                        {"host mappings", false, 0.25, 4},
+                                        {"device address space", true, 0.25, 0},
+                                        {"device mappings", false, 0.25, 4},
+                                        {"events", false, 0.5, 64}}};
+using Readings = std::array<std::uint64_t, kGauges.size()>;
+
+Readings read_gauges(const Job& job) {
+  const struct mallinfo2 heap = mallinfo2();
+  const ProcessSize size = process_size();
+  const Witness::Holdings device = job.holdings();
+  return {heap.uordblks + heap.hblkhd,
+          size.resident,
+          size.addresses,
+          process_mappings(),
+          device.addresses,
+          device.mappings,
+          device.events};
+}
+
+struct Leg {
+  Job::Options options;
+  double share = 0;  ///< Of the operations.
+};
+
+/// The simulated device is some twenty times as fast as the others, and gets the bulk.
+std::vector<Leg> legs() {
+  std::vector<Leg> all{{{"sim", "pages"}, 0.46},
+                       {{.rig = "sim", .mode = "pages", .durable_streams = true}, 0.25},
+                       {{"sim", "segments"}, 0.25},
+                       {{.rig = "sim", .mode = "pages", .threads = 4}, 0.01}};
+  const std::vector<std::string> rigs = rig_names();
+  for (const std::string& rig : rigs) {
+    if (rig == "sim") continue;
+    const double share = 0.03 / 2 / static_cast<double>(rigs.size() - 1);
+    for (const char* mode : {"pages", "segments"}) all.push_back({{rig, mode}, share});
+  }
+  return all;
+}
+
+void print(const std::string& text) {
+  std::fputs(text.c_str(), stdout);
+  std::fflush(stdout);
+}
+
+std::uint64_t soak(Job::Options options, std::uint64_t operations) {
+  constexpr std::uint64_t kQuarters = 4;
+  constexpr std::uint64_t kSamples = 200;  // of each quarter
+  options.seed = 1;
+  options.driver_fails = true;
+  options.calm = 0.9;
+  options.steps_per_audit = 256;
+  Job job(options);
+  std::array<Readings, kQuarters> sums{};
+  for (std::uint64_t sample = 0; sample < kQuarters * kSamples; ++sample) {
+    job.play(operations * (sample + 1) / (kQuarters * kSamples));
+    if (testing::Test::HasFailure()) return 0;
+    const Readings readings = read_gauges(job);
+    for (std::size_t i = 0; i < kGauges.size(); ++i) sums[sample / kSamples][i] += readings[i];
+  }
+  Coverage coverage;
+  job.finish(coverage);
+
+  std::vector<Row> rows{{"mean of each quarter", "1st", "2nd", "3rd", "4th"}};
+  for (std::size_t i = 0; i < kGauges.size(); ++i) {
+    const Gauge& gauge = kGauges[i];
+    const auto mean = [&](std::size_t quarter) { return sums[quarter][i] / kSamples; };
+    Row& row = rows.emplace_back(Row{gauge.name});
+    for (std::size_t quarter = 0; quarter < kQuarters; ++quarter) {
+      row.push_back(gauge.in_bytes ? format_bytes(mean(quarter)) : concat(mean(quarter)));
+    }
+    const auto margin = static_cast<std::uint64_t>(static_cast<double>(mean(1)) * gauge.tolerance);
+    EXPECT_LE(mean(3), mean(1) + margin + gauge.leeway) << gauge.name << " is not flat";
+  }
+  print(concat("\n", options.rig, ", ", options.mode,
+               options.durable_streams ? ", durable streams, " : ", ",
+               count_of(static_cast<std::uint64_t>(options.threads), "thread"), ": ",
+               job.operations(), " operations, ", coverage["pages moved"], " pages moved, ",
+               coverage["releases"], " releases, ", coverage["injected failures"],
+               " injected failures\n", format_table(rows, wants_colour(stdout))));
+  return job.operations();
+}
+
+TEST(Soak, HostMemoryAddressSpaceAndMappingsStayFlat) {
+  const auto wanted = from_environment<std::uint64_t>("TALLY_SOAK_OPERATIONS");
+  std::uint64_t done = 0;
+  for (const auto& [options, share] : legs()) {
+    done +=
+        soak(options,
+             static_cast<std::uint64_t>(static_cast<double>(wanted.value_or(1'000'000)) * share));
+    if (!wanted || HasFailure()) return;
+  }
+  print(concat("\n", done, " operations in all\n"));
+  EXPECT_GE(done, *wanted);
+}
+
+}  // namespace
+}  // namespace tally::test
