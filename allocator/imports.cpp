@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <vector>
 
+#include "accounting/text.h"
 #include "allocator/exports.h"
+#include "allocator/free_index.h"
 #include "allocator/unlocked.h"
 
 namespace tally {
@@ -15,8 +17,12 @@ Address Imports::open(const std::string& key, Make make) {
   const Lock lock(mutex_);
   const auto [entry, added] = mappings_.try_emplace(key);
   if (added) {
-    absl::Cleanup undo = [&] { mappings_.erase(key); };
-    entry->second = make();
+    absl::Cleanup undo = [&] {
+      auto failed = mappings_.extract(key);
+      if (failed.mapped().base != 0) remains_.insert(std::move(failed));
+      clear_remains();
+    };
+    make(entry->second);
     std::move(undo).Cancel();
   }
   ++entry->second.users;
@@ -26,14 +32,16 @@ Address Imports::open(const std::string& key, Make make) {
 
 Address Imports::open_segment(const std::string& key, std::string_view handle) {
   Sharing& sharing = sharing_of(backend_, device_);
-  return open(key, [&] { return Mapping{sharing.open_segment(device_.index, handle)}; });
+  return open(key, [&](Mapping& it) { it.base = sharing.open_segment(device_.index, handle); });
 }
 
 Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply& supply) {
   Sharing& sharing = sharing_of(backend_, device_);
-  return open(key, [&] {
-    const Mapping mapping{backend_.reserve(device_.index, size), size};
-    absl::Cleanup undo = [&] { attempt([&] { close(mapping); }); };
+  if (size == 0 || size > kLargestBlock) {
+    throw Error(Errc::kInvalidArgument, concat("no shared block has ", size, " bytes"));
+  }
+  return open(key, [&](Mapping& mapping) {
+    mapping = {backend_.reserve(device_.index, size), size};
     Bytes filled = 0;
     supply([&](const PageFile& page) {
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
@@ -41,15 +49,18 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
                          page.size);
       filled += page.size;
     });
+    if (filled < size) throw Error(Errc::kInvalidArgument, "too few shared pages");
     table_.grant(mapping.base, size);
-    std::move(undo).Cancel();
-    return mapping;
   });
 }
 
 void Imports::remove_user(const std::string& key) {
   const Lock lock(mutex_);
-  --mappings_.at(key).users;
+  const auto found = mappings_.find(key);
+  if (found == mappings_.end() || found->second.users == 0) {
+    throw Error(Errc::kInvalidArgument, "that shared memory is not open");
+  }
+  --found->second.users;
 }
 
 void Imports::close_unused() {
@@ -63,11 +74,20 @@ void Imports::close_unused() {
     const Unlocked waiting(lock);
     sharing_of(backend_, device_).synchronize(device_.index);
   };
-  if (unused.empty() || !attempt(wait)) return;
-  std::erase_if(mappings_, [&](const auto& entry) {
-    return std::ranges::count(unused, entry.second.last_opened) > 0 &&
-           attempt([&] { close(entry.second); });
-  });
+  if (!unused.empty() && attempt(wait)) {
+    for (auto next = mappings_.begin(); next != mappings_.end();) {
+      const auto entry = next++;
+      if (std::ranges::count(unused, entry->second.last_opened) > 0) {
+        remains_.insert(mappings_.extract(entry));
+      }
+    }
+  }
+  clear_remains();
+}
+
+void Imports::clear_remains() {
+  std::erase_if(remains_, [&](const auto& it) { return attempt([&] { close(it.second); }); });
+  table_.release_strays();
 }
 
 void Imports::close(const Mapping& mapping) {
@@ -75,7 +95,6 @@ void Imports::close(const Mapping& mapping) {
     sharing_of(backend_, device_).close_segment(device_.index, mapping.base);
     return;
   }
-  const absl::Cleanup release = [this] { table_.release_strays(); };
   std::vector<Address> pages;
   table_.for_each(mapping.base, mapping.base + mapping.reserved,
                   [&](Address at, const PageTable::Page& /*page*/) {

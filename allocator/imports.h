@@ -1,5 +1,5 @@
 // Other processes' memory, mapped on one device. It is in no heap and no ledger.
-// Invariant: a key has one mapping. One without users stays until close_unused().
+// Invariant: a key has one mapping, which is whole. One without users stays until close_unused().
 // Lock: its own, which is never held with another, or while waiting for the device.
 #pragma once
 
@@ -21,6 +21,7 @@ class Imports {
   Address open_segment(const std::string& key, std::string_view handle);
   Address open_pages(const std::string& key, Bytes size, const PageSupply& supply);
 
+  /// Throws Errc::kInvalidArgument if there is none.
   void remove_user(const std::string& key);
 
   /// Any stream may have been given an imported address, so this waits for the whole device, if
@@ -39,6 +40,7 @@ class Imports {
 
   template <typename Make>
   Address open(const std::string& key, Make make);
+  void clear_remains();
   void close(const Mapping& mapping);
 
   Backend& backend_;
@@ -46,6 +48,8 @@ class Imports {
   std::mutex mutex_;
   PageTable table_;
   std::map<std::string, Mapping> mappings_;
+  /// Those that no work is on, and that the driver has not yet let go of in full.
+  std::multimap<std::string, Mapping> remains_;
   std::uint64_t openings_ = 0;
 };
 
