@@ -3,9 +3,12 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <system_error>
 
 #include "accounting/text.h"
@@ -43,48 +46,76 @@ std::string expand(std::string_view pattern) {
   return path;
 }
 
-std::string last_system_error() {
-  return std::generic_category().message(errno);
+/// A write past `ulimit -f`, or into a pipe that nobody reads, also raises a signal that would end
+/// the job. Gives the bytes written, or minus the error number.
+ssize_t write_without_signals(int file, std::string_view bytes) {
+  sigset_t fatal;
+  sigset_t before;
+  sigemptyset(&fatal);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) sigaddset(&fatal, signal);
+  pthread_sigmask(SIG_BLOCK, &fatal, &before);
+  const ssize_t count = TEMP_FAILURE_RETRY(write(file, bytes.data(), bytes.size()));
+  const int error = count < 0 ? errno : ENOSPC;
+  // A write that is cut short can raise one too. Those that the job has blocked are left to it.
+  for (const int signal : {SIGPIPE, SIGXFSZ}) {
+    if (sigismember(&before, signal) == 1) sigdelset(&fatal, signal);
+  }
+  constexpr timespec kNow{};
+  if (count < std::ssize(bytes)) sigtimedwait(&fatal, nullptr, &kNow);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  return count > 0 ? count : -error;
 }
 
 }  // namespace
 
 Recorder::Recorder(std::string_view pattern)
-    : path_(expand(pattern)),
-      file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+    : quoted_path_(quote(expand(pattern))),
+      buffer_(
+          concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n")) {
+  const std::string path = expand(pattern);
+  file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (file_ < 0) {
-    const std::string cause = last_system_error();
-    throw Error(Errc::kBadSetting, concat("trace: cannot write ", quote(path_), ": ", cause));
+    const std::string cause = std::generic_category().message(errno);
+    throw Error(Errc::kBadSetting, concat("trace: cannot write ", quoted_path_, ": ", cause));
   }
-  buffer_ = concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n");
   flush();
 }
 
 Recorder::~Recorder() {
-  attempt([this] { flush(); });
+  flush();
   close();
 }
 
-void Recorder::allocated(Address address, Bytes size, Device device, Stream stream, PoolId pool) {
+template <typename Step>
+void Recorder::record(Step step) noexcept {
   const Guard guard(mutex_);
-  if (file_ < 0) return;
-  blocks_[address] = {++last_id_, device};
-  write("alloc", concat(last_id_, ",", size, ",", stream_number(stream)), device, pool);
+  if (file_ < 0 || attempt(step)) return;
+  flush();
+  if (file_ >= 0) give_up(ENOMEM);
+}
+
+void Recorder::allocated(Address address, Bytes size, Device device, Stream stream, PoolId pool) {
+  record([&] {
+    blocks_[address] = {++last_id_, device};
+    write("alloc", concat(last_id_, ",", size, ",", stream_number(stream)), device, pool);
+  });
 }
 
 void Recorder::freeing(Address address) {
-  const Guard guard(mutex_);
-  if (const auto block = blocks_.extract(address)) {
-    write("free", concat(block.mapped().id, ",,"), block.mapped().device, PoolId::kNone);
-  }
+  record([&] {
+    if (const auto block = blocks_.extract(address)) {
+      write("free", concat(block.mapped().id, ",,"), block.mapped().device, PoolId::kNone);
+    }
+  });
 }
 
 void Recorder::used(Address address, Stream stream) {
-  const Guard guard(mutex_);
-  const auto block = blocks_.find(address);
-  if (block == blocks_.end()) return;
-  write("record_stream", concat(block->second.id, ",,", stream_number(stream)),
-        block->second.device, PoolId::kNone);
+  record([&] {
+    const auto block = blocks_.find(address);
+    if (block == blocks_.end()) return;
+    write("record_stream", concat(block->second.id, ",,", stream_number(stream)),
+          block->second.device, PoolId::kNone);
+  });
 }
 
 void Recorder::released(Device device) {
@@ -92,8 +123,7 @@ void Recorder::released(Device device) {
 }
 
 void Recorder::pool_event(std::string_view op, Device device, PoolId pool) {
-  const Guard guard(mutex_);
-  write(op, ",,", device, pool);
+  record([&] { write(op, ",,", device, pool); });
 }
 
 void Recorder::finish() {
@@ -112,7 +142,6 @@ std::string Recorder::stream_number(Stream stream) {
 
 void Recorder::write(std::string_view op, const std::string& id_size_stream, Device device,
                      PoolId pool) {
-  if (file_ < 0) return;
   const auto time = std::chrono::duration_cast<std::chrono::microseconds>(
       std::chrono::steady_clock::now() - start_);
   const std::size_t thread =
@@ -123,25 +152,26 @@ void Recorder::write(std::string_view op, const std::string& id_size_stream, Dev
   if (finished_ || buffer_.size() >= kBufferSize) flush();
 }
 
-// The job matters more than its trace: after a failure the file is cut back to whole lines, and the
-// recording ends.
 void Recorder::flush() {
   for (std::string_view rest = buffer_; file_ >= 0 && !rest.empty();) {
-    const ssize_t count = ::write(file_, rest.data(), rest.size());
-    if (count > 0) {
-      rest.remove_prefix(static_cast<std::size_t>(count));
-    } else if (errno != EINTR) {
-      const std::string cause = last_system_error();
-      const bool whole = ftruncate(file_, static_cast<off_t>(written_)) == 0;
-      std::fputs(concat("tallyalloc: the trace ", quote(path_), " ends here",
-                        whole ? "" : ", perhaps in mid-line", ": ", cause, "\n")
-                     .c_str(),
-                 stderr);
-      close();
-    }
+    const ssize_t count = write_without_signals(file_, rest);
+    if (count < 0) return give_up(static_cast<int>(-count));
+    rest.remove_prefix(static_cast<std::size_t>(count));
   }
   written_ += buffer_.size();
   buffer_.clear();
+}
+
+// Cuts the file back to whole lines. Takes no memory, as that may be what has run out.
+void Recorder::give_up(int error) noexcept {
+  const bool whole = ftruncate(file_, static_cast<off_t>(written_)) == 0;
+  close();
+  std::array<char, 128> cause{};
+  std::array<char, 640> message{};
+  std::snprintf(message.data(), message.size(), "tallyalloc: the trace %s ends here%s: %s\n",
+                quoted_path_.c_str(), whole ? "" : ", perhaps in mid-line",
+                strerror_r(error, cause.data(), cause.size()));
+  write_without_signals(STDERR_FILENO, message.data());
 }
 
 void Recorder::close() {

@@ -1,4 +1,5 @@
 // Writes what the allocator is asked to do as a trace of format version 2 (docs/traces.md).
+// The job matters more than its trace: once that has begun, a failure ends it and throws nothing.
 // Lock: its own, taken with no other held.
 #pragma once
 
@@ -47,13 +48,16 @@ class Recorder {
     Device device;
   };
 
+  template <typename Step>
+  void record(Step step) noexcept;
   std::string stream_number(Stream stream);
   void write(std::string_view op, const std::string& id_size_stream, Device device, PoolId pool);
   void flush();
+  void give_up(int error) noexcept;
   void close();
 
   std::mutex mutex_;
-  const std::string path_;
+  const std::string quoted_path_;
   int file_ = -1;
   std::string buffer_;
   Bytes written_ = 0;
