@@ -70,8 +70,8 @@ bool same_for_all_threads(Stream stream) {
 tally_status tally_process_allocator(tally_allocator** allocator) {
   return guarded([&] {
     *not_null(allocator, "allocator") = nullptr;
-    static auto* const instance = new tally_allocator{process_allocator(), process_router()};
-    process_instance.store(instance, std::memory_order_relaxed);
+    static tally_allocator* const instance = process_instance =
+        new tally_allocator{process_allocator(), process_router()};
     *allocator = instance;
   });
 }
@@ -88,7 +88,7 @@ tally_status tally_allocator_create(tally_allocator** allocator, const char* set
 tally_status tally_allocator_destroy(tally_allocator* allocator) {
   if (allocator == nullptr) return TALLY_OK;
   return guarded([&] {
-    if (allocator == process_instance.load(std::memory_order_relaxed)) {
+    if (allocator == process_instance) {
       throw Error(Errc::kInvalidArgument, "the process-wide allocator cannot be destroyed");
     }
     if (allocator->pools > 0) {

@@ -8,6 +8,12 @@ if(TALLY_HAVE_CUDA)
   target_link_libraries(c_abi_test PRIVATE tally::tallyalloc)
 endif()
 
+# Their tests build these as projects of their own. The target is for clang-tidy and editors.
+add_library(outside_projects OBJECT EXCLUDE_FROM_ALL
+  ../../examples/cpu_inference.cpp ../../examples/plain_c.c
+  ../python/cmake/consumer/consumer.cpp ../python/cmake/consumer/from_c.c)
+target_link_libraries(outside_projects PRIVATE tally::tallyalloc)
+
 if(NOT TARGET stand_in_cudart OR NOT EXISTS ${TALLY_CUDA_INCLUDE}/cccl/cub)
   message(NOTICE "tallyalloc: building without the tests of the C++ adapters, which take the "
                  "stand-in libcudart and CUDA 13's CCCL headers.")
@@ -31,6 +37,11 @@ target_link_libraries(runtimes_test PRIVATE stand_in_cudart)
 runtime_test(no_gpu_test ${TALLY_CUDA_INCLUDE}/cccl no_gpu/no_gpu_test.cpp)
 target_compile_definitions(no_gpu_test PRIVATE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
 set_target_properties(no_gpu_test PROPERTIES CXX_STANDARD 17)
+
+if(TARGET stand_in_hip)
+  runtime_test(amd_test ${TALLY_CUDA_INCLUDE} amd/amd_test.cpp)
+  target_link_libraries(amd_test PRIVATE stand_in_hip)
+endif()
 
 # RMM's wheel lies beside NVIDIA's.
 cmake_path(SET packages NORMALIZE ${TALLY_CUDA_INCLUDE}/../../..)

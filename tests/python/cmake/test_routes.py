@@ -15,9 +15,8 @@ import tallyalloc
 OWN_FLAGS = {"-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror", "-Wold-style-cast"}
 OWN_FLAGS |= {"-std=gnu++17", "-std=gnu99"}
 #: The package's own variables, and those of CMake's modules that it uses.
-NEW_VARIABLES = re.compile(
-    r"tally|_*fetchcontent|.*threads?(_|$)|CMAKE_HAVE_LIBC_PTHREAD|CMAKE_MATCH_", flags=re.IGNORECASE
-)
+NEW_VARIABLES = re.compile("tallyalloc_|TALLY_|FETCHCONTENT_|__cmake_|FIND_PACKAGE_MESSAGE_|CMAKE_HAVE_LIBC_PTHREAD")
+QUICK = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 
 
 @pytest.fixture
@@ -66,14 +65,14 @@ def test_fetchcontent_and_add_subdirectory(consumer, tmp_path):
         for name in run(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT).stdout.split("\0"):
             if (ROOT / name).is_file():
                 archive.add(ROOT / name, f"tallyalloc/{name}")
-    configure(consumer, "-DROUTE=FetchContent", f"-DFROM={archive.name}", "-DCMAKE_UNITY_BUILD=ON")
+    configure(consumer, "-DROUTE=FetchContent", f"-DFROM={archive.name}", *QUICK)
     build_and_check(consumer)
     assert (consumer / "build/libraries/libtallyalloc.so.0").exists()
 
     # From the same folders, so that the library's objects need not be compiled again.
     (consumer / "build/CMakeCache.txt").unlink()
     source = consumer / "build/_deps/tallyalloc-src"
-    configure(consumer, "-DROUTE=add_subdirectory", f"-DFROM={source}", "-DCMAKE_UNITY_BUILD=ON")
+    configure(consumer, "-DROUTE=add_subdirectory", f"-DFROM={source}", *QUICK)
     build_and_check(consumer)
 
 

@@ -29,7 +29,7 @@ struct HipRuntime {
 
   static Status current_device(int* device) { return hipGetDevice(device); }
   static Status count_devices(int* count) { return hipGetDeviceCount(count); }
-  static const char* describe(Status status) { return hipGetErrorString(status); }
+  static const char* describe(Status status) { return hipGetErrorName(status); }
 };
 using Vendor = HipRuntime;
 
@@ -61,7 +61,7 @@ struct CudaRuntime {
 
   static Status current_device(int* device) { return cudaGetDevice(device); }
   static Status count_devices(int* count) { return cudaGetDeviceCount(count); }
-  static const char* describe(Status status) { return cudaGetErrorString(status); }
+  static const char* describe(Status status) { return cudaGetErrorName(status); }
 };
 using Vendor = CudaRuntime;
 
