@@ -2,7 +2,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 
 # The tests that pytest runs, in groups that can go side by side.
 foreach(group
-    python/under_torch
+    python/under_torch python/cmake/test_examples.py python/cmake/test_routes.py
     python/package/test_adapter_cache.py python/package/test_distribution.py
     python/package/test_jobs.py python/package/test_rocm.py python/package/test_run.py
     python/package/test_workloads.py)
