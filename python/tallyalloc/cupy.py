@@ -21,6 +21,5 @@ def install(*, pinned: bool = False, **settings: _settings.Value) -> None:
     text = _settings.as_text(settings)
     from . import _cupy_hooks
 
-
     _settings.apply(text)
     _cupy_hooks.serve(pinned)

@@ -8,9 +8,8 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, run
-
 import tallyalloc
+from support import ROOT, run
 
 OWN_FLAGS = {"-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Werror", "-Wold-style-cast"}
 OWN_FLAGS |= {"-std=gnu++17", "-std=gnu99"}

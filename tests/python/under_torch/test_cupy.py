@@ -8,11 +8,10 @@ from pathlib import Path
 
 import numpy
 import pytest
+import tallyalloc
 from cupy_rig import cupy
 from rig import block, driver, ours, pages, stand_in_only, torch, two_devices
 from support import MIB, ON_A_GPU, python, run
-
-import tallyalloc
 
 SIZE = 16 * MIB
 
@@ -198,6 +197,29 @@ def test_a_graph_keeps_the_arrays_that_were_made_and_freed_in_its_capture():
         tallyalloc.release()
         graph.launch()
         assert (result.get() == 7).all() and not bystander.get().any()
+
+
+@pages
+def test_in_a_torch_capture_arrays_go_to_that_graphs_pool():
+    tallyalloc.cupy.install()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph), cupy.cuda.Stream.from_external(torch.cuda.current_stream()):
+        array().data.memset_async(1, SIZE)
+    torch.cuda.empty_cache()
+    assert tallyalloc.reserved("cuda") >= SIZE
+    graph.replay()
+    torch.cuda.synchronize()
+    del graph
+    torch.cuda.empty_cache()
+    assert tallyalloc.reserved("cuda") == 0
+
+
+def test_the_profiler_sees_where_an_array_was_made():
+    tallyalloc.cupy.install()
+    with tallyalloc.profile(with_stack=True) as recorded:
+        array()
+    made, freed = (it for it in recorded.events() if it.kind in ("alloc", "free"))
+    assert (made.size, freed.size) == (SIZE, SIZE) and "test_cupy.py" in str(made.stack)
 
 
 @pages
