@@ -39,4 +39,11 @@ std::string format_bytes(Bytes size, Bytes largest_unit = kTiB);
 /// powers of 1024; KB, MB, GB and TB are powers of 1000. A number with no unit must be whole.
 std::optional<Bytes> parse_bytes(std::string_view text);
 
+/// Writes only when it has to, which in a warm job is almost never.
+constexpr void raise_to(Bytes& peak, Bytes level) {
+  if (level > peak) [[unlikely]] {
+    peak = level;
+  }
+}
+
 }  // namespace tally

@@ -9,13 +9,14 @@
 
 #include "accounting/census.h"
 #include "accounting/device.h"
+#include "accounting/mutex.h"
 #include "accounting/tally.h"
 
 namespace tally {
 
 /// Aligned so that threads on two devices share no cache line.
 struct alignas(64) Account {
-  mutable std::mutex mutex;
+  mutable Mutex mutex;
   Tally tally;
   Census census;
   Tally before_resets;  ///< The peaks and totals that resets have taken out of `tally`.

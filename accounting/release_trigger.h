@@ -28,7 +28,7 @@ class ReleaseTrigger {
   void configure(Bytes threshold, ReleasePolicy policy);
   ReleasePolicy policy() const { return policy_; }
 
-  void note_allocation(const Tally& tally) { peak_ = std::max(peak_, tally.allocated); }
+  void note_allocation(const Tally& tally) { raise_to(peak_, tally.allocated); }
 
   /// The cache has taken `size` more bytes from the device.
   void note_growth(Bytes size, Nanos now);

@@ -38,8 +38,8 @@ struct Tally {
     allocated += size;
     allocated_ever += size;
     ++allocations;
-    peak_requested = std::max(peak_requested, requested);
-    peak_allocated = std::max(peak_allocated, allocated);
+    raise_to(peak_requested, requested);
+    raise_to(peak_allocated, allocated);
   }
 
   void count_free(Bytes asked, Bytes size) {

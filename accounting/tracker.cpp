@@ -17,7 +17,7 @@ void Tracker::change(const Amount& amount, Change step) {
   ReleaseTrigger& trigger = triggers_[device];
   trigger.configure(threshold_, ReleasePolicy::kStrict);
   Account& account = ledger_.account(device);
-  const Guard counting(account.mutex);
+  const std::lock_guard counting(account.mutex);
   step(account.tally, trigger);
 }
 
@@ -85,7 +85,7 @@ void Tracker::reset() {
   const Guard guard(mutex_);
   for (const auto& [device, trigger] : triggers_) {
     Account& account = ledger_.account(device);
-    const Guard counting(account.mutex);
+    const std::lock_guard counting(account.mutex);
     account.tally = {};
   }
 }

@@ -1,7 +1,8 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
-  accounting/bytes.h accounting/census.h accounting/device.h accounting/ledger.h
-  accounting/memory_event.h accounting/nanos.h accounting/tag.h accounting/tally.h adapters/bridge.h
+  accounting/block_counts.h accounting/bytes.h accounting/census.h accounting/device.h
+  accounting/gauge.h accounting/ledger.h accounting/memory_event.h accounting/mutex.h
+  accounting/nanos.h accounting/tag.h accounting/tally.h adapters/bridge.h
   allocator/checkpoint.h allocator/out_of_memory.h allocator/release.h allocator/request.h
   allocator/views.h backends/backend.h backends/error.h)
 set(stamp "")

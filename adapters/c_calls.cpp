@@ -74,6 +74,10 @@ tally_status note_failure() noexcept {
   }
 }
 
+void reject_null(const char* name) {
+  throw Error(Errc::kInvalidArgument, concat(name, " is null"));
+}
+
 void reject_type(int type) {
   throw Error(Errc::kInvalidArgument,
               concat(type, " is no device type: use TALLY_CUDA, TALLY_HIP or TALLY_CPU"));

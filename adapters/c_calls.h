@@ -30,9 +30,11 @@ tally_status guarded(Call call) noexcept {
   }
 }
 
+[[noreturn]] void reject_null(const char* name);
+
 template <typename Pointer>
 Pointer not_null(Pointer pointer, const char* name) {
-  if (pointer == nullptr) throw Error(Errc::kInvalidArgument, concat(name, " is null"));
+  if (pointer == nullptr) reject_null(name);
   return pointer;
 }
 

@@ -1,6 +1,6 @@
 tally_layer(allocator
-  allocator.cpp checkpoint.cpp device_cache.cpp exports.cpp fork_guard.cpp heap.cpp imports.cpp
-  journal.cpp layout.cpp miss_handler.cpp mode.cpp out_of_memory.cpp page_plan.cpp page_table.cpp
+  allocator.cpp checkpoint.cpp device_cache.cpp exports.cpp fork_guard.cpp heap.cpp hit.cpp
+  imports.cpp journal.cpp layout.cpp miss_handler.cpp mode.cpp out_of_memory.cpp page_plan.cpp page_table.cpp
   pager.cpp pending_blocks.cpp pool_router.cpp recorder.cpp segments.cpp settings.cpp
   stream_clock.cpp torch_conf.cpp upkeep.cpp window.cpp)
 target_link_libraries(tally_allocator PUBLIC tally::accounting tally::backends tally_abseil)

@@ -52,12 +52,6 @@ bool Allocator::any_cache(Visit visit) const {
   return false;
 }
 
-inline DeviceCache* Allocator::find(Device device) const {
-  const auto index = static_cast<std::size_t>(device.index);
-  if (index >= kMostDevices) return nullptr;
-  return by_device_[slot(device.type)][index].load(std::memory_order_acquire);
-}
-
 inline DeviceCache& Allocator::cache(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr ? *found : open(device);
@@ -129,7 +123,7 @@ void Allocator::tune(DeviceCache& cache) {
               settings_.trim});
 }
 
-Address Allocator::allocate(const Request& request) {
+Address Allocator::allocate_slowly(const Request& request) {
   if ((request.alignment & (request.alignment - 1)) != 0) {
     throw Error(Errc::kInvalidArgument,
                 concat("the alignment ", request.alignment, " is not a power of two"));
@@ -146,22 +140,22 @@ void Allocator::reserve(Device device, Bytes size, Stream stream) {
   if (size > 0) cache(device).reserve(size, stream);
 }
 
-void Allocator::deallocate(Address address, std::optional<Stream> stream,
-                           std::optional<Device> hint) {
-  if (deallocate_if_ours(address, stream, hint)) return;
+void Allocator::reject_foreign(Address address) {
   throw Error(
       Errc::kInvalidPointer,
       concat("cannot free ", hex(address),
              ": it is not in this allocator's memory: a foreign pointer, or a double free"));
 }
 
-bool Allocator::deallocate_if_ours(Address address, std::optional<Stream> stream,
-                                   std::optional<Device> hint) {
+bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType hinted) {
   if (address == 0) return true;
   if (cache_count_ > 0 && recorder_ != nullptr) recorder_->freeing(address);
-  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
-  if (hinted != nullptr && hinted->deallocate(address, stream)) return true;
-  if (any_cache([&](DeviceCache& it) { return it.deallocate(address, stream); })) return true;
+  const auto deallocate_in = [&](DeviceCache& it) {
+    if (!Hit::deallocate(it, address, stream)) return false;
+    last_found(hinted) = &it;
+    return true;
+  };
+  if (any_cache(deallocate_in)) return true;
 
   return any_cache([&](DeviceCache& it) {
     if (!it.covers(address)) return false;

@@ -15,6 +15,7 @@
 
 #include "accounting/ledger.h"
 #include "allocator/exchange.h"
+#include "allocator/hit.h"
 #include "allocator/mode.h"
 #include "allocator/out_of_memory.h"
 #include "allocator/release.h"
@@ -25,7 +26,6 @@
 
 namespace tally {
 
-class DeviceCache;
 class Recorder;
 
 class Allocator {
@@ -43,7 +43,12 @@ class Allocator {
   ~Allocator();
 
   /// A size of 0 gives 0. Throws OutOfMemory if the request does not fit.
-  Address allocate(const Request& request);
+  Address allocate(const Request& request) {
+    if (DeviceCache* const open = find(request.device); unrecorded(open) && request.is_plain()) {
+      if (const Address block = Hit::try_allocate(*open, request.size, request.tag)) return block;
+    }
+    return allocate_slowly(request);
+  }
 
   /// Sees to it that `size` idle bytes lie side by side, ready for `stream`. The adaptive policy
   /// keeps that much until the next full release. Throws as allocate() does.
@@ -51,13 +56,21 @@ class Allocator {
 
   /// Frees a block behind the work queued on `stream`: by default the one it was allocated on. 0 is
   /// ignored; anything else that is not a live block is Errc::kInvalidPointer. `hint` saves a
-  /// search.
+  /// search, and its index may be negative for "unknown".
   void deallocate(Address address, std::optional<Stream> stream = {},
-                  std::optional<Device> hint = {});
+                  std::optional<Device> hint = {}) {
+    if (!deallocate_if_ours(address, stream, hint)) reject_foreign(address);
+  }
 
   /// The same, but false for an address that is not in this allocator's memory at all.
   bool deallocate_if_ours(Address address, std::optional<Stream> stream,
-                          std::optional<Device> hint);
+                          std::optional<Device> hint) {
+    const Device guess = hint.value_or(Device{DeviceType::kCpu, -1});
+    DeviceCache* const likely = guess.index >= 0 ? find(guess) : last_found(guess.type).load();
+    const Stream handle = stream.value_or(kOwnStream);
+    return (unrecorded(likely) && Hit::deallocate(*likely, address, handle)) ||
+           search_and_deallocate(address, handle, guess.type);
+  }
 
   /// Delays the reuse of the block that holds `address` until `stream`, which must live that long,
   /// has passed the block's free. Without `stream_device`, a special handle is taken on every
@@ -152,7 +165,20 @@ class Allocator {
 
   static constexpr int kMostDevices = 64;
 
-  DeviceCache* find(Device device) const;
+  DeviceCache* find(Device device) const {
+    const auto index = static_cast<std::size_t>(device.index);
+    if (index >= kMostDevices) return nullptr;
+    return by_device_[static_cast<std::size_t>(device.type)][index].load(std::memory_order_acquire);
+  }
+  bool unrecorded(const DeviceCache* open) const { return open != nullptr && recorder_ == nullptr; }
+  /// Where this thread's last search ended. Threads may share a slot, which costs only time.
+  std::atomic<DeviceCache*>& last_found(DeviceType type) {
+    const auto thread = reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer());
+    return last_found_[(thread + static_cast<unsigned>(type)) * 0x9E3779B97F4A7C15 >> 56];
+  }
+  Address allocate_slowly(const Request& request);
+  bool search_and_deallocate(Address address, Stream stream, DeviceType hinted);
+  [[noreturn]] static void reject_foreign(Address address);
   DeviceCache& cache(Device device);
   DeviceCache& open(Device device);
   Placement require_live(Address address);
@@ -184,6 +210,7 @@ class Allocator {
   std::array<std::array<std::atomic<DeviceCache*>, kMostDevices>, kDeviceTypes> by_device_{};
   std::array<std::unique_ptr<DeviceCache>, std::size_t{kDeviceTypes} * kMostDevices> caches_;
   std::atomic<std::size_t> cache_count_ = 0;
+  std::array<std::atomic<DeviceCache*>, 256> last_found_{};
 
   /// For each GPU, a bit for each device that may reach it.
   std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};

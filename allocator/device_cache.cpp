@@ -13,10 +13,6 @@ namespace {
 
 using State = Range::State;
 
-Band band_of(Bytes size) {
-  return size < 512 * kKiB ? kSmallBand : kLargeBand;
-}
-
 /// Keeps a stream from being forgotten while the lock is let go of.
 auto hold(Timeline& stream) {
   ++stream.users;
@@ -64,24 +60,12 @@ void DeviceCache::tune(const Tuning& tuning) {
 void DeviceCache::set_observers(std::vector<Observer*> observers) {
   const Lock lock(mutex_);
   store_.journal.set_observers(std::move(observers));
+  Timeline& home = store_.clock.home();
+  default_lanes_ = home.fenced && !store_.journal.observed() ? &home.lanes : nullptr;
 }
 
 Address DeviceCache::allocate(const Request& request) {
   Lock lock(mutex_);
-  if (request.stream == Stream::kDefault && request.pool == PoolId::kNone && request.address == 0 &&
-      request.alignment <= store_.unit && request.size <= kLargestBlock &&
-      store_.clock.home().fenced && !upkeep_.due()) {
-    const Bytes size = round_up(request.size, store_.unit);
-    if (Range* const range = store_.clock.home().lanes[band_of(size)].index.find(size)) {
-      store_.heap.reserve_cuts(1);
-      live_.make_room();
-      return hand_out(store_.heap.cut(range, range->address, range->address + size), request);
-    }
-  }
-  return allocate_slowly(lock, request);
-}
-
-Address DeviceCache::allocate_slowly(Lock& lock, const Request& request) {
   refuse_if_forked();
   if (request.size > kLargestBlock || request.alignment > kLargestBlock) {
     misses_.out_of_memory(lock, std::max(request.size, request.alignment), false);
@@ -118,7 +102,9 @@ Address DeviceCache::allocate_slowly(Lock& lock, const Request& request) {
     store_.heap.join(block, block->after);
   }
   if (pinned) pending_.add_use(*block, stream);
-  return hand_out(block, request);
+  hand_out(block, *block->lane, request.size, request.tag);
+  store_.journal.note(Journal::Kind::kAllocate, *block);
+  return block->address;
 }
 
 void DeviceCache::reserve(Bytes size, Stream handle) {
@@ -154,25 +140,6 @@ Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) 
   return misses_.serve(lock, miss, request.size);
 }
 
-inline Address DeviceCache::hand_out(Range* block, const Request& request) {
-  Lane& lane = *block->lane;
-  block->state = State::kLive;
-  block->requested = request.size;
-  block->tag = request.tag;
-  ++lane.stream->users;
-  lane.peak_live = std::max(lane.peak_live, lane.live += block->size);
-  live_.insert(block);
-  store_.journal.allocated(*block, lane.band);
-  store_.trigger.note_allocation(store_.tally);
-  return block->address;
-}
-
-inline void DeviceCache::take_back(Range* block) {
-  live_.erase(block);
-  block->lane->live -= block->size;
-  store_.journal.freed(*block, block->lane->band);
-}
-
 Lane& DeviceCache::lane_for(Timeline& stream, Band band, PoolId id) {
   if (id == PoolId::kNone) return stream.lanes[band];
   Pool& owner = pool(id);
@@ -181,40 +148,32 @@ Lane& DeviceCache::lane_for(Timeline& stream, Band band, PoolId id) {
   return entry->second[band];
 }
 
-bool DeviceCache::deallocate(Address address, std::optional<Stream> stream) {
-  Lock lock(mutex_);
-  Range* const block = live_.find(address);
-  if (block == nullptr) return false;
-  Lane& lane = *block->lane;
-  Timeline& own = *lane.stream;
-  if (!own.fenced || stream.value_or(own.handle) != own.handle || block->uses != nullptr ||
-      lane.pool != nullptr || store_.clock.capture_seen()) {
-    deallocate_slowly(lock, block, stream);
-    return true;
-  }
-  take_back(block);
-  --own.users;
-  store_.journal.reusable(*block, lane.band);
-  store_.heap.give(block, lane, own.last_free = store_.clock.epoch());
-  if (upkeep_.due_after_free()) attend(lock, own);
-  return true;
-}
-
-void DeviceCache::deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle) {
+bool DeviceCache::deallocate_and_unlock(Range*& entry, Stream handle) {
+  Lock lock(mutex_, std::adopt_lock);
   StreamClock& clock = store_.clock;
+  Range* const block = entry;
   pending_.make_room();
   Timeline* caller = block->lane->stream;
   if (store_.device == kPinnedHost && block->uses != nullptr) caller = block->uses->stream;
   // If the driver cannot say which GPU is current, the block's own streams are all that is known.
-  if (!handle || !attempt([&] { caller = &clock.present(store_.ordinal(), *handle, false); })) {
+  const auto present = [&] { caller = &clock.present(store_.ordinal(), handle, false); };
+  if (!is_plain_free(*block, handle) && (handle == kOwnStream || !attempt(present))) {
     clock.refresh(*caller);
   }
   const auto held = hold(*caller);
   const Pool* const owner = block->lane->pool;
-  take_back(block);
+  take_back(entry);
+  store_.journal.note(Journal::Kind::kFree, *block);
   pending_.retire(block, *caller);
   if (owner != nullptr && owner->references == 0) upkeep_.retire_pools(lock);
   if (upkeep_.due_after_free()) attend(lock, *caller);
+  return true;
+}
+
+bool DeviceCache::attend_and_unlock(Timeline& caller) {
+  Lock lock(mutex_, std::adopt_lock);
+  attend(lock, caller);
+  return true;
 }
 
 void DeviceCache::attend(Lock& lock, Timeline& caller) {
@@ -280,7 +239,7 @@ bool DeviceCache::record_stream(Address address, int stream_device, Stream handl
   if (block == nullptr) return false;
   Timeline& stream = store_.clock.present(stream_device, handle, false, lifetime);
   if (&stream != block->lane->stream) pending_.add_use(*block, stream);
-  store_.journal.recorded(*block, handle);
+  store_.journal.note(Journal::Kind::kRecordStream, *block, handle);
   block->captured |=
       store_.device == kPinnedHost && block->lane->pool != nullptr && stream.capturing;
   return true;
@@ -428,8 +387,8 @@ void DeviceCache::validate() {
   std::array<Bytes, kBands> usable{};
   for (const SegmentView& it : layout_of(store_, {}))
     usable[it.small ? kSmallBand : kLargeBand] += it.size;
-  require_invariant(census.bytes.all.current() == tally.allocated &&
-                        census.active_bytes.all.current() == tally.allocated + tally.pending &&
+  require_invariant(census.blocks.live(BlockCounts::Unit::kBytes).all.current() == tally.allocated &&
+                        census.blocks.active(BlockCounts::Unit::kBytes).all.current() == tally.allocated + tally.pending &&
                         census.reserved.all.current() == tally.reserved &&
                         census.reserved.bands[kSmallBand].current() == usable[kSmallBand] &&
                         census.reserved.bands[kLargeBand].current() == usable[kLargeBand],

@@ -10,6 +10,7 @@
 
 #include "accounting/ledger.h"
 #include "allocator/exports.h"
+#include "allocator/hit.h"
 #include "allocator/imports.h"
 #include "allocator/live_table.h"
 #include "allocator/miss_handler.h"
@@ -47,11 +48,9 @@ class DeviceCache {
 
   void set_observers(std::vector<Observer*> observers);
 
-  /// The size is not 0, and the alignment is 0 or a power of two.
+  /// The size is not 0, and the alignment is 0 or a power of two. See hit.h for the free.
   Address allocate(const Request& request);
   void reserve(Bytes size, Stream handle);
-  /// False if no live block starts at `address`.
-  bool deallocate(Address address, std::optional<Stream> stream);
 
   /// Whether `address` is anywhere in this device's memory.
   bool covers(Address address);
@@ -93,25 +92,31 @@ class DeviceCache {
   /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
   void validate();
 
-  std::mutex& mapping_mutex() { return store_.mapping_mutex; }
+  Mutex& mapping_mutex() { return store_.mapping_mutex; }
   /// Called in the child, with the locks held.
   void after_fork();
 
  private:
+  friend struct Hit;
+
   Range* live_block(Address address);
   Lane& lane_for(Timeline& stream, Band band, PoolId id);
   Pool& pool(PoolId id);
   void attend(Lock& lock, Timeline& caller);
   void tell_of_release(Lock& lock, Bytes returned_before);
   void refuse_if_forked() const;
-  Address allocate_slowly(Lock& lock, const Request& request);
   Range* claim(Lock& lock, const Miss& miss, const Request& request);
-  Address hand_out(Range* block, const Request& request);
-  void take_back(Range* block);
-  void deallocate_slowly(Lock& lock, Range* block, std::optional<Stream> handle);
+  Address hand_out(Range* block, Lane& lane, Bytes requested, Tag tag);
+  /// Whether the block can go straight back to its lane, with no word to the driver.
+  bool is_plain_free(const Range& block, Stream stream) const;
+  void take_back(Range*& entry);
+  // These two take over the lock from a Hit, and give true for it to pass on.
+  bool deallocate_and_unlock(Range*& entry, Stream handle);
+  bool attend_and_unlock(Timeline& caller);
   void register_span(Address from, Address to, int change);
 
-  std::mutex& mutex_;
+  Mutex& mutex_;
+  Lanes* default_lanes_ = nullptr;  // null while every call has to go the long way
   Store store_;
   LiveTable live_;
   Pager pager_;
@@ -126,5 +131,30 @@ class DeviceCache {
   std::multimap<Address, Address> registrations_;  // a block's start, to its end
   bool forked_ = false;
 };
+
+inline Address DeviceCache::hand_out(Range* block, Lane& lane, Bytes requested, Tag tag) {
+  block->state = Range::State::kLive;
+  block->requested = requested;
+  block->tag = tag;
+  ++lane.stream->users;
+  raise_to(lane.peak_live, lane.live += block->size);
+  live_.insert(block);
+  store_.journal.count_allocation(*block, lane.band);
+  store_.trigger.note_allocation(store_.tally);
+  return block->address;
+}
+
+inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const {
+  const Timeline& own = *block.lane->stream;
+  return own.fenced && (stream == kOwnStream || stream == own.handle) && block.uses == nullptr &&
+         block.lane->pool == nullptr && !store_.clock.may_be_capturing();
+}
+
+inline void DeviceCache::take_back(Range*& entry) {
+  const Range& block = *entry;
+  live_.erase(entry);
+  block.lane->live -= block.size;
+  store_.journal.count_free(block, block.lane->band);
+}
 
 }  // namespace tally

@@ -3,9 +3,9 @@
 // Locks: taken here. None is held while the sink runs.
 #pragma once
 
-#include <mutex>
 #include <vector>
 
+#include "accounting/mutex.h"
 #include "allocator/exchange.h"
 #include "allocator/page_table.h"
 #include "allocator/views.h"
@@ -18,7 +18,7 @@ Sharing& sharing_of(Backend& backend, Device device);
 
 class Exports {
  public:
-  Exports(Backend& backend, Device device, const PageTable& table, std::mutex& mapping_mutex)
+  Exports(Backend& backend, Device device, const PageTable& table, Mutex& mapping_mutex)
       : backend_(backend), device_(device), table_(table), mapping_mutex_(mapping_mutex) {}
 
   /// `address` is in the live block of `placement`.
@@ -34,7 +34,7 @@ class Exports {
   Backend& backend_;
   const Device device_;
   const PageTable& table_;
-  std::mutex& mapping_mutex_;
+  Mutex& mapping_mutex_;
 };
 
 }  // namespace tally

@@ -48,6 +48,14 @@ class Heap {
     return range;
   }
 
+  bool has_spare_node() const { return nodes_.has_spare(); }
+
+  /// Claims the first `size` bytes of a free range, which keep its node. Needs a spare node.
+  void take_front(Range* range, Bytes size) {
+    unlist_free(range);
+    if (size < range->size) list_free(split_off(range, range->address + size));
+  }
+
   /// Claims a block from a free range that it fits in.
   Range* carve(Range* range, Bytes size, Bytes alignment) {
     const Address from = round_up(range->address, alignment);
@@ -69,29 +77,15 @@ class Heap {
 
   /// Puts a claimed range in the list for `state`, without merging.
   void list(Range* range, State state) {
+    if (state == State::kFree) return list_free(range);
     range->state = state;
-    if (state == State::kFree) {
-      range->lane->index.insert(range);
-      if (is_gap(*range)) {
-        census_.gaps.add(range->region->band, 1);
-        census_.gap_bytes.add(range->region->band, range->size);
-      }
-    } else {
-      list_for(*range).push(range);
-    }
+    list_for(*range).push(range);
   }
 
   /// Claims the whole of a listed range.
   void unlist(Range* range) {
-    if (range->state == State::kFree) {
-      range->lane->index.remove(range);
-      if (is_gap(*range)) {
-        census_.gaps.remove(range->region->band, 1);
-        census_.gap_bytes.remove(range->region->band, range->size);
-      }
-    } else {
-      list_for(*range).remove(range);
-    }
+    if (range->state == State::kFree) return unlist_free(range);
+    list_for(*range).remove(range);
     range->state = State::kClaimed;
   }
 
@@ -107,15 +101,8 @@ class Heap {
 
   /// Cuts a claimed range in two, and gives the part from `at` on.
   Range* split(Range* range, Address at) {
-    Range* const rest = nodes_.take();
-    *rest = *range;
-    rest->address = at;
-    rest->size = range->end() - at;
-    rest->before = range;
-    if (rest->after != nullptr) rest->after->before = rest;
-    range->after = rest;
-    range->size -= rest->size;
-    return rest;
+    nodes_.reserve(1);
+    return split_off(range, at);
   }
 
   const RangeList& holes(Band band) const { return holes_[band]; }
@@ -130,6 +117,39 @@ class Heap {
   // A range gains its first neighbour or loses its last only while it is claimed.
   static bool is_gap(const Range& range) {
     return !range.region->paged && (range.before != nullptr || range.after != nullptr);
+  }
+
+  void list_free(Range* range) {
+    range->state = State::kFree;
+    range->lane->index.insert(range);
+    if (!is_gap(*range)) return;
+    census_.gaps.add(range->region->band, 1);
+    census_.gap_bytes.add(range->region->band, range->size);
+  }
+
+  void unlist_free(Range* range) {
+    range->state = State::kClaimed;
+    range->lane->index.remove(range);
+    if (!is_gap(*range)) return;
+    census_.gaps.remove(range->region->band, 1);
+    census_.gap_bytes.remove(range->region->band, range->size);
+  }
+
+  // A spare node has no uses and is not captured, as only pending blocks are otherwise.
+  Range* split_off(Range* range, Address at) {
+    Range* const rest = nodes_.take();
+    rest->address = at;
+    rest->size = range->end() - at;
+    rest->before = range;
+    rest->after = range->after;
+    rest->lane = range->lane;
+    rest->region = range->region;
+    rest->epoch = range->epoch;
+    rest->state = State::kClaimed;
+    if (rest->after != nullptr) rest->after->before = rest;
+    range->after = rest;
+    range->size = at - range->address;
+    return rest;
   }
 
   RangeList& list_for(const Range& range) {

@@ -4,9 +4,9 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <string>
 
+#include "accounting/mutex.h"
 #include "allocator/exchange.h"
 #include "allocator/page_table.h"
 
@@ -45,7 +45,7 @@ class Imports {
 
   Backend& backend_;
   const Device device_;
-  std::mutex mutex_;
+  Mutex mutex_;
   PageTable table_;
   std::map<std::string, Mapping> mappings_;
   /// Those that no work is on, and that the driver has not yet let go of in full.

@@ -20,28 +20,31 @@ class Journal {
 
   void set_observers(std::vector<Observer*> observers) { observers_ = std::move(observers); }
 
-  void allocated(const Range& block, Band band) {
+  bool observed() const { return !observers_.empty(); }
+
+  // These two tell no observer, as a hit has none.
+  void count_allocation(const Range& block, Band band) {
     tally_.count_allocation(block.requested, block.size);
-    census_.blocks.add(band, 1);
-    census_.bytes.add(band, block.size);
-    census_.active_blocks.add(band, 1);
-    census_.active_bytes.add(band, block.size);
-    census_.active_requested.add(band, block.requested);
-    if (!observers_.empty()) tell(Kind::kAllocate, block);
+    census_.blocks.allocated(band, block.size, block.requested);
   }
-
-  void freed(const Range& block, Band band) {
+  void count_free(const Range& block, Band band) {
     tally_.count_free(block.requested, block.size);
-    census_.blocks.remove(band, 1);
-    census_.bytes.remove(band, block.size);
-    if (!observers_.empty()) tell(Kind::kFree, block);
+    census_.blocks.freed(band, block.size, block.requested);
   }
 
-  void reusable(const Range& block, Band band) {
-    census_.active_blocks.remove(band, 1);
-    census_.active_bytes.remove(band, block.size);
-    census_.active_requested.remove(band, block.requested);
-    if (!observers_.empty()) tell(Kind::kReusable, block);
+  /// A freed block has to wait before it is reused, or has done so.
+  void began_pending(const Range& block) {
+    tally_.pending += block.size;
+    census_.blocks.began_pending(block.region->band, block.size, block.requested);
+  }
+  void ended_pending(const Range& block) {
+    tally_.pending -= block.size;
+    census_.blocks.ended_pending(block.region->band, block.size, block.requested);
+  }
+
+  /// For an event of one block. `stream` is by default the block's own.
+  void note(Kind kind, const Range& block, std::optional<Stream> stream = {}) const {
+    if (observed()) tell(kind, block, stream);
   }
 
   /// Addresses of a region become usable, or stop being so. For a segment that is all of them.
@@ -52,15 +55,12 @@ class Journal {
   void bought(Bytes size, Nanos taken);
   void returned(Bytes size, Nanos taken);
 
-  void recorded(const Range& block, Stream stream) const {
-    if (!observers_.empty()) tell(Kind::kRecordStream, block, stream);
-  }
   /// For an event of the whole device.
   void note(Kind kind, Bytes size) const { tell({.kind = kind, .size = size, .requested = size}); }
 
  private:
   void tell(MemoryEvent event) const;
-  void tell(Kind kind, const Range& block, std::optional<Stream> stream = {}) const;
+  void tell(Kind kind, const Range& block, std::optional<Stream> stream) const;
   void tell(Kind kind, const Region& region, Address address, Bytes size) const;
 
   const Device device_;

@@ -14,21 +14,29 @@ class LiveTable {
  public:
   /// Promises a later insert() that cannot fail, or a cancel().
   void make_room() {
-    if (count_ == buckets_.size()) grow();
-    ++count_;
+    while (!try_to_make_room()) grow();
   }
-  void cancel() { --count_; }
+  bool try_to_make_room() {
+    if (room_ == 0) return false;
+    --room_;
+    return true;
+  }
+  void cancel() { ++room_; }
 
   void insert(Range* block) { block->next = std::exchange(bucket(block->address), block); }
 
-  Range* find(Address address) { return *link(address); }
-
-  void erase(Range* block) {
-    *link(block->address) = block->next;
-    --count_;
+  /// The link to the block that starts at `address`, or a null one. It holds until the next change.
+  Range*& entry(Address address) {
+    Range** at = &bucket(address);
+    while (*at != nullptr && (*at)->address != address) at = &(*at)->next;
+    return *at;
   }
+  Range* find(Address address) { return entry(address); }
 
-  std::size_t size() const { return count_; }
+  void erase(Range*& entry) {
+    entry = entry->next;
+    ++room_;
+  }
 
  private:
   static constexpr int kFirstBits = 10;
@@ -36,14 +44,9 @@ class LiveTable {
   // Fibonacci hashing: block addresses differ only in their middle bits.
   Range*& bucket(Address address) { return buckets_[(address * 0x9E3779B97F4A7C15) >> shift_]; }
 
-  Range** link(Address address) {
-    Range** at = &bucket(address);
-    while (*at != nullptr && (*at)->address != address) at = &(*at)->next;
-    return at;
-  }
-
   [[gnu::noinline]] void grow() {
-    const std::vector<Range*> old = std::exchange(buckets_, std::vector<Range*>(count_ * 2));
+    const std::vector<Range*> old = std::exchange(buckets_, std::vector<Range*>(buckets_.size() * 2));
+    room_ += old.size();
     --shift_;
     for (Range* chain : old) {
       while (chain != nullptr) insert(std::exchange(chain, chain->next));
@@ -52,7 +55,7 @@ class LiveTable {
 
   std::vector<Range*> buckets_ = std::vector<Range*>(std::size_t{1} << kFirstBits);
   int shift_ = 64 - kFirstBits;
-  std::size_t count_ = 0;
+  std::size_t room_ = buckets_.size();
 };
 
 }  // namespace tally

@@ -12,14 +12,15 @@ namespace tally {
 template <typename Node>
 class NodePool {
  public:
-  /// After this, `count` calls of take() cannot fail.
+  /// After this, there are `count` spare nodes.
   void reserve(std::size_t count) {
     while (spare_count_ < count) grow();
   }
 
-  /// The node has whatever its last user left in it.
+  bool has_spare() const { return spare_ != nullptr; }
+
+  /// Takes a spare node, which has whatever its last user left in it.
   Node* take() {
-    reserve(1);
     Node* const node = spare_;
     spare_ = node->next;
     --spare_count_;

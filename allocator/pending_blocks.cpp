@@ -9,6 +9,7 @@ void PendingBlocks::add_use(Range& block, Timeline& stream) {
   for (const Use* use = block.uses; use != nullptr; use = use->next) {
     if (use->stream == &stream) return;
   }
+  uses_.reserve(1);
   Use* const use = uses_.take();
   *use = {&stream, block.uses};
   block.uses = use;
@@ -46,7 +47,7 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
   if (block->uses == nullptr && (pooled || !clock.capture_seen())) {
     finish(block);
   } else {
-    store_.tally.pending += block->size;
+    store_.journal.began_pending(*block);
     store_.heap.list(block, Range::State::kPending);
   }
 }
@@ -66,7 +67,7 @@ Epoch PendingBlocks::settle() {
     }
     if (!passed) continue;
     store_.heap.unlist(block);
-    store_.tally.pending -= block->size;
+    store_.journal.ended_pending(*block);
     finish(block);
   }
   return unfenced;
@@ -80,7 +81,7 @@ void PendingBlocks::finish(Range* block) {
   }
   --block->lane->stream->users;
   block->captured = false;
-  store_.journal.reusable(*block, block->lane->band);
+  store_.journal.note(Journal::Kind::kReusable, *block);
   store_.heap.give(block, *block->lane, block->epoch);
 }
 

@@ -20,6 +20,10 @@ inline constexpr Band kSmallBand = 0;
 inline constexpr Band kLargeBand = 1;
 inline constexpr Band kBands = 2;
 
+inline Band band_of(Bytes size) {
+  return size < 512 * kKiB ? kSmallBand : kLargeBand;
+}
+
 struct Lane;
 struct Pool;
 struct Range;

@@ -25,6 +25,12 @@ struct Request {
   Tag tag = nullptr;
   /// Called with no lock held when the cache has no fit, so that the caller can free something.
   void (*on_miss)() = nullptr;
+
+  /// Whether any free range of the default stream will do, if it is large enough.
+  bool is_plain() const {
+    return stream == Stream::kDefault && pool == PoolId::kNone && address == 0 && alignment <= 64 &&
+           (alignment & (alignment - 1)) == 0 && size - 1 < kTiB;
+  }
 };
 
 /// A user's allocator behind a pool. It is called, and destroyed, with no lock held.

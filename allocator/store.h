@@ -48,7 +48,7 @@ struct Store {
   CacheLimit cache_limit;
   /// Serializes changes to the page table. Taken before the device's lock; never held across a
   /// wait.
-  std::mutex mapping_mutex;
+  Mutex mapping_mutex;
   Moves moves = Moves::kOn;
   bool trim = false;
   Bytes limit = kUnlimited;

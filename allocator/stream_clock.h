@@ -133,6 +133,8 @@ class StreamClock {
   /// This thread's captures are over.
   void end_expectations();
 
+  /// False if there is no sign of a capture. Asks nobody.
+  bool may_be_capturing() const { return capture_signs_ > 0; }
   /// Whether a capture is announced, or one that was seen is not known to have ended.
   bool capture_seen() { return capture_signs_ > 0 && review_captures(); }
   /// The same, after asking every fenced stream.

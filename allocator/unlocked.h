@@ -3,9 +3,11 @@
 
 #include <mutex>
 
+#include "accounting/mutex.h"
+
 namespace tally {
 
-using Lock = std::unique_lock<std::mutex>;
+using Lock = std::unique_lock<Mutex>;
 
 class Unlocked {
  public:

@@ -36,7 +36,7 @@ bool Upkeep::attend(Lock& lock, Timeline& caller) {
   // Draining memory is looked after at each call at first, and less often if the device stays busy.
   if (sweep_ || !store_.heap.draining().empty()) {
     calls_since_sweep_ = std::min(calls_since_sweep_ + 1, 16 * kCallsBetweenChores);
-    countdown_ = std::min(countdown_, calls_since_sweep_ / 16);
+    countdown_ = std::min<std::int64_t>(countdown_, calls_since_sweep_ / 16);
   }
   if (deferred_) attend_soon();
   return releases != releases_;

@@ -23,10 +23,7 @@ class Upkeep {
       : store_(store), pager_(pager), segments_(segments), pending_(pending) {}
 
   /// Counts a call, and says whether it should go on to attend().
-  bool due() {
-    if (countdown_ > 0) --countdown_;
-    return countdown_ == 0;
-  }
+  bool due() { return --countdown_ <= 0; }
   /// The same after a free.
   bool due_after_free() {
     return store_.trigger.crossed(store_.tally) || store_.cache_limit.exceeded(store_.tally) ||
@@ -84,7 +81,7 @@ class Upkeep {
   void forget_idle_streams();
   bool has_chores() const;
 
-  int countdown_ = 1;
+  std::int64_t countdown_ = 1;
   Store& store_;
   Pager& pager_;
   Segments& segments_;

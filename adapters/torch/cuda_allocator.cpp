@@ -379,8 +379,9 @@ class CudaAllocator final : public native::CUDAAllocator {
   }
 
   void* allocate_on(std::size_t size, CUDAStream stream, const void* address = nullptr) {
-    return blocks_.allocate(size, stream.device_index(), stream.stream(), lifetime_of(stream),
-                            address);
+    // The default stream has the id 0 and the null handle, which saves a call.
+    cudaStream_t handle = stream.id() != 0 ? stream.stream() : nullptr;
+    return blocks_.allocate(size, stream.device_index(), handle, lifetime_of(stream), address);
   }
 
   native::SnapshotInfo take_snapshot(MempoolId_t pool, bool with_entries) {

@@ -11,9 +11,6 @@
 namespace tally::torch {
 namespace {
 
-/// Where this thread last allocated, which is most likely where it frees.
-thread_local int likely_device = 0;
-
 void tell_profiler(const Placement& it, bool allocated) {
   const auto size = static_cast<std::int64_t>(it.block.size);
   c10::reportMemoryUsageToProfiler(pointer_to(it.block.address), allocated ? size : -size,
@@ -51,7 +48,6 @@ CudaBlocks& CudaBlocks::instance() {
 void* CudaBlocks::allocate(std::size_t size, c10::DeviceIndex device, cudaStream_t stream,
                            Lifetime lifetime, const void* address) {
   if (size == 0) return nullptr;
-  likely_device = static_cast<std::uint8_t>(device);
   const History::Scope scope(history, RecordContext::STATE);
   Address block = 0;
   try {
@@ -75,7 +71,7 @@ void* CudaBlocks::allocate(std::size_t size, c10::DeviceIndex device, cudaStream
 bool CudaBlocks::free(void* pointer) const {
   if (pointer == nullptr) return true;
   tell_sanitizer(pointer, false);
-  const Device hint = gpu(likely_device);
+  const Device hint = gpu(-1);
   if (c10::memoryProfilingEnabled()) {
     if (const auto found = bridge->locate(address_of(pointer), hint)) tell_profiler(*found, false);
   }

@@ -11,6 +11,7 @@ namespace tally::torch {
 namespace native = c10::cuda::CUDACachingAllocator;
 using c10::CachingAllocator::Stat;
 using c10::cuda::CUDAStream;
+using Unit = BlockCounts::Unit;
 using Context = std::shared_ptr<c10::GatheredContext>;
 
 #ifdef USE_ROCM

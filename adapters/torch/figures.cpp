@@ -63,11 +63,11 @@ Stat stat_of(const Gauge& gauge) {
 native::DeviceStats stats_of(Device device) {
   const Census census = bridge->census(device);
   native::DeviceStats stats;
-  stats.allocation = array_of(census.blocks);
-  stats.allocated_bytes = array_of(census.bytes);
-  stats.active = array_of(census.active_blocks);
-  stats.active_bytes = array_of(census.active_bytes);
-  stats.requested_bytes = array_of(census.active_requested);
+  stats.allocation = array_of(census.blocks.live(Unit::kBlocks));
+  stats.allocated_bytes = array_of(census.blocks.live(Unit::kBytes));
+  stats.active = array_of(census.blocks.active(Unit::kBlocks));
+  stats.active_bytes = array_of(census.blocks.active(Unit::kBytes));
+  stats.requested_bytes = array_of(census.blocks.active(Unit::kRequested));
   stats.inactive_split = array_of(census.gaps);
   stats.inactive_split_bytes = array_of(census.gap_bytes);
   stats.segment = array_of(census.segments);

@@ -57,14 +57,13 @@ ThreadNotes& ThreadNotes::mine() {
   return *(thread_notes = &notes);
 }
 
-History::Scope::Scope(const History& history, RecordContext level) {
-  if (history.when_.load(std::memory_order_relaxed) < level) return;
+void History::Scope::gather(const History& history) {
   if (const native::CreateContextFn recorder = history.recorder_) stack_ = recorder();
   if (stack_ != nullptr) outer_ = std::exchange(scope_stack, &stack_);
 }
 
-History::Scope::~Scope() {
-  if (stack_ != nullptr) scope_stack = outer_;
+void History::Scope::leave() const {
+  scope_stack = outer_;
 }
 
 void History::configure(const Options& options, bool clear) {

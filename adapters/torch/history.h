@@ -47,12 +47,19 @@ class History final : public Observer {
   /// Gathers the caller's stack if it is wanted, for all that the thread causes in this scope.
   class Scope {
    public:
-    Scope(const History& history, RecordContext level);
+    Scope(const History& history, RecordContext level) {
+      if (history.when_.load(std::memory_order_relaxed) >= level) gather(history);
+    }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    ~Scope() {
+      if (stack_ != nullptr) leave();
+    }
 
    private:
+    void gather(const History& history);
+    void leave() const;
+
     Context stack_;
     const Context* outer_ = nullptr;
   };

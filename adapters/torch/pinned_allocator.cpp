@@ -63,13 +63,13 @@ class PinnedAllocator final : public at::HostAllocator {
     const Census census = bridge->census(kPinnedHost);
     at::HostStats stats;
 #if TALLY_TORCH >= 210
-    stats.active_requests = stat_of(census.active_blocks.all);
-    stats.active_bytes = stat_of(census.active_bytes.all);
+    stats.active_requests = stat_of(census.blocks.active(Unit::kBlocks).all);
+    stats.active_bytes = stat_of(census.blocks.active(Unit::kBytes).all);
     stats.allocations = stat_of(census.segments.all);
     stats.allocated_bytes = stat_of(census.reserved.all);
 #else
-    stats.allocation = stat_of(census.active_blocks.all);
-    stats.allocated_bytes = stat_of(census.active_bytes.all);
+    stats.allocation = stat_of(census.blocks.active(Unit::kBlocks).all);
+    stats.allocated_bytes = stat_of(census.blocks.active(Unit::kBytes).all);
     stats.segment = stat_of(census.segments.all);
     stats.reserved_bytes = stat_of(census.reserved.all);
 #endif

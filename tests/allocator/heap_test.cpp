@@ -40,7 +40,7 @@ TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
     } else {
       std::swap(blocks[random() % blocks.size()], blocks.back());
       ASSERT_EQ(table.find(blocks.back()->address), blocks.back());
-      table.erase(blocks.back());
+      table.erase(table.entry(blocks.back()->address));
       ASSERT_EQ(table.find(blocks.back()->address), nullptr);
       heap.give(blocks.back(), lane, 0);
       blocks.pop_back();

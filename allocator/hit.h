@@ -1,0 +1,24 @@
+// The two ways into a DeviceCache that nearly all calls take. They are declared apart from it so
+// that the Allocator's callers reach them in one step.
+#pragma once
+
+#include <cstdint>
+
+#include "allocator/request.h"
+
+namespace tally {
+
+class DeviceCache;
+
+/// In place of a stream: the one that the block was allocated on.
+inline constexpr Stream kOwnStream{UINTPTR_MAX};
+
+struct Hit {
+  /// For a plain request. 0 if it takes more than a look in the default stream's lane.
+  static Address try_allocate(DeviceCache& cache, Bytes size, Tag tag) noexcept;
+
+  /// False if no live block starts at `address`.
+  static bool deallocate(DeviceCache& cache, Address address, Stream stream);
+};
+
+}  // namespace tally
