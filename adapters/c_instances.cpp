@@ -164,9 +164,10 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
       throw Error(Errc::kInvalidArgument,
                   concat("a graph's pool has to be on a GPU, not on ", to_string(device)));
     }
+    const PoolName name = new_pool_name();
     std::unique_ptr<tally_pool> made(
-        new tally_pool{*not_null(allocator, "allocator"), device, new_pool_name()});
-    allocator->router.retain(device, made->name);
+        new tally_pool{*not_null(allocator, "allocator"), device, name});
+    allocator->router.retain(device, name);
     ++allocator->pools;
     *pool = made.release();
   });

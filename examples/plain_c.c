@@ -7,7 +7,8 @@
 
 static void check(tally_status status) {
   if (status == TALLY_OK) return;
-  (void)fprintf(stderr, "%s\n", tally_last_error());
+  fputs(tally_last_error(), stderr);
+  fputs("\n", stderr);
   exit(1);
 }
 

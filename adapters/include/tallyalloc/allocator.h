@@ -26,11 +26,13 @@ inline namespace v1 {
 /// A request did not fit. The message says what was held.
 class BadAlloc : public std::bad_alloc {
  public:
-  explicit BadAlloc(const char* message) : message_(message) {}
-  const char* what() const noexcept override { return message_.what(); }
+  explicit BadAlloc(const char* message) : message_(std::make_shared<std::string>(message)) {}
+  BadAlloc(const BadAlloc&) = default;
+  BadAlloc& operator=(const BadAlloc&) = default;
+  const char* what() const noexcept override { return message_->c_str(); }
 
  private:
-  std::runtime_error message_;  // a string whose copy cannot throw
+  std::shared_ptr<const std::string> message_;  // so that a copy cannot throw
 };
 
 /// Any other failure.

@@ -8,7 +8,7 @@
 #include <cuda/version>
 #include <utility>
 
-#include "tests/adapters/on_runtime.h"
+#include "tests/adapters/runtimes/on_runtime.h"
 
 #ifdef TALLY_HAVE_RMM
 #include <rmm/device_buffer.hpp>

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "tests/adapters/on_runtime.h"
+#include "tests/adapters/runtimes/on_runtime.h"
 
 namespace runtime_test {
 namespace {

@@ -13,7 +13,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "tests/adapters/on_runtime.h"
+#include "tests/adapters/runtimes/on_runtime.h"
 
 namespace runtime_test {
 
