@@ -13,6 +13,7 @@ namespace tally {
 std::unique_ptr<Backend> make_hip_backend();
 std::unique_ptr<Executor> make_hip_executor();
 
+/// Unlike CUDA, HIP starts when it is asked.
 VendorVersions hip_versions();
 
 }  // namespace tally

@@ -50,7 +50,7 @@ class MallocAsync final : public Contender {
   template <typename Function>
   Function* find(const char* name) {
     std::string why_not;
-    void* const function = cuda::find_symbol(cuda::open_library(why_not), name);
+    void* const function = gpu::find_symbol(cuda::open_library(why_not), name);
     if (function == nullptr) throw Error(Errc::kNoDevice, concat("the CUDA driver has no ", name));
     return reinterpret_cast<Function*>(function);
   }

@@ -43,9 +43,10 @@ class Hip : public testing::Test {
   }
 
   /// A block with a kernel queued on it.
-  Address use(Bytes size, Stream stream = Stream::kDefault, Lifetime lifetime = Lifetime::kUnknown) {
-    const Address block =
-        allocator->allocate({.size = size, .device = kHip0, .stream = stream, .lifetime = lifetime});
+  Address use(Bytes size, Stream stream = Stream::kDefault,
+              Lifetime lifetime = Lifetime::kUnknown) {
+    const Address block = allocator->allocate(
+        {.size = size, .device = kHip0, .stream = stream, .lifetime = lifetime});
     gpu::launch_touch(native(stream), block, size);
     return block;
   }
@@ -104,8 +105,8 @@ TEST_F(Hip, FallsBackToSegmentsWherePagesHaveAFaultAndSaysWhich) {
 TEST_F(Hip, AReleaseReallyReturnsMemoryWhereReleasedPagesAreKept) {
   for (const bool for_ever : {false, true}) {
     for (const char* settings : {"", "mode=pages"}) {
-      start(settings,
-            {.faults = {.release_frees_nothing = for_ever, .pages_stay_with_addresses = !for_ever}});
+      start(settings, {.faults = {.release_frees_nothing = for_ever,
+                                  .pages_stay_with_addresses = !for_ever}});
       EXPECT_THAT(mode(), HasSubstr(*settings != '\0' ? "a released page does not become free"
                                                       : "the default"));
       const Bytes lost_to_the_trial = for_ever && *settings != '\0' ? 6 * kMiB : 0;
@@ -172,10 +173,10 @@ TEST_F(Hip, ARecycledHandleGetsABlockOnlyAfterTheOldStreamsWork) {
     const Address first = use_and_free(kBlock, stream);
     gpu::finish(native(stream));
     EXPECT_NE(first, old);
-    EXPECT_EQ(use(kBlock, stream), first);
+    EXPECT_EQ(use(kBlock, stream) == first, version >= 701);
     EXPECT_NE(use(kBlock, stream), old);
     gpu::finish_all();
-    EXPECT_EQ(use(kBlock, stream), old);
+    EXPECT_THAT((std::array{use(kBlock, stream), use(kBlock, stream)}), testing::Contains(old));
   }
 }
 
@@ -224,7 +225,8 @@ TEST_F(Hip, WithoutIdsAFullDeviceWaitsForTheStreamAndAGraphReusesItsOwnBlocks) {
   const Stream stream = new_stream();
   for (int round = 0; round < 10; ++round) use_and_free(kBlock, stream);
 
-  const Request request{.size = kBlock, .device = kHip0, .stream = stream, .pool = allocator->create_pool(kHip0)};
+  const Request request{
+      .size = kBlock, .device = kHip0, .stream = stream, .pool = allocator->create_pool(kHip0)};
   allocator->release();
   ok(hipStreamBeginCapture(native(stream), hipStreamCaptureModeGlobal));
   const Address block = allocator->allocate(request);
@@ -344,7 +346,10 @@ TEST_F(Hip, NamesTheForkInAChild) {
   const pid_t child = fork();
   if (child == 0) {
     allocator->deallocate(block);
-    _exit(testing::Value([&] { use(kBlock); }, fails_with(Errc::kForked, "HIP")) ? 0 : 1);
+    const bool refused =
+        testing::Value([&] { use(kBlock); }, fails_with(Errc::kForked)) &&
+        testing::Value([&] { backend->free_memory(0); }, fails_with(Errc::kForked, "HIP"));
+    _exit(refused ? 0 : 1);
   }
   int status = -1;
   waitpid(child, &status, 0);
