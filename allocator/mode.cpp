@@ -44,20 +44,30 @@ std::vector<std::string> loaded_libraries() {
   return paths;
 }
 
-// The first answer stands, as opening either back end loads a library.
-DeviceType likely_gpu_type() {
-  static std::atomic<DeviceType> known = DeviceType::kCpu;
-  if (known != DeviceType::kCpu) return known;
+struct alignas(2) GpuGuess {
+  DeviceType type = DeviceType::kCpu;
+  bool certain = false;  ///< PyTorch can use no other kind of GPU than it was built for.
+};
+
+GpuGuess guess_from_libraries() {
   const std::vector<std::string> paths = loaded_libraries();
   const auto loaded = [&](std::string_view name) {
     return std::ranges::any_of(paths, [&](std::string_view path) {
       return path.substr(path.rfind('/') + 1).starts_with(name);
     });
   };
-  const bool cuda = loaded("libcuda.so") || loaded("libcudart");
-  const bool hip = loaded("libc10_hip") || (loaded("libamdhip64") && !cuda);
-  DeviceType unknown = DeviceType::kCpu;
-  known.compare_exchange_strong(unknown, hip ? DeviceType::kHip : DeviceType::kCuda);
+  if (loaded("libc10_hip")) return {DeviceType::kHip, true};
+  if (loaded("libc10_cuda")) return {DeviceType::kCuda, true};
+  const bool hip = loaded("libamdhip64") && !loaded("libcuda.so") && !loaded("libcudart");
+  return {hip ? DeviceType::kHip : DeviceType::kCuda};
+}
+
+// The first answer stands, as opening either back end loads a library.
+GpuGuess guess_gpu() {
+  static std::atomic<GpuGuess> known = GpuGuess{};
+  if (GpuGuess none; known.load().type == none.type) {
+    known.compare_exchange_strong(none, guess_from_libraries());
+  }
   return known;
 }
 
@@ -101,7 +111,7 @@ std::string find_exporter(std::optional<bool> expandable) {
 }
 
 DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open) {
-  const DeviceType likely = likely_gpu_type();
+  const auto [likely, certain] = guess_gpu();
   const DeviceType other = likely == DeviceType::kCuda ? DeviceType::kHip : DeviceType::kCuda;
   std::string reasons;
   for (const DeviceType type : {likely, other}) {
@@ -109,7 +119,7 @@ DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open) {
       open(type);
       return type;
     } catch (const Error& error) {
-      if (error.code() != Errc::kNoDevice) throw;
+      if (error.code() != Errc::kNoDevice || certain) throw;
       reasons += concat(reasons.empty() ? "" : "; ", error.what());
     }
   }

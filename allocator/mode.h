@@ -29,8 +29,8 @@ std::string find_exporter(std::optional<bool> expandable = {});
 std::string engine_of_argument(std::string_view argument);
 std::string engine_of_library(std::string_view path);
 
-/// The first type for which `open` does not throw Errc::kNoDevice. That is tried on CUDA first,
-/// unless the libraries that were loaded at the process's first call show a program built for HIP.
+/// The first type for which `open` does not throw Errc::kNoDevice. The libraries that were loaded
+/// at the process's first call decide which is tried first; under PyTorch only its own is.
 DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open);
 
 struct ModeChoice {

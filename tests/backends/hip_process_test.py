@@ -123,6 +123,15 @@ class CAbi(unittest.TestCase):
         self.assertEqual([tally.figures(kind)["requested"] for kind in (CUDA, HIP, CPU)], [0, MIB, MIB])
         self.assertEqual(c.CDLL("libamdhip64.so.7").hipMemsetD32Async(pinned, 1, c.c_size_t(1), None), 0)
 
+    @in_new_process(**BOTH, STAND_IN_HIP_VERSION="405")
+    def test_pytorch_for_rocm_is_never_given_memory_of_cuda(self):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "libc10_hip.so").symlink_to(HIP_FOLDER / "libamdhip64.so.7")
+            c.CDLL(f"{folder}/libc10_hip.so")
+        tally = Library()
+        tally.allocate(MIB, CPU, PINNED, NO_DEVICE)
+        self.assertIn(b"the HIP runtime is version 4.5", tally.raw.tally_last_error())
+
     @in_new_process(**BOTH, STAND_IN_DEVICES="0")
     def test_without_any_gpu_the_error_has_both_reasons(self):
         tally = Library()

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from support import STAND_IN, python, run
+from support import ROOT, STAND_IN, python, run
 from tallyalloc import InstallError, _toolchain
 
 BUILT = _toolchain.Torch.of(torch)
@@ -33,6 +33,11 @@ def test_the_adapter_compiles_with_no_header_of_cuda(for_rocm, tmp_path):
     headers = used.read_text()
     assert "c10/hip/HIPCachingAllocator.h" in headers and "hip/hip_runtime_api.h" in headers
     assert "c10/cuda/" not in headers and "cuda_runtime" not in headers
+
+
+def test_what_the_back_end_spells_out_of_the_abi_agrees_with_the_headers_of_hip_7(for_rocm):
+    flags = ["-std=c++20", "-fsyntax-only", "-D__HIP_PLATFORM_AMD__", f"-isystem{_toolchain.hip_include(for_rocm)}"]
+    run([*_toolchain._compiler(), *flags, f"-I{ROOT}", ROOT / "backends/hip/hip_backend.cpp"])
 
 
 @pytest.mark.parametrize(
