@@ -112,7 +112,9 @@ hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
   bool kept = false;
   const auto apply_faults = locked(__func__, [&] {
     const stand_in_hip::Faults& faults = layer().config.faults;
-    const bool mapped = stand_in::detail::live(state().memory.handles, page)->references > 1;
+    stand_in::detail::live(state().memory.handles, page);
+    const bool mapped = std::ranges::any_of(
+        state().memory.mappings, [&](const auto& it) { return it.second.handle == page; });
     const auto was_in = layer().last_reservation.extract(page);
     if (!was_in) return;
     if (mapped && faults.early_release_breaks_address_free) {
