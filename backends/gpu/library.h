@@ -40,9 +40,6 @@ class Lifespan {
 template <typename Vendor, typename Api, typename Result>
 class Library {
  public:
-  Library(const Library&) = delete;
-  Library& operator=(const Library&) = delete;
-
   /// Calls a function and throws unless it succeeds.
   template <typename Pointer, typename... Args>
   void call(Function<Pointer> const Api::* function, Args... args) {

@@ -134,7 +134,9 @@ def hipify(source: Path, target: Path) -> None:
     """Gives CUDA's headers and calls the names that they have in torch for ROCm."""
     tool = importlib.import_module("torch.utils.hipify.hipify_python")
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_text(tool.RE_PYTORCH_PREPROCESSOR.sub(lambda it: tool.PYTORCH_MAP[it[0]], source.read_text("utf-8")), "utf-8")
+    target.write_text(
+        tool.RE_PYTORCH_PREPROCESSOR.sub(lambda it: tool.PYTORCH_MAP[it[0]], source.read_text("utf-8")), "utf-8"
+    )
 
 
 def flags(torch: Torch, part: str) -> list[str]:

@@ -1,7 +1,6 @@
 """HIP as whole processes meet it: which libraries are found, which GPU the C ABI serves, and the command."""
 
 import ctypes as c
-import json
 import os
 import subprocess
 import sys
