@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "accounting/text.h"
+#include "backends/process_size.h"
 
 namespace tally {
 namespace {
@@ -16,6 +17,23 @@ std::string describe(std::span<const Holder> holders) {
                    format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
   }
   return text.empty() ? text : text + ".";
+}
+
+// A driver says "out of memory" for these too, while the figures show plenty.
+std::string describe_host_limits(const Shortage& it) {
+  if (it.request > excess(std::min(it.limit, it.device_total), it.live)) return "";
+  constexpr Bytes kRounding = 32 * kMiB;
+  if (const Bytes most = address_limit();
+      most != kUnlimited && excess(most, process_size().addresses) < it.request + kRounding) {
+    return concat(" The process has used up its ", format_bytes(most),
+                  " of address space (ulimit -v).");
+  }
+  const bool fits = it.device == kHost || it.request + kRounding <= it.device_free.value_or(0);
+  if (fits && it.limit == kUnlimited && process_mappings() + 8 >= mapping_limit()) {
+    return concat(" The process has used up its ", mapping_limit(),
+                  " memory mappings (vm.max_map_count).");
+  }
+  return "";
 }
 
 // Training libraries look for PyTorch's opening words to decide on a smaller batch.
@@ -34,7 +52,7 @@ std::string describe(const Shortage& it) {
       " cached and ", format_bytes(it.pending), " pending, with ",
       it.limit == kUnlimited ? "no limit." : concat("a limit of ", format_bytes(it.limit), "."),
       it.capturing ? " The cache cannot be released while a graph is being captured." : "",
-      describe(it.holders));
+      describe_host_limits(it), describe(it.holders));
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
-// What this process holds of the host.
+// What this process holds of the host, and the limits on that other than memory itself.
 #pragma once
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,8 +10,9 @@
 
 #include "accounting/bytes.h"
 
-namespace tally::test {
+namespace tally {
 
+/// Zeros where /proc cannot be read.
 struct ProcessSize {
   Bytes addresses = 0;
   Bytes resident = 0;
@@ -24,9 +26,20 @@ inline ProcessSize process_size() {
   return {addresses * page, resident * page};
 }
 
+inline Bytes address_limit() {
+  rlimit limit{};
+  return getrlimit(RLIMIT_AS, &limit) == 0 ? limit.rlim_cur : kUnlimited;
+}
+
 inline std::uint64_t process_mappings() {
   std::ifstream maps("/proc/self/maps");
   return static_cast<std::uint64_t>(std::count(std::istreambuf_iterator<char>(maps), {}, '\n'));
 }
 
-}  // namespace tally::test
+inline std::uint64_t mapping_limit() {
+  std::uint64_t limit = kUnlimited;
+  std::ifstream("/proc/sys/vm/max_map_count") >> limit;
+  return limit;
+}
+
+}  // namespace tally
