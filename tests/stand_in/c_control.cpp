@@ -46,12 +46,20 @@ uint64_t stand_in_total_calls() {
   return stand_in::total_calls();
 }
 
+void stand_in_shut_down() {
+  stand_in::shut_down();
+}
+
 uint64_t stand_in_held_bytes(int device) {
   return stand_in::held_bytes(device);
 }
 
 uint64_t stand_in_pinned_bytes() {
   return stand_in::pinned_bytes();
+}
+
+uint64_t stand_in_allocation_at(uint64_t address) {
+  return stand_in::physical(address).value_or(stand_in::Physical{}).allocation;
 }
 
 int stand_in_can_access(int device, uint64_t address, size_t bytes) {

@@ -23,9 +23,12 @@ int64_t stand_in_calls(const char* name);
 // Returns 0 once the failure is armed, and -1 also if nth is below 1.
 int stand_in_fail_call(const char* name, int nth, int error);
 uint64_t stand_in_total_calls(void);
+void stand_in_shut_down(void);
 
 uint64_t stand_in_held_bytes(int device);
 uint64_t stand_in_pinned_bytes(void);
+// Physical::allocation, or 0 where nothing is mapped.
+uint64_t stand_in_allocation_at(uint64_t address);
 int stand_in_can_access(int device, uint64_t address, size_t bytes);
 int stand_in_ever_had_context(int device);
 int stand_in_is_initialised(void);
