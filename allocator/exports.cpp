@@ -1,5 +1,8 @@
 #include "allocator/exports.h"
 
+#include <fcntl.h>
+
+#include <cerrno>
 #include <string_view>
 
 #include "accounting/text.h"
@@ -11,6 +14,17 @@ namespace {
 std::uint64_t fingerprint_of(const std::vector<std::uint64_t>& serials) {
   return std::hash<std::string_view>()(
       {reinterpret_cast<const char*>(serials.data()), serials.size() * sizeof(std::uint64_t)});
+}
+
+/// A driver has no code of its own for a process that is out of descriptors.
+Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
+  try {
+    return sharing.export_page(device.index, page);
+  } catch (const Error& error) {
+    const Descriptor spare(open("/", O_PATH | O_CLOEXEC));
+    if (spare.valid() || (errno != EMFILE && errno != ENFILE)) throw;
+    throw Error(Errc::kDriver, concat("too many open files: ", error.what()));
+  }
 }
 
 [[noreturn]] void refuse_as_freed() {
@@ -39,7 +53,7 @@ Export Exports::describe(const Placement& placement, Address address) {
   const Address last = table_.start_of(placement.block.address + placement.block.size - 1);
   try {
     // The sender is the one who can do something about a failure.
-    sharing.export_page(device_.index, table_.page_at(first).handle);
+    export_page(sharing, device_, table_.page_at(first).handle);
   } catch (const Error& error) {
     throw Error(error.code(), concat("cannot export pages (", error.what(),
                                      "); mode=segments shares memory by legacy IPC instead"));
@@ -58,7 +72,7 @@ void Exports::supply(const PageRun& run, const PageSink& sink) {
   for (const std::uint64_t serial : expected) {
     const PageTable::Page* const page = table_.find(at);
     if (page == nullptr || page->serial != serial) refuse_as_freed();
-    PageFile next{sharing.export_page(device_.index, page->handle), page->size};
+    PageFile next{export_page(sharing, device_, page->handle), page->size};
     at += page->size;
     const Unlocked sending(mapping);
     sink(std::move(next));
