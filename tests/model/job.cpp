@@ -27,6 +27,11 @@ Job::Job(const Options& options)
   }
 }
 
+// So that a job which has failed adds no complaints as it is taken down.
+Job::~Job() {
+  for (const PoolId pool : pools_) witness_->let_go(static_cast<std::int64_t>(pool));
+}
+
 void Job::play(std::uint64_t operations) {
   constexpr std::uint64_t kSeason = 1000;
   const auto loop = [&] {

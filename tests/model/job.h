@@ -39,6 +39,9 @@ class Job {
   };
 
   explicit Job(const Options& options);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job();
 
   /// Goes on until the allocator has had `operations` calls in all, or the test has failed.
   void play(std::uint64_t operations);

@@ -78,10 +78,21 @@ void Job::reserve() {
   const auto call = [&] { allocator().reserve(request.device, request.size, request.stream); };
   if (failure_of([&] { concurrently(call); }, {Errc::kOutOfMemory})) return;
   ++coverage_["reservations"];
-  if (options_.threads == 1) {
-    EXPECT_GE(allocator_->largest_idle(request.device), request.size);
-  }
-  if (chance(0.5)) serve(request, stream);
+  if (options_.threads > 1) return;
+  EXPECT_GE(allocator_->largest_idle(request.device), request.size);
+  if (chance(0.3)) return;
+  // Unless a limit or a release, perhaps an earlier one, takes it first, the request finds that
+  // memory.
+  rig_->finish_all();
+  const auto tally = [&] { return allocator_->ledger().snapshot().sum(request.device); };
+  const Tally before = tally();
+  serve(request, stream);
+  const Tally after = tally();
+  if (after.returned_ever > before.returned_ever || after.releases > before.releases ||
+      allocator_->settings().cache_limit != kUnlimited)
+    return;
+  EXPECT_EQ(after.reserved, before.reserved);
+  EXPECT_EQ(after.pages_moved, before.pages_moved);
 }
 
 /// Writes or reads the pattern, at both ends of the block and in each of its pages.

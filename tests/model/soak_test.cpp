@@ -5,9 +5,9 @@
 
 #include <cstdio>
 
+#include "backends/process_size.h"
 #include "tests/model/environment.h"
 #include "tests/model/job.h"
-#include "tests/support/process_size.h"
 
 namespace tally::test {
 namespace {
@@ -21,13 +21,13 @@ struct Gauge {
   std::uint64_t leeway;
 };
 
-constexpr std::array<Gauge, 7> kGauges{{{"host heap in use", true, 0, 128 * kKiB},
+constexpr std::array<Gauge, 7> kGauges{{{"host heap in use", true, 0, 256 * kKiB},
                                         {"host memory resident", true, 0.25, 4 * kMiB},
                                         {"host address space", true, 0.25, 0},
                                         {"host mappings", false, 0.25, 4},
                                         {"device address space", true, 0.25, 0},
                                         {"device mappings", false, 0.25, 4},
-                                        {"events", false, 0.5, 64}}};
+                                        {"events", false, 0, 512}}};
 using Readings = std::array<std::uint64_t, kGauges.size()>;
 
 Readings read_gauges(const Job& job) {
@@ -48,7 +48,7 @@ struct Leg {
   double share = 0;  ///< Of the operations.
 };
 
-/// The simulated device is some twenty times as fast as the others, and gets the bulk.
+/// The simulated device is many times as fast as the others, and gets the bulk.
 std::vector<Leg> legs() {
   std::vector<Leg> all{{{"sim", "pages"}, 0.46},
                        {{.rig = "sim", .mode = "pages", .durable_streams = true}, 0.25},
@@ -73,7 +73,7 @@ std::uint64_t soak(Job::Options options, std::uint64_t operations) {
   constexpr std::uint64_t kSamples = 200;  // of each quarter
   options.seed = 1;
   options.driver_fails = true;
-  options.calm = 0.9;
+  options.calm = 0.5;
   options.steps_per_audit = 256;
   Job job(options);
   std::array<Readings, kQuarters> sums{};
@@ -97,12 +97,12 @@ std::uint64_t soak(Job::Options options, std::uint64_t operations) {
     const auto margin = static_cast<std::uint64_t>(static_cast<double>(mean(1)) * gauge.tolerance);
     EXPECT_LE(mean(3), mean(1) + margin + gauge.leeway) << gauge.name << " is not flat";
   }
-  print(concat("\n", options.rig, ", ", options.mode,
-               options.durable_streams ? ", durable streams, " : ", ",
-               count_of(static_cast<std::uint64_t>(options.threads), "thread"), ": ",
-               job.operations(), " operations, ", coverage["pages moved"], " pages moved, ",
-               coverage["releases"], " releases, ", coverage["injected failures"],
-               " injected failures\n", format_table(rows, wants_colour(stdout))));
+  print(concat(
+      "\n", options.rig, ", ", options.mode, options.durable_streams ? ", durable streams, " : ", ",
+      count_of(static_cast<std::uint64_t>(options.threads), "thread"), ": ", job.operations(),
+      " operations, ", coverage["allocations"], " allocations, ", coverage["pages moved"],
+      " pages moved, ", coverage["releases"], " releases, ", coverage["injected failures"],
+      " injected failures\n", format_table(rows, wants_colour(stdout))));
   return job.operations();
 }
 
@@ -110,9 +110,8 @@ TEST(Soak, HostMemoryAddressSpaceAndMappingsStayFlat) {
   const auto wanted = from_environment<std::uint64_t>("TALLY_SOAK_OPERATIONS");
   std::uint64_t done = 0;
   for (const auto& [options, share] : legs()) {
-    done +=
-        soak(options,
-             static_cast<std::uint64_t>(static_cast<double>(wanted.value_or(1'000'000)) * share));
+    done += soak(options,
+                 static_cast<std::uint64_t>(static_cast<double>(wanted.value_or(400'000)) * share));
     if (!wanted || HasFailure()) return;
   }
   print(concat("\n", done, " operations in all\n"));

@@ -1,6 +1,7 @@
 // Reaches the methods of the installed allocator that only C++ callers such as NCCL and cuDNN use.
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <cstdio>
 #include <string>
 
 namespace allocator = c10::cuda::CUDACachingAllocator;
@@ -8,6 +9,21 @@ namespace allocator = c10::cuda::CUDACachingAllocator;
 namespace {
 
 std::string tracked;
+
+/// As a library's global buffer is: older than the driver, and so destroyed after it.
+struct Keeper {
+  Keeper() = default;
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+  ~Keeper() {
+    if (!block) return;
+    block.clear();
+    dprintf(report, "freed");
+  }
+
+  c10::DataPtr block;
+  int report = -1;
+} keeper;
 
 }  // namespace
 
@@ -28,6 +44,11 @@ extern "C" void probe_compile_context(const char* name) {
   if (name == nullptr) return allocator::popCompileContext();
   std::string text = name;
   allocator::pushCompileContext(text);
+}
+
+extern "C" void probe_keep_until_exit(int size, int report) {
+  keeper.block = allocator::get()->allocate(static_cast<std::size_t>(size));
+  keeper.report = report;
 }
 
 extern "C" std::size_t probe_largest(std::size_t start) {
