@@ -112,9 +112,15 @@ hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
   bool kept = false;
   const auto apply_faults = locked(__func__, [&] {
     const stand_in_hip::Faults& faults = layer().config.faults;
-    const bool mapped = stand_in::detail::live(state().memory.handles, page)->references > 1;
+    const auto allocation = stand_in::detail::live(state().memory.handles, page);
     const auto was_in = layer().last_reservation.extract(page);
     if (!was_in) return;
+    // Its other references may be an import's.
+    const bool mapped =
+        allocation->references > 1 &&
+        std::ranges::any_of(state().memory.mappings, [&](const auto& it) {
+          return it.second.allocation == allocation && reservation_of(it.first) == was_in.mapped();
+        });
     if (mapped && faults.early_release_breaks_address_free) {
       layer().broken_reservations.insert(was_in.mapped());
     }
