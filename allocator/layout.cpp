@@ -15,7 +15,8 @@ BlockView view_of(const Range& range) {
   view.requested = range.requested;
   view.stream = range.lane->stream->handle;
   view.tag = range.tag;
-  view.recorded = range.uses != nullptr;
+  const Timeline& own = *range.lane->stream;
+  view.recorded = range.uses != nullptr || (own.anonymous && !own.durable && !own.capturing);
   return view;
 }
 
