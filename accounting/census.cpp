@@ -8,7 +8,8 @@ void reset_gauges(Census& census, void (Gauge::*reset)()) {
     (gauges.all.*reset)();
     for (Gauge& band : gauges.bands) (band.*reset)();
   };
-  for (Gauges* const gauges : {&census.gaps, &census.gap_bytes, &census.segments, &census.reserved}) {
+  for (Gauges* const gauges :
+       {&census.gaps, &census.gap_bytes, &census.segments, &census.reserved}) {
     reset_all(*gauges);
   }
   for (auto& [name, gauges] : census.reserved_by_pool) reset_all(gauges);

@@ -387,12 +387,14 @@ void DeviceCache::validate() {
   std::array<Bytes, kBands> usable{};
   for (const SegmentView& it : layout_of(store_, {}))
     usable[it.small ? kSmallBand : kLargeBand] += it.size;
-  require_invariant(census.blocks.live(BlockCounts::Unit::kBytes).all.current() == tally.allocated &&
-                        census.blocks.active(BlockCounts::Unit::kBytes).all.current() == tally.allocated + tally.pending &&
-                        census.reserved.all.current() == tally.reserved &&
-                        census.reserved.bands[kSmallBand].current() == usable[kSmallBand] &&
-                        census.reserved.bands[kLargeBand].current() == usable[kLargeBand],
-                    "the census agrees with the ledger and the heap");
+  require_invariant(
+      census.blocks.live(BlockCounts::Unit::kBytes).all.current() == tally.allocated &&
+          census.blocks.active(BlockCounts::Unit::kBytes).all.current() ==
+              tally.allocated + tally.pending &&
+          census.reserved.all.current() == tally.reserved &&
+          census.reserved.bands[kSmallBand].current() == usable[kSmallBand] &&
+          census.reserved.bands[kLargeBand].current() == usable[kLargeBand],
+      "the census agrees with the ledger and the heap");
 }
 
 void DeviceCache::after_fork() {

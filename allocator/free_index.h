@@ -19,6 +19,7 @@ class FreeIndex {
   void insert(Range* range) {
     const unsigned bin = bin_of(range->size);
     range->bin = static_cast<std::uint16_t>(bin);
+    range->barren = false;
     bins_[bin].push(range);
     occupied_[bin / kSteps] |= 1U << (bin % kSteps);
     levels_ |= std::uint64_t{1} << (bin / kSteps);
@@ -57,6 +58,25 @@ class FreeIndex {
     for (unsigned bin = next_bin(bin_of(least)); bin < kBins; bin = next_bin(bin + 1)) {
       for (Range* const range : bins_[bin]) visit(range);
     }
+  }
+
+  enum class Yield : std::uint8_t { kBarren, kSome, kEnough };
+
+  /// Like for_each(), for a visitor that looks for whole pages. It leaves out most of the ranges
+  /// that were found barren before, and stops with true once there is enough.
+  template <typename Visit>
+  bool harvest(Bytes least, Visit visit) const {
+    for (unsigned bin = next_bin(bin_of(least)); bin < kBins; bin = next_bin(bin + 1)) {
+      Range* unmarked = bins_[bin].front();
+      Range* range = unmarked;
+      for (; range != nullptr && !range->barren; range = range->next) {
+        const Yield yield = visit(range);
+        if (yield == Yield::kEnough) return true;
+        if (yield == Yield::kSome) unmarked = range->next;
+      }
+      for (; unmarked != range; unmarked = unmarked->next) unmarked->barren = true;
+    }
+    return false;
   }
 
   bool empty() const { return levels_ == 0; }

@@ -45,7 +45,8 @@ class LiveTable {
   Range*& bucket(Address address) { return buckets_[(address * 0x9E3779B97F4A7C15) >> shift_]; }
 
   [[gnu::noinline]] void grow() {
-    const std::vector<Range*> old = std::exchange(buckets_, std::vector<Range*>(buckets_.size() * 2));
+    const std::vector<Range*> old =
+        std::exchange(buckets_, std::vector<Range*>(buckets_.size() * 2));
     room_ += old.size();
     --shift_;
     for (Range* chain : old) {

@@ -2,11 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <tuple>
 #include <utility>
 
 namespace tally {
 namespace {
+
+constexpr int kEnoughRanges = 256;
 
 // A driver call costs the same for any size of page, while each gap between live blocks strands
 // about one page. So pages grow with the heap, and are doubled inside a request that takes very
@@ -18,35 +19,52 @@ Bytes new_page_size(const Miss& miss, Bytes held, Bytes granule) {
   return std::max(granule, miss.size >= 192 * usual ? 2 * usual : usual);
 }
 
-/// Idle pages in the order in which they should be taken, until there are `enough` bytes of them.
+/// Idle pages, until there are `enough` bytes of them. The request's own lane comes first, and in
+/// each lane the short ranges, which serve the fewest requests.
 std::vector<PagePlan::Page> find_donors(Store& store, const PageTable& table, const Miss& miss,
                                         const Window& window, Bytes granule, Bytes enough) {
   if (store.moves == Moves::kOff) return {};
+  using Yield = FreeIndex::Yield;
   const Epoch movable = store.moves == Moves::kCompleted ? store.clock.safe() : kNoEpoch;
-  std::vector<Range*> ranges;
-  store.for_each_free(granule, [&](Range* range) {
-    if (range->region->paged && range->epoch <= movable && miss.may_take(*range)) {
-      ranges.push_back(range);
-    }
-  });
-  // Taking from beside a hole breaks up no mapped run, and short ranges serve the fewest requests.
-  std::ranges::sort(ranges, {}, [&](const Range* range) {
-    const bool enclosed = !is_hole(range->before) && !is_hole(range->after);
-    return std::tuple(range->lane != &miss.lane, enclosed, range->size, range->address);
-  });
-
   std::vector<PagePlan::Page> donors;
   Bytes found = 0;
-  for (Range* const range : ranges) {
-    if (found >= enough) break;
+  const auto take_from = [&](Range* range) {
+    if (!range->region->paged) return Yield::kBarren;
+    if (range->epoch > movable || !miss.may_take(*range)) return Yield::kSome;
+    Yield yield = Yield::kBarren;
     table.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {
+      if (at + page.size > range->end()) return false;
+      yield = Yield::kSome;
       const bool in_window = at < window.start + miss.size && at + page.size > window.start;
-      if (at + page.size <= range->end() && !in_window && page.registrations == 0) {
+      if (!in_window && page.registrations == 0) {
         donors.push_back({page.size, range, at});
         found += page.size;
       }
       return found < enough;
     });
+    return found < enough ? yield : Yield::kEnough;
+  };
+  const auto take_from_lane = [&](const Lane& lane) {
+    // Taking from beside a hole breaks up no mapped run. In a large heap that is not worth a long
+    // search, and what it passes over has its turn next.
+    std::vector<const Range*> taken;
+    int looked = 0;
+    lane.index.harvest(granule, [&](Range* range) {
+      if (++looked > kEnoughRanges) return Yield::kEnough;
+      if (!is_hole(range->before) && !is_hole(range->after)) return Yield::kSome;
+      const Yield yield = take_from(range);
+      if (yield != Yield::kBarren) taken.push_back(range);
+      return yield;
+    });
+    return found >= enough || lane.index.harvest(granule, [&](Range* range) {
+      return std::ranges::count(taken, range) > 0 ? Yield::kSome : take_from(range);
+    });
+  };
+  if (take_from_lane(miss.lane)) return donors;
+  for (const Timeline& stream : store.clock.timelines()) {
+    for (const Lane& lane : stream.lanes) {
+      if (&lane != &miss.lane && take_from_lane(lane)) return donors;
+    }
   }
   return donors;
 }

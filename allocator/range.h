@@ -75,6 +75,8 @@ struct Range {
   Tag tag = nullptr;    ///< While live or pending.
   Use* uses = nullptr;
   std::uint16_t bin = 0;
+  /// While free: neither this range nor any after it in its bin has a whole page.
+  bool barren = false;
   State state = State::kClaimed;
   /// A pool's pinned block that a graph reads or writes at each replay. The host could overwrite it
   /// at any time if it were reused, so once freed it stays pending while the pool is referenced.

@@ -11,6 +11,9 @@ using namespace std::chrono_literals;
 
 constexpr int kCallsBetweenChores = 64;
 
+/// A fence costs a microsecond or so for each stream, so this keeps it under 0.1% of the time.
+constexpr Nanos kAgeingPerStream = 2ms;
+
 /// The work that a release waits for may itself be waiting for the caller, as half of a collective
 /// does, so the wait has to end.
 constexpr Nanos kPatience = 500ms;
@@ -29,6 +32,7 @@ bool Upkeep::attend(Lock& lock, Timeline& caller) {
   attempt([&] {
     release_if_due(lock, caller);
     keep_to_cache_limit();
+    age_frees();
     if (!has_chores()) return;
     if (const Lock mapping{store_.mapping_mutex, std::try_to_lock}) catch_up(lock);
     free_segments(lock, &caller, false);
@@ -40,6 +44,21 @@ bool Upkeep::attend(Lock& lock, Timeline& caller) {
   }
   if (deferred_) attend_soon();
   return releases != releases_;
+}
+
+// Were fences recorded only at a miss, memory would look newly freed however long it had lain idle,
+// and another stream would buy more instead of taking it. Streams that we know nothing of may be
+// blocking ones, which an event on the default stream would hold up.
+void Upkeep::age_frees() {
+  StreamClock& clock = store_.clock;
+  const std::size_t streams = clock.timelines().size();
+  if (streams < 2) return;
+  const Nanos now = store_.backend.now();
+  if (now - aged_at_ < kAgeingPerStream * streams) return;
+  aged_at_ = now;
+  if (std::ranges::all_of(clock.timelines(), &Timeline::durable) && clock.fence(clock.epoch())) {
+    clock.poll();
+  }
 }
 
 bool Upkeep::has_chores() const {

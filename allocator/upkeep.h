@@ -69,6 +69,7 @@ class Upkeep {
 
   void release_if_due(Lock& lock, Timeline& caller);
   void keep_to_cache_limit();
+  void age_frees();
   void count_release(Bytes size);
   bool put_off_by_capture();
   void release_all(Lock& lock, Timeline* caller, Wait wait);
@@ -87,6 +88,7 @@ class Upkeep {
   Segments& segments_;
   PendingBlocks& pending_;
   std::optional<Sweep> sweep_;
+  Nanos aged_at_{};
   bool deferred_ = false;
   bool requested_ = false;      // the deferred release was an explicit one
   std::uint64_t releases_ = 0;  // unlike the ledger's count, never reset

@@ -8,6 +8,10 @@ namespace {
 
 using State = Range::State;
 
+/// Any window will do as far as memory goes, and a better one only saves moves. So a search that
+/// has one looks no further than the holes that changed last.
+constexpr int kEnoughHoles = 256;
+
 bool usable_by(const Miss& miss, const Range* range) {
   return range != nullptr &&
          (is_hole(range) || (range->state == State::kFree && miss.may_take(*range)));
@@ -26,6 +30,10 @@ class Search {
       first = first->before;
       if (first->lane != &miss_.lane || usable(first->before)) return;
     }
+    // Most runs are too short, and a look at their ends shows it.
+    const Range* last = seed;
+    while (usable(last->after)) last = last->after;
+    if (last->end() - first->address < miss_.size) return;
     run_.clear();
     unmapped_before_.assign(1, 0);
     for (Range* range = first; usable(range); range = range->after) {
@@ -35,8 +43,10 @@ class Search {
     for (std::size_t i = 0; i < run_.size(); ++i) consider(i);
   }
 
+  bool found() const { return !best_.ranges.empty(); }
+
   std::optional<Window> result() && {
-    if (best_.ranges.empty()) return {};
+    if (!found()) return {};
     return std::move(best_);
   }
 
@@ -55,7 +65,7 @@ class Search {
     const Bytes outside = (is_hole(run_[first]) ? before : 0) + (is_hole(run_[last]) ? after : 0);
     const Bytes missing = unmapped_before_[last + 1] - unmapped_before_[first] - outside;
     const auto rank = std::tuple(missing, before + after, start);
-    if (!best_.ranges.empty() && rank >= best_rank_) return;
+    if (found() && rank >= best_rank_) return;
     best_rank_ = rank;
     best_ = Window{start, missing, {&run_[first], &run_[last] + 1}};
   }
@@ -71,7 +81,11 @@ class Search {
 
 std::optional<Window> find_window(Store& store, const Miss& miss) {
   Search search(miss);
-  for (Range* const hole : store.heap.holes(miss.lane.band)) search.search_from(hole);
+  int looked = 0;
+  for (Range* const hole : store.heap.holes(miss.lane.band)) {
+    if (++looked > kEnoughHoles && search.found() && !miss.frugal) break;
+    search.search_from(hole);
+  }
   store.for_each_foreign(miss.lane, [&](Range* range) { search.search_from(range); });
   return std::move(search).result();
 }

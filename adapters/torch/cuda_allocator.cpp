@@ -53,10 +53,18 @@ class CudaAllocator final : public native::CUDAAllocator {
   // ---- Blocks ----
 
   c10::DataPtr allocate(std::size_t size) override {
-    const DeviceIndex device = c10::cuda::current_device();
-    void* const pointer = caching() ? allocate_on(size, c10::cuda::getCurrentCUDAStream(device))
-                                    : blocks_.allocate_uncached(size);
-    return {pointer, pointer, raw_deleter(), {c10::kCUDA, device}};
+    // current_device() is this, with a check that costs as much again when all is well.
+    DeviceIndex index = 0;
+    if (const cudaError_t error = c10::cuda::GetDevice(&index); error != cudaSuccess) {
+      C10_CUDA_CHECK(error);
+    }
+    const c10::Device device(c10::kCUDA, index);
+    if (!caching()) {
+      void* const pointer = blocks_.allocate_uncached(size);
+      return {pointer, pointer, &CudaBlocks::delete_uncached, device};
+    }
+    void* const pointer = allocate_on(size, c10::cuda::getCurrentCUDAStream(index));
+    return {pointer, pointer, &CudaBlocks::delete_block, device};
   }
 
   c10::DeleterFnPtr raw_deleter() const override {

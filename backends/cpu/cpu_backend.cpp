@@ -37,6 +37,8 @@ Address map_anonymous(Address address, Bytes size, int rights) {
   const int flags = MAP_PRIVATE | MAP_ANONYMOUS | (address != 0 ? MAP_FIXED : 0);
   void* const result = mmap(pointer(address), size, rights, flags, -1, 0);
   if (result == MAP_FAILED) fail("mmap");
+  // Only a wish. Tensors are written whole, and huge pages save most faults and TLB misses.
+  if (rights != PROT_NONE) madvise(result, size, MADV_HUGEPAGE);
   return reinterpret_cast<Address>(result);
 }
 

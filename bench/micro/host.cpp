@@ -60,7 +60,8 @@ void time_host(benchmark::State& state, const Script* script, HostCalls calls) {
 void add_host(const std::vector<Script>& scripts) {
   for (const Script& script : scripts) {
     if (script.peak >= 5 * kGiB) continue;
-    add("host-tallyalloc/" + script.name, 1, time_host, &script, HostCalls{allocate_on_host, free_on_host});
+    add("host-tallyalloc/" + script.name, 1, time_host, &script,
+        HostCalls{allocate_on_host, free_on_host});
     add("host-malloc/" + script.name, 1, time_host, &script, HostCalls{std::malloc, std::free});
   }
 }

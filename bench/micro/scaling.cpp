@@ -50,10 +50,12 @@ void two_threads(benchmark::State& state, const Script* script) {
       DevicePlayer player{device, std::vector<void*>(script->slots)};
       play(*script, player);
       line.arrive_and_wait();
-      return nanos_of([&] {
-        for (int turn = 0; turn < 8; ++turn) play(*script, player);
-        line.arrive_and_wait();
-      }, CLOCK_MONOTONIC);
+      return nanos_of(
+          [&] {
+            for (int turn = 0; turn < 8; ++turn) play(*script, player);
+            line.arrive_and_wait();
+          },
+          CLOCK_MONOTONIC);
     };
     const std::jthread second = count == 2 ? std::jthread(work, 1) : std::jthread();
     return work(0);
@@ -74,9 +76,11 @@ void hits_beside(benchmark::State& state, void (*stalled)()) {
   const auto time_hits = [] {
     double best = HUGE_VAL;
     for (int turn = 0; turn < 100; ++turn) {
-      best = std::min(best, nanos_of([] {
-                        for (int i = 0; i < 1000; ++i) give(take(4 * kKiB));
-                      }, CLOCK_MONOTONIC));
+      best = std::min(best, nanos_of(
+                                [] {
+                                  for (int i = 0; i < 1000; ++i) give(take(4 * kKiB));
+                                },
+                                CLOCK_MONOTONIC));
     }
     return best;
   };
