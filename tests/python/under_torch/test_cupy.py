@@ -218,7 +218,7 @@ def test_the_profiler_sees_where_an_array_was_made():
     tallyalloc.cupy.install()
     with tallyalloc.profile(with_stack=True) as recorded:
         array()
-    made, freed = (it for it in recorded.events() if it.kind in ("alloc", "free"))
+    made, freed = (it for it in recorded.events() if it.kind in ("allocate", "free"))
     assert (made.size, freed.size) == (SIZE, SIZE) and "test_cupy.py" in str(made.stack)
 
 
