@@ -8,7 +8,7 @@
 #include <cuda/version>
 #include <utility>
 
-#include "tests/adapters/on_runtime.h"
+#include "tests/adapters/runtimes/on_runtime.h"
 
 #ifdef TALLY_HAVE_RMM
 #include <rmm/device_buffer.hpp>
@@ -92,6 +92,7 @@ TEST_F(Resource, FreesBehindTheStreamThatItIsGiven) {
 
 TEST_F(Resource, ASynchronousBlockIsReadyForAnyStream) {
   DeviceResource resource{tally::Allocator()};
+  ok(cudaSetDevice(0));
   void* const block = allocate(resource, nullptr);
   touch(nullptr, block);
   deallocate(resource, nullptr, block);
