@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <malloc.h>
 
+#include <cmath>
 #include <cstdio>
 
 #include "backends/process_size.h"
@@ -50,25 +51,27 @@ struct Leg {
 
 /// The simulated device is many times as fast as the others, and gets the bulk.
 std::vector<Leg> legs() {
-  std::vector<Leg> all{{{"sim", "pages"}, 0.46},
-                       {{.rig = "sim", .mode = "pages", .durable_streams = true}, 0.25},
-                       {{"sim", "segments"}, 0.25},
-                       {{.rig = "sim", .mode = "pages", .threads = 4}, 0.01}};
+  std::vector<Leg> all{{{"sim", "pages"}, 0.46}};
+  if (std::getenv("TALLY_SOAK_OPERATIONS") == nullptr) return all;
   const std::vector<std::string> rigs = rig_names();
   for (const std::string& rig : rigs) {
     if (rig == "sim") continue;
-    const double share = 0.03 / 2 / static_cast<double>(rigs.size() - 1);
+    const double share = 0.02 / 2 / static_cast<double>(rigs.size() - 1);
     for (const char* mode : {"pages", "segments"}) all.push_back({{rig, mode}, share});
   }
+  all.push_back({{.rig = "sim", .mode = "pages", .threads = 4}, 0.02});
+  all.push_back({{.rig = "sim", .mode = "pages", .durable_streams = true}, 0.25});
+  all.push_back({{"sim", "segments"}, 0.25});
   return all;
 }
 
-void print(const std::string& text) {
-  std::fputs(text.c_str(), stdout);
-  std::fflush(stdout);
-}
+using Soak = testing::TestWithParam<Leg>;
 
-std::uint64_t soak(Job::Options options, std::uint64_t operations) {
+TEST_P(Soak, HostMemoryAddressSpaceAndMappingsStayFlat) {
+  const auto in_all = from_environment<std::uint64_t>("TALLY_SOAK_OPERATIONS").value_or(400'000);
+  auto [options, share] = GetParam();
+  const auto operations =
+      static_cast<std::uint64_t>(std::ceil(static_cast<double>(in_all) * share));
   constexpr std::uint64_t kQuarters = 4;
   constexpr std::uint64_t kSamples = 200;  // of each quarter
   options.seed = 1;
@@ -79,7 +82,7 @@ std::uint64_t soak(Job::Options options, std::uint64_t operations) {
   std::array<Readings, kQuarters> sums{};
   for (std::uint64_t sample = 0; sample < kQuarters * kSamples; ++sample) {
     job.play(operations * (sample + 1) / (kQuarters * kSamples));
-    if (testing::Test::HasFailure()) return 0;
+    if (HasFailure()) return;
     const Readings readings = read_gauges(job);
     for (std::size_t i = 0; i < kGauges.size(); ++i) sums[sample / kSamples][i] += readings[i];
   }
@@ -97,26 +100,16 @@ std::uint64_t soak(Job::Options options, std::uint64_t operations) {
     const auto margin = static_cast<std::uint64_t>(static_cast<double>(mean(1)) * gauge.tolerance);
     EXPECT_LE(mean(3), mean(1) + margin + gauge.leeway) << gauge.name << " is not flat";
   }
-  print(concat(
-      "\n", options.rig, ", ", options.mode, options.durable_streams ? ", durable streams, " : ", ",
+  const std::string title = concat(
+      options.rig, ", ", options.mode, options.durable_streams ? ", durable streams, " : ", ",
       count_of(static_cast<std::uint64_t>(options.threads), "thread"), ": ", job.operations(),
       " operations, ", coverage["allocations"], " allocations, ", coverage["pages moved"],
       " pages moved, ", coverage["releases"], " releases, ", coverage["injected failures"],
-      " injected failures\n", format_table(rows, wants_colour(stdout))));
-  return job.operations();
+      " injected failures");
+  std::fputs(concat(title, "\n", format_table(rows, wants_colour(stdout))).c_str(), stdout);
 }
 
-TEST(Soak, HostMemoryAddressSpaceAndMappingsStayFlat) {
-  const auto wanted = from_environment<std::uint64_t>("TALLY_SOAK_OPERATIONS");
-  std::uint64_t done = 0;
-  for (const auto& [options, share] : legs()) {
-    done += soak(options,
-                 static_cast<std::uint64_t>(static_cast<double>(wanted.value_or(400'000)) * share));
-    if (!wanted || HasFailure()) return;
-  }
-  print(concat("\n", done, " operations in all\n"));
-  EXPECT_GE(done, *wanted);
-}
+INSTANTIATE_TEST_SUITE_P(EachLeg, Soak, testing::ValuesIn(legs()));
 
 }  // namespace
 }  // namespace tally::test
