@@ -93,7 +93,9 @@ def test_a_failure_at_any_call_of_a_miss_is_rolled_back_and_is_not_out_of_memory
 
 
 @pages
-@pytest.mark.parametrize(("failures", "choice"), [(1, "pages: .*not usable for RDMA"), (2, "segments: .*does not work")])
+@pytest.mark.parametrize(
+    ("failures", "choice"), [(1, "pages: .*not usable for RDMA"), (3, "segments: .*does not work")]
+)
 def test_pages_that_do_not_work_as_advertised_fall_back_step_by_step(failures, choice):  # H11
     for k in range(failures):
         assert driver.fail_call(b"cuMemSetAccess", k + 1, UNKNOWN) == 0
