@@ -251,7 +251,8 @@ void DeviceCache::release() {
   if (forked_ || !upkeep_.release(lock)) return;
   tell_of_release(lock, returned);
   lock.unlock();
-  imports_.close_unused();
+  // The host imports nothing, and a fork may have left that lock held for its child.
+  if (store_.device.is_gpu()) imports_.close_unused();
 }
 
 void DeviceCache::return_pools() {
