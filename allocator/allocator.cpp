@@ -1,5 +1,7 @@
 #include "allocator/allocator.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -92,7 +94,7 @@ DeviceCache& Allocator::open(Device device) {
                                               std::move(mode), settings_.durable_streams,
                                               [this](const Release& it) { report_release(it); });
   tune(*opened);
-  opened->set_observers(observers_);
+  for (Observer* const observer : observers_) opened->add_observer(*observer);
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
   ++cache_count_;
   by_device_[slot(device.type)][static_cast<std::size_t>(device.index)] = &result;
@@ -348,21 +350,21 @@ Bytes Allocator::largest_idle(Device device) {
 
 void Allocator::add_observer(Observer& observer) {
   const Guard guard(mutex_);
-  if (std::ranges::count(observers_, &observer) == 0) observers_.push_back(&observer);
-  share_observers();
+  if (std::ranges::count(observers_, &observer) > 0) return;
+  absl::Cleanup undo = [&] { drop_observer(observer); };
+  observers_.push_back(&observer);
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->add_observer(observer);
+  std::move(undo).Cancel();
 }
 
 void Allocator::remove_observer(Observer& observer) {
   const Guard guard(mutex_);
-  std::erase(observers_, &observer);
-  share_observers();
+  drop_observer(observer);
 }
 
-void Allocator::share_observers() {
-  any_cache([this](DeviceCache& it) {
-    it.set_observers(observers_);
-    return false;
-  });
+void Allocator::drop_observer(Observer& observer) noexcept {
+  std::erase(observers_, &observer);
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->remove_observer(observer);
 }
 
 ListenerId Allocator::add_release_listener(ReleaseListener listener) {

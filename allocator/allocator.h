@@ -184,7 +184,7 @@ class Allocator {
   Placement require_live(Address address);
   Backend& backend_for(Device device);
   void tune(DeviceCache& cache);
-  void share_observers();
+  void drop_observer(Observer& observer) noexcept;
   void report_release(const Release& release);
   void log_summary();
   template <typename Visit>

@@ -36,7 +36,9 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, Mode
              .journal{device, account}},
       pager_(store_, mode.paging),
       mode_(std::move(mode)),
-      on_release_(std::move(on_release)) {}
+      on_release_(std::move(on_release)) {
+  review_hits();
+}
 
 DeviceCache::~DeviceCache() {
   attempt([this] {
@@ -54,12 +56,23 @@ void DeviceCache::tune(const Tuning& tuning) {
   store_.moves = tuning.moves;
   store_.trim = tuning.trim;
   upkeep_.attend_soon();
-  if (!forked_ && store_.tally.reserved > store_.limit) upkeep_.shrink(lock, store_.limit);
+  if (forked_ || store_.tally.reserved <= store_.limit) return;
+  attempt([&] { upkeep_.shrink(lock, store_.limit); });
 }
 
-void DeviceCache::set_observers(std::vector<Observer*> observers) {
+void DeviceCache::add_observer(Observer& observer) {
   const Lock lock(mutex_);
-  store_.journal.set_observers(std::move(observers));
+  store_.journal.add_observer(observer);
+  review_hits();
+}
+
+void DeviceCache::remove_observer(Observer& observer) noexcept {
+  const Lock lock(mutex_);
+  store_.journal.remove_observer(observer);
+  review_hits();
+}
+
+void DeviceCache::review_hits() {
   Timeline& home = store_.clock.home();
   default_lanes_ = home.fenced && !store_.journal.observed() ? &home.lanes : nullptr;
 }
@@ -94,6 +107,11 @@ Address DeviceCache::allocate(const Request& request) {
   live_.make_room();
   absl::Cleanup unused = [this] { live_.cancel(); };
   Range* const block = claim(lock, {lane, size, alignment}, request);
+  if (pinned) {
+    absl::Cleanup back = [&] { store_.heap.give(block, *block->lane, block->epoch); };
+    pending_.add_use(*block, stream);
+    std::move(back).Cancel();
+  }
   std::move(unused).Cancel();
   const Pool* const owner = block->lane->pool;
   if (owner != nullptr && owner->unsplit && block->after != nullptr &&
@@ -101,7 +119,6 @@ Address DeviceCache::allocate(const Request& request) {
     store_.heap.unlist(block->after);
     store_.heap.join(block, block->after);
   }
-  if (pinned) pending_.add_use(*block, stream);
   hand_out(block, *block->lane, request.size, request.tag);
   store_.journal.note(Journal::Kind::kAllocate, *block);
   return block->address;
@@ -155,10 +172,14 @@ bool DeviceCache::deallocate_and_unlock(Range*& entry, Stream handle) {
   pending_.make_room();
   Timeline* caller = block->lane->stream;
   if (store_.device == kPinnedHost && block->uses != nullptr) caller = block->uses->stream;
-  // If the driver cannot say which GPU is current, the block's own streams are all that is known.
-  const auto present = [&] { caller = &clock.present(store_.ordinal(), handle, false); };
-  if (!is_plain_free(*block, handle) && (handle == kOwnStream || !attempt(present))) {
-    clock.refresh(*caller);
+  if (!is_plain_free(*block, handle)) {
+    // If the driver cannot say which GPU is current, the block's own streams are all that is known.
+    int device = 0;
+    if (handle != kOwnStream && attempt([&] { device = store_.ordinal(); })) {
+      caller = &clock.present(device, handle, false);
+    } else {
+      clock.refresh(*caller);
+    }
   }
   const auto held = hold(*caller);
   const Pool* const owner = block->lane->pool;
@@ -277,6 +298,7 @@ Pool& DeviceCache::pool(PoolId id) {
 
 void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
   const Lock lock(mutex_);
+  store_.journal.pool_created(name);
   store_.pools[id] = {.id = id, .name = name, .source = std::move(source)};
 }
 

@@ -46,7 +46,8 @@ class DeviceCache {
   const ModeChoice& mode() const { return mode_; }
   void tune(const Tuning& tuning);
 
-  void set_observers(std::vector<Observer*> observers);
+  void add_observer(Observer& observer);
+  void remove_observer(Observer& observer) noexcept;
 
   /// The size is not 0, and the alignment is 0 or a power of two. See hit.h for the free.
   Address allocate(const Request& request);
@@ -99,6 +100,7 @@ class DeviceCache {
  private:
   friend struct Hit;
 
+  void review_hits();
   Range* live_block(Address address);
   Lane& lane_for(Timeline& stream, Band band, PoolId id);
   Pool& pool(PoolId id);

@@ -9,22 +9,25 @@
 
 namespace tally {
 
-Range* Heap::add_region(Region region, Bytes unit) {
+Heap::Detached Heap::make_region(Region region) {
   nodes_.reserve(1);
-  const Address base = region.base;
-  Region& added = regions_.emplace(base, std::move(region)).first->second;
+  std::map<Address, Region> one{{0, std::move(region)}};
+  one.begin()->second.first = nodes_.take();
+  return {one.extract(one.begin()), nodes_};
+}
+
+Range* Heap::add_region(Detached region, Bytes unit) noexcept {
+  region.entry_.key() = region->base;
+  Region& added = regions_.insert(std::move(region.entry_)).position->second;
   added.serial = regions_ever_++;
-  const Address from = round_up(base, unit);
-  added.first = nodes_.take();
+  const Address from = round_up(added.base, unit);
   *added.first = {
-      .address = from, .size = round_down(base + added.size, unit) - from, .region = &added};
+      .address = from, .size = round_down(added.base + added.size, unit) - from, .region = &added};
   return added.first;
 }
 
-void Heap::remove_region(Range* whole) {
-  const Address base = whole->region->base;
-  regions_.erase(base);
-  nodes_.give(whole);
+Heap::Detached Heap::remove_region(Range* whole) noexcept {
+  return {regions_.extract(whole->region->base), nodes_};
 }
 
 Range* Heap::range_at(Address address) {

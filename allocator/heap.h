@@ -24,10 +24,31 @@ class Heap {
   /// After this, `count` calls of cut() or carve() cannot fail.
   void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
 
+  /// A region outside the heap, with all the host memory that it needs to go in. So what the driver
+  /// has given, or has refused to take back, can always be entered. Destroyed under the lock.
+  class Detached {
+   public:
+    Detached(Detached&&) = default;
+    ~Detached() {
+      if (entry_) nodes_.give(entry_.mapped().first);
+    }
+    Region& operator*() const { return entry_.mapped(); }
+    Region* operator->() const { return &entry_.mapped(); }
+
+   private:
+    friend class Heap;
+    using Entry = std::map<Address, Region>::node_type;
+    Detached(Entry entry, NodePool<Range>& nodes) : entry_(std::move(entry)), nodes_(nodes) {}
+
+    Entry entry_;
+    NodePool<Range>& nodes_;
+  };
+
+  Detached make_region(Region region);
   /// Gives the claimed range that covers the region from its first multiple of `unit` to its last.
-  Range* add_region(Region region, Bytes unit);
+  Range* add_region(Detached region, Bytes unit) noexcept;
   /// `whole` is claimed, and the only range of its region.
-  void remove_region(Range* whole);
+  Detached remove_region(Range* whole) noexcept;
   std::map<Address, Region>& regions() { return regions_; }
 
   /// The range that holds `address`, or null. Slow: it walks a region.

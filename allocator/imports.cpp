@@ -45,8 +45,7 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
     Bytes filled = 0;
     supply([&](const PageFile& page) {
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
-      table_.map_adopted(mapping.base + filled, sharing.import_page(device_.index, page.file),
-                         page.size);
+      table_.map_made(mapping.base + filled, page.size, [&] { return sharing.import_page(device_.index, page.file); });
       filled += page.size;
     });
     if (filled < size) throw Error(Errc::kInvalidArgument, "too few shared pages");
@@ -95,13 +94,9 @@ void Imports::close(const Mapping& mapping) {
     sharing_of(backend_, device_).close_segment(device_.index, mapping.base);
     return;
   }
-  std::vector<Address> pages;
-  table_.for_each(mapping.base, mapping.base + mapping.reserved,
-                  [&](Address at, const PageTable::Page& /*page*/) {
-                    pages.push_back(at);
-                    return true;
-                  });
-  for (const Address page : pages) table_.unmap(page);
+  if (table_.unmap_all(mapping.base, mapping.base + mapping.reserved) != mapping.base) {
+    throw Error(Errc::kDriver, "the driver keeps a shared page mapped");
+  }
   backend_.unreserve(device_.index, mapping.base, mapping.reserved);
 }
 

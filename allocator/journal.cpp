@@ -5,12 +5,20 @@
 
 namespace tally {
 
+void Journal::pool_created(PoolName name) {
+  if (name != PoolName{}) census_.reserved_by_pool[name];
+}
+
+void Journal::last_pool_dropped(PoolName name) {
+  census_.reserved_by_pool.erase(name);
+}
+
 void Journal::gained(const Region& region, Address address, Bytes size) {
   census_.reserved.bands[region.band].add(size);
   if (!region.paged) census_.segments.add(region.band, 1);
   if (Pool* const pool = region.pool) {
     pool->reserved += size;
-    if (pool->name != PoolName{}) census_.reserved_by_pool[pool->name].add(region.band, size);
+    if (pool->name != PoolName{}) census_.reserved_by_pool.at(pool->name).add(region.band, size);
   }
   tell(region.paged ? Kind::kMap : Kind::kBuySegment, region, address, size);
 }
@@ -19,12 +27,10 @@ void Journal::lost(const Region& region, Address address, Bytes size) {
   tell(region.paged ? Kind::kUnmap : Kind::kFreeSegment, region, address, size);
   census_.reserved.bands[region.band].remove(size);
   if (!region.paged) census_.segments.remove(region.band, 1);
-  if (region.pool == nullptr) return;
-  region.pool->reserved -= size;
-  const auto named = census_.reserved_by_pool.find(region.pool->name);
-  if (named == census_.reserved_by_pool.end()) return;
-  named->second.remove(region.band, size);
-  if (named->second.all.current() == 0) census_.reserved_by_pool.erase(named);
+  if (Pool* const pool = region.pool) {
+    pool->reserved -= size;
+    if (pool->name != PoolName{}) census_.reserved_by_pool.at(pool->name).remove(region.band, size);
+  }
 }
 
 void Journal::bought(Bytes size, Nanos taken) {

@@ -18,8 +18,8 @@ class Journal {
   Journal(Device device, Account& account)
       : device_(device), tally_(account.tally), census_(account.census) {}
 
-  void set_observers(std::vector<Observer*> observers) { observers_ = std::move(observers); }
-
+  void add_observer(Observer& observer) { observers_.push_back(&observer); }
+  void remove_observer(Observer& observer) noexcept { std::erase(observers_, &observer); }
   bool observed() const { return !observers_.empty(); }
 
   // These two tell no observer, as a hit has none.
@@ -46,6 +46,10 @@ class Journal {
   void note(Kind kind, const Range& block, std::optional<Stream> stream = {}) const {
     if (observed()) tell(kind, block, stream);
   }
+
+  /// Several pools may have one name.
+  void pool_created(PoolName name);
+  void last_pool_dropped(PoolName name);
 
   /// Addresses of a region become usable, or stop being so. For a segment that is all of them.
   void gained(const Region& region, Address address, Bytes size);

@@ -7,18 +7,13 @@
 namespace tally {
 
 void PageTable::map_new(Address address, Bytes size) {
-  Pages created(1);
-  created.front() = {backend_.create_page(device_, size), size};
-  map_first(address, std::move(created));
+  map_made(address, size, [this, size] { return backend_.create_page(device_, size); });
 }
 
-void PageTable::map_adopted(Address address, PageHandle handle, Bytes size) {
-  map_first(address, {{handle, size}});
-}
-
-void PageTable::map_first(Address address, Pages page) {
-  page.front().serial = ++pages_ever_;
-  held_ += page.front().size;
+void PageTable::map_made(Address address, Bytes size, const std::function<PageHandle()>& make) {
+  Pages page(1);
+  page.front() = {make(), size, ++pages_ever_};
+  held_ += size;
   strays_.splice(strays_.begin(), page);
   map(address, strays_.begin());
 }
@@ -28,19 +23,26 @@ void PageTable::map_again(Address address, Address from) {
 }
 
 void PageTable::map(Address address, Pages::iterator page) {
-  mappings_.emplace(address, page);
-  absl::Cleanup undo = [&] { mappings_.erase(address); };
+  const auto mapping = mappings_.emplace(address, page).first;
+  absl::Cleanup undo = [&] { mappings_.erase(mapping); };
   backend_.map(device_, address, page->size, page->handle);
   std::move(undo).Cancel();
   if (page->mappings++ == 0) mapped_.splice(mapped_.begin(), strays_, page);
 }
 
-void PageTable::unmap(Address address) {
-  const auto mapping = mappings_.find(address);
-  const Pages::iterator page = mapping->second;
-  backend_.unmap(device_, address, page->size, page->handle);
-  mappings_.erase(mapping);
-  if (--page->mappings == 0) strays_.splice(strays_.begin(), mapped_, page);
+Address PageTable::unmap_all(Address from, Address to) noexcept {
+  for (auto after = mappings_.lower_bound(to); after != mappings_.begin();) {
+    const auto mapping = std::prev(after);
+    const Address address = mapping->first;
+    const Pages::iterator page = mapping->second;
+    if (address < from) break;
+    if (!attempt([&] { backend_.unmap(device_, address, page->size, page->handle); })) {
+      return address + page->size;
+    }
+    mappings_.erase(mapping);
+    if (--page->mappings == 0) strays_.splice(strays_.begin(), mapped_, page);
+  }
+  return from;
 }
 
 void PageTable::add_accessor(int device) {

@@ -3,9 +3,9 @@
 // Lock: the device's mapping mutex. The device's lock is not needed, and is not held while mapping.
 #pragma once
 
-#include <absl/container/btree_map.h>
-
+#include <functional>
 #include <list>
+#include <map>
 #include <vector>
 
 #include "backends/backend.h"
@@ -48,11 +48,14 @@ class PageTable {
 
   // These throw if the driver fails, and then have mapped or unmapped nothing.
   void map_new(Address address, Bytes size);
-  /// Takes over a page that was made elsewhere, also if it throws.
-  void map_adopted(Address address, PageHandle handle, Bytes size);
+  /// Takes over the page that `make` gives, also if it throws afterwards.
+  void map_made(Address address, Bytes size, const std::function<PageHandle()>& make);
   /// Gives the page at `from` a second address.
   void map_again(Address address, Address from);
-  void unmap(Address address);
+
+  /// Removes the mappings in [from, to), last to first, for as long as the driver agrees. Gives the
+  /// end of those that are left, or `from`.
+  Address unmap_all(Address from, Address to) noexcept;
 
   /// Opens new mappings to the device and its peers.
   void grant(Address address, Bytes size) { backend_.grant(device_, address, size, accessors_); }
@@ -66,7 +69,6 @@ class PageTable {
  private:
   using Pages = std::list<Page>;
 
-  void map_first(Address address, Pages page);
   void map(Address address, Pages::iterator page);
 
   Backend& backend_;
@@ -74,7 +76,8 @@ class PageTable {
   std::vector<int> accessors_;
   Pages mapped_;
   Pages strays_;
-  absl::btree_map<Address, Pages::iterator> mappings_;
+  // Not a B-tree: Abseil's is left broken by an allocation that fails.
+  std::map<Address, Pages::iterator> mappings_;
   Bytes held_ = 0;
   std::uint64_t pages_ever_ = 0;
 };

@@ -25,20 +25,21 @@ bool Pager::add_addresses(Lock& lock, const Miss& miss) {
   const Bytes usual = band != kSmallBand ? std::min(2 * store_.capacity, 256 * kGiB) : kGiB;
   // The driver's own granularity may be finer than ours, and then both ends are trimmed.
   const Bytes least = round_up(miss.size, granule_) + std::max(miss.alignment, granule_);
-  Region region{.band = band,
-                .paged = true,
-                .device = store_.device.index,
-                .stream = miss.lane.stream->handle};
+  Heap::Detached region = heap_.make_region({.band = band,
+                                             .paged = true,
+                                             .device = store_.device.index,
+                                             .stream = miss.lane.stream->handle});
   {
     const Unlocked calling(lock);
-    const auto reserve = [&] { region.base = store_.backend.reserve(region.device, region.size); };
-    region.size = round_up(std::max(usual, 2 * least), granule_);
+    Bytes& size = region->size;
+    const auto reserve = [&] { region->base = store_.backend.reserve(region->device, size); };
+    size = round_up(std::max(usual, 2 * least), granule_);
     while (!attempt(reserve)) {
-      if (region.size == least) return false;
-      region.size = std::max(least, round_up(region.size / 4, granule_));
+      if (size == least) return false;
+      size = std::max(least, round_up(size / 4, granule_));
     }
   }
-  heap_.make_hole(heap_.add_region(region, granule_));
+  heap_.make_hole(heap_.add_region(std::move(region), granule_));
   return true;
 }
 
@@ -132,10 +133,10 @@ Range* Pager::commit(const Miss& miss, Address start, const std::vector<Claim>& 
 }
 
 void Pager::roll_back(Lock& lock, const std::vector<Claim>& claims) {
-  std::vector<Range*> mapped;
+  RangeList mapped;
   for (const Claim& it : claims) {
     if (it.hole) {
-      mapped.push_back(it.range);
+      mapped.push(it.range);
     } else {
       heap_.give(it.range, *it.range->lane, it.range->epoch);
     }
@@ -143,38 +144,26 @@ void Pager::roll_back(Lock& lock, const std::vector<Claim>& claims) {
   unmap_claimed(lock, mapped);
 }
 
-// The mappings in each range start at its first address, and may stop short of its end. They go
-// from the last to the first, so that this still holds for a range that a failure leaves stale.
-void Pager::unmap_claimed(Lock& lock, const std::vector<Range*>& ranges) {
+// The mappings in each range start at its first address, and may stop short of its end.
+void Pager::unmap_claimed(Lock& lock, const RangeList& ranges) {
   const Nanos start = store_.backend.now();
-  std::vector<Address> mapped_until(ranges.size());
-  {
-    const Unlocked unmapping(lock);
-    for (std::size_t i = 0; i < ranges.size(); ++i) {
-      Address& until = mapped_until[i] = ranges[i]->address;
-      table_.for_each(until, ranges[i]->end(), [&](Address at, const PageTable::Page& page) {
-        until = at + page.size;
-        return true;
-      });
-      attempt([&] {
-        while (until > ranges[i]->address) {
-          const Address last = table_.start_of(until - 1);
-          table_.unmap(last);
-          until = last;
-        }
-      });
+  for (Range* const range : ranges) {
+    Address until = 0;
+    {
+      const Unlocked unmapping(lock);
+      until = table_.unmap_all(range->address, range->end());
     }
-    table_.release_strays();
-  }
-  for (std::size_t i = 0; i < ranges.size(); ++i) {
-    Range* const range = ranges[i];
-    if (mapped_until[i] == range->address) {
+    if (until == range->address) {
       heap_.make_hole(range);
       continue;
     }
-    if (mapped_until[i] < range->end()) heap_.make_hole(heap_.split(range, mapped_until[i]));
+    if (until < range->end()) attempt([&] { heap_.make_hole(heap_.split(range, until)); });
     range->lane = nullptr;
     heap_.list(range, State::kStale);
+  }
+  {
+    const Unlocked releasing(lock);
+    table_.release_strays();
   }
   settle_ledger(start);
 }
@@ -223,6 +212,7 @@ Bytes Pager::drain(Bytes most) {
 }
 
 Range* Pager::drain_page(Range* cursor, Address from, Address to) {
+  heap_.reserve_cuts(2);
   while (cursor->address >= to) cursor = cursor->before;
   Range* page = heap_.cut(cursor, std::max(cursor->address, from), to);
   while (page->address > from) {
@@ -271,20 +261,18 @@ void Pager::reclaim(const Miss& miss) {
 
 void Pager::reap(Lock& lock) {
   const Epoch safe = store_.clock.safe();
-  std::vector<Range*> ranges;
+  RangeList ranges;
   for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
     for (Range* const range : list) {
-      if (range->region->paged && range->epoch <= safe) ranges.push_back(range);
+      if (!range->region->paged || range->epoch > safe) continue;
+      if (range->state == State::kDraining) {
+        store_.journal.lost(*range->region, range->address, range->size);
+      }
+      heap_.unlist(range);
+      ranges.push(range);
     }
   }
-  if (ranges.empty() && !table_.has_strays()) return;
-  for (Range* const range : ranges) {
-    if (range->state == State::kDraining) {
-      store_.journal.lost(*range->region, range->address, range->size);
-    }
-    heap_.unlist(range);
-  }
-  unmap_claimed(lock, ranges);
+  if (!ranges.empty() || table_.has_strays()) unmap_claimed(lock, ranges);
 }
 
 void Pager::drop_empty_regions(Lock& lock) {
@@ -296,14 +284,13 @@ void Pager::drop_empty_regions(Lock& lock) {
   }
   for (Range* const range : empty) {
     // The driver may hand the addresses out again at once, so the region goes first.
-    const Region region = *range->region;
     heap_.unlist(range);
-    heap_.remove_region(range);
+    Heap::Detached region = heap_.remove_region(range);
     const bool dropped = attempt([&] {
       const Unlocked calling(lock);
-      store_.backend.unreserve(region.device, region.base, region.size);
+      store_.backend.unreserve(region->device, region->base, region->size);
     });
-    if (!dropped) heap_.make_hole(heap_.add_region(region, granule_));
+    if (!dropped) heap_.make_hole(heap_.add_region(std::move(region), granule_));
   }
 }
 

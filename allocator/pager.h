@@ -63,7 +63,7 @@ class Pager {
   void map_pages(const PagePlan& plan);
   Range* commit(const Miss& miss, Address start, const std::vector<Claim>& claims);
   void roll_back(Lock& lock, const std::vector<Claim>& claims);
-  void unmap_claimed(Lock& lock, const std::vector<Range*>& ranges);
+  void unmap_claimed(Lock& lock, const RangeList& ranges);
   /// `cursor` is a range at or after the page. Gives the draining range that the page is now in.
   Range* drain_page(Range* cursor, Address from, Address to);
   /// The driver calls that changed what is held began at `start`.

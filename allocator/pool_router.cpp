@@ -71,8 +71,8 @@ PoolRouter::Rules::const_iterator PoolRouter::find_rule(const Key& key,
       *rules_, [&](const Rule& rule) { return rule.key == key && rule.owner == owner; });
 }
 
-void PoolRouter::publish(Rules rules) {
-  rules_ = std::make_shared<const Rules>(std::move(rules));
+void PoolRouter::publish(std::shared_ptr<const Rules> rules) {
+  rules_ = std::move(rules);
   routing_ = !rules_->empty();
 }
 
@@ -82,18 +82,19 @@ void PoolRouter::begin(Device device, PoolName name, StreamFilter filter, std::t
   if (owner == std::thread::id() && find_rule(key, owner) != rules_->end()) {
     reject(device, name, "is already recording");
   }
-  Rules rules = *rules_;
-  rules.insert(rules.begin(), {key, owner, std::move(filter), add_reference(key, nullptr)});
-  publish(std::move(rules));
+  const auto rules = std::make_shared<Rules>(*rules_);
+  rules->insert(rules->begin(), {key, owner, std::move(filter)});
+  rules->front().pool = add_reference(key, nullptr);
+  publish(rules);
 }
 
 void PoolRouter::end(Device device, PoolName name, std::thread::id owner) {
   const Guard guard(mutex_);
   const auto rule = find_rule({device, name}, owner);
   if (rule == rules_->end()) reject(device, name, "is not currently recording");
-  Rules rules = *rules_;
-  rules.erase(rules.begin() + (rule - rules_->begin()));
-  publish(std::move(rules));
+  const auto rules = std::make_shared<Rules>(*rules_);
+  rules->erase(rules->begin() + (rule - rules_->begin()));
+  publish(rules);
 }
 
 Address PoolRouter::allocate_routed(Request request) {

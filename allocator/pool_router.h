@@ -58,7 +58,7 @@ class PoolRouter {
   Lease add_reference(const Key& key, const std::shared_ptr<SegmentSource>& source);
   const Named& named(const Key& key) const;
   Rules::const_iterator find_rule(const Key& key, std::thread::id owner) const;
-  void publish(Rules rules);
+  void publish(std::shared_ptr<const Rules> rules);
   Address allocate_routed(Request request);
 
   Allocator& allocator_;

@@ -66,22 +66,23 @@ void Segments::free(const Region& region) {
 Range* Segments::buy(Lock& lock, const Miss& miss) {
   for (;;) {
     Pool* const pool = miss.lane.pool;
-    Region region{.size = size_for(miss),
-                  .band = miss.lane.band,
-                  .device = store_.ordinal(),
-                  .stream = miss.lane.stream->handle,
-                  .pool = pool,
-                  .source = pool != nullptr ? pool->source : nullptr};
-    if (region.size > store_.room()) return nullptr;
+    const Bytes size = size_for(miss);
+    if (size > store_.room()) return nullptr;
+    Heap::Detached region = heap_.make_region({.size = size,
+                                               .band = miss.lane.band,
+                                               .device = store_.ordinal(),
+                                               .stream = miss.lane.stream->handle,
+                                               .pool = pool,
+                                               .source = pool != nullptr ? pool->source : nullptr});
     const Nanos start = store_.backend.now();
     {
-      store_.promised += region.size;
-      const absl::Cleanup kept = [&] { store_.promised -= region.size; };
+      store_.promised += size;
+      const absl::Cleanup kept = [&] { store_.promised -= size; };
       const Unlocked buying(lock);
-      region.base = allocate(region);
+      region->base = allocate(*region);
     }
-    store_.count_growth(region.size, start);
-    store_.journal.gained(region, region.base, region.size);
+    store_.count_growth(size, start);
+    store_.journal.gained(*region, region->base, size);
     if (pool != nullptr) ++pool->regions;
     Range* const range = heap_.give(heap_.add_region(std::move(region), store_.unit), miss.lane, 0);
     if (range->fits(miss.size, miss.alignment))
@@ -146,17 +147,18 @@ bool Segments::any_ready() const {
 
 void Segments::free_drained(Lock& lock) {
   // The driver may hand the addresses out again at once, so the regions leave the heap first.
-  std::vector<Region> regions;
+  std::vector<Heap::Detached> regions;
+  regions.reserve(heap_.regions().size());
   const Epoch safe = store_.clock.safe();
   for (Range* const range : heap_.draining()) {
     if (!ready(*range, safe)) continue;
-    regions.push_back(*range->region);
     store_.journal.lost(*range->region, range->region->base, range->region->size);
     heap_.unlist(range);
-    heap_.remove_region(range);
+    regions.push_back(heap_.remove_region(range));
   }
   ++leaving_;
-  for (Region& region : regions) {
+  for (Heap::Detached& detached : regions) {
+    Region& region = *detached;
     const Nanos start = store_.backend.now();
     const bool freed = attempt([&] {
       const Unlocked freeing(lock);
@@ -168,7 +170,7 @@ void Segments::free_drained(Lock& lock) {
       if (region.pool != nullptr) --region.pool->regions;
     } else {
       store_.journal.gained(region, region.base, region.size);
-      Range* const whole = heap_.add_region(std::move(region), store_.unit);
+      Range* const whole = heap_.add_region(std::move(detached), store_.unit);
       heap_.list(whole, State::kDraining);
     }
   }

@@ -1,7 +1,5 @@
 #include "allocator/stream_clock.h"
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -155,25 +153,20 @@ bool StreamClock::record(Timeline& stream, Epoch first, Epoch last) {
     const Stream handle = out_of_reach(stream) ? Stream::kDefault : stream.handle;
     if (markers.empty() || stream.anonymous ||
         (markers.back().last < last && markers.size() < kMostMarkers)) {
-      const Event event = take_event(stream.device);
-      absl::Cleanup unused = [&] { spare_events_[stream.device].push_back(event); };
-      backend_.record(stream.device, event, handle);
-      markers.push_back({first, last, event});
-      std::move(unused).Cancel();
+      std::vector<Event>& spare = spare_events_[stream.device];
+      if (spare.empty()) {
+        spare.reserve(1);
+        spare.push_back(backend_.create_event(stream.device));
+      }
+      backend_.record(stream.device, spare.back(), handle);
+      markers.push_back({first, last, spare.back()});
+      spare.pop_back();
     } else {
       backend_.record(stream.device, markers.back().event, handle);
       markers.back().last = last;
     }
     stream.marked = last;
   });
-}
-
-Event StreamClock::take_event(int device) {
-  std::vector<Event>& spare = spare_events_[device];
-  if (spare.empty()) return backend_.create_event(device);
-  const Event event = spare.back();
-  spare.pop_back();
-  return event;
 }
 
 bool StreamClock::fence(Epoch epoch) {
@@ -373,7 +366,7 @@ void StreamClock::drop_doubts() {
 }
 
 void StreamClock::forget(std::list<Timeline>::iterator stream) {
-  absl::erase_if(by_handle_, [&](const auto& entry) { return entry.second == &*stream; });
+  std::erase_if(by_handle_, [&](const auto& entry) { return entry.second == &*stream; });
   set_capturing(*stream, false);
   timelines_.erase(stream);
 }

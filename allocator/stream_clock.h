@@ -20,12 +20,11 @@
 // Lock: the device's. Stream and event calls are quick, and are made under it; waits are not.
 #pragma once
 
-#include <absl/container/btree_map.h>
-
 #include <cstdint>
 #include <deque>
 #include <limits>
 #include <list>
+#include <map>
 #include <optional>
 #include <thread>
 #include <tuple>
@@ -168,7 +167,6 @@ class StreamClock {
   void forget_forks();
   bool lapsed(const Expectation& expectation);
   bool review_captures();
-  Event take_event(int device);
   bool record(Timeline& stream, Epoch first, Epoch last);
   bool may_poll() const;
   void poll(Timeline& stream);
@@ -180,8 +178,8 @@ class StreamClock {
   const bool durable_streams_;
   std::list<Timeline> timelines_;
   std::vector<Expectation> expectations_;
-  absl::btree_map<Key, Timeline*> by_handle_;  // the latest stream with each handle
-  absl::btree_map<int, std::vector<Event>> spare_events_;
+  std::map<Key, Timeline*> by_handle_;  // the latest stream with each handle
+  std::map<int, std::vector<Event>> spare_events_;
 };
 
 }  // namespace tally

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <utility>
-#include <vector>
 
 namespace tally {
 namespace {
@@ -247,7 +246,10 @@ void Upkeep::free_segments(Lock& lock, Timeline* caller, bool fenced) {
 }
 
 void Upkeep::retire_pools(Lock& lock) {
-  if (segments_.drain(0) > 0) {
+  // What a failure leaves goes back at the next release.
+  Bytes drained = 0;
+  attempt([&] { drained = segments_.drain(0); });
+  if (drained > 0) {
     calls_since_sweep_ = 0;
     attend_soon();
   }
@@ -269,20 +271,21 @@ void Upkeep::return_pools(Lock& lock) {
 }
 
 void Upkeep::drop_dead_pools(Lock& lock) {
-  std::vector<std::shared_ptr<SegmentSource>> sources;
-  for (auto entry = store_.pools.begin(); entry != store_.pools.end();) {
-    Pool& pool = entry->second;
-    if (pool.references > 0 || pool.regions > 0) {
-      ++entry;
-      continue;
+  Pools& pools = store_.pools;
+  Pools dead;
+  for (auto next = pools.begin(); next != pools.end();) {
+    const auto entry = next++;
+    const Pool& pool = entry->second;
+    if (pool.references > 0 || pool.regions > 0) continue;
+    for (const auto& [stream, lanes] : pool.lanes) --stream->users;
+    dead.insert(pools.extract(entry));
+    if (std::ranges::none_of(pools, [&](const auto& it) { return it.second.name == pool.name; })) {
+      store_.journal.last_pool_dropped(pool.name);
     }
-    sources.push_back(std::move(pool.source));
-    for (auto& [stream, lanes] : pool.lanes) --stream->users;
-    entry = store_.pools.erase(entry);
   }
-  if (sources.empty()) return;
+  if (dead.empty()) return;
   const Unlocked destroying(lock);
-  sources.clear();
+  dead.clear();
 }
 
 // A program may make a stream for each request, and nobody tells us when one is destroyed.

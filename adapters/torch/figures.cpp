@@ -74,7 +74,7 @@ native::DeviceStats stats_of(Device device) {
   stats.reserved_bytes = array_of(census.reserved);
 #if TALLY_TORCH >= 213
   for (const auto& [name, gauges] : census.reserved_by_pool) {
-    stats.reserved_bytes_by_private_pools[name] = array_of(gauges);
+    if (gauges.all.current() > 0) stats.reserved_bytes_by_private_pools[name] = array_of(gauges);
   }
 #endif
   stats.num_alloc_retries = signed_count(census.retries);

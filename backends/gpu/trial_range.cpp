@@ -5,16 +5,21 @@ namespace tally::gpu {
 TrialRange::TrialRange(Backend& backend, int device, Bytes size)
     : backend_(backend), device_(device), size_(size), base_(backend.reserve(device, size)) {}
 
+// Nobody else knows of these, so a step that fails gets a second try.
 TrialRange::~TrialRange() {
+  const auto insist = [](auto step) { return attempt(step) || attempt(step); };
   for (const auto& it : mappings_) {
-    attempt([&] { backend_.unmap(device_, it.first, pages_.at(it.second), it.second); });
+    insist([&] { backend_.unmap(device_, it.first, pages_.at(it.second), it.second); });
   }
-  for (const auto& it : pages_) attempt([&] { backend_.release_page(device_, it.first); });
-  attempt([&] { backend_.unreserve(device_, base_, size_); });
+  for (const auto& it : pages_) insist([&] { backend_.release_page(device_, it.first); });
+  insist([&] { backend_.unreserve(device_, base_, size_); });
 }
 
+// In these two the entry is made first, so that nothing can fail once the driver has acted.
 PageHandle TrialRange::create(Bytes size) {
-  return pages_.emplace(backend_.create_page(device_, size), size).first->first;
+  auto entry = decltype(pages_){{PageHandle{}, size}}.extract(PageHandle{});
+  entry.key() = backend_.create_page(device_, size);
+  return pages_.insert(std::move(entry)).position->first;
 }
 
 void TrialRange::release(PageHandle page) {
@@ -24,8 +29,9 @@ void TrialRange::release(PageHandle page) {
 
 Address TrialRange::map(Bytes offset, PageHandle page) {
   const Address address = base_ + offset;
+  decltype(mappings_) entry{{address, page}};
   backend_.map(device_, address, pages_.at(page), page);
-  mappings_.emplace(address, page);
+  mappings_.merge(entry);
   backend_.grant(device_, address, pages_.at(page), {&device_, 1});
   return address;
 }

@@ -67,6 +67,14 @@ void fail_call(std::string_view name, int nth, CUresult error) {
   });
 }
 
+void decide_calls(std::function<CUresult(std::string_view)> decide) {
+  control(__func__, [&] { state().decide = std::move(decide); });
+}
+
+bool in_call() {
+  return call_depth > 0;
+}
+
 bool failure_armed() {
   return control(__func__, [] {
     return std::any_of(state().calls.begin(), state().calls.end(),

@@ -79,6 +79,10 @@ void finish_all();                 // destroyed streams too
 // std::invalid_argument, since it would otherwise let a test pass without checking anything.
 // The nth call from now (1 is the next) returns `error` and has no effect.
 void fail_call(std::string_view name, int nth, CUresult error);
+// Asked at every call, with the lock held. Any answer but success is returned, with no effect.
+void decide_calls(std::function<CUresult(std::string_view name)> decide);
+// Whether this thread is inside a driver call. Takes no lock.
+bool in_call();
 bool failure_armed();
 void clear_failures();
 // Every later call that needs the GPU returns `error`.

@@ -104,7 +104,8 @@ CUresult announce(std::string_view function, std::unique_lock<std::mutex>& held)
     hook();
     held = lock(function);
   }
-  return failure.empty() ? CUDA_SUCCESS : failure.mapped();
+  if (!failure.empty()) return failure.mapped();
+  return state().decide ? state().decide(function) : CUDA_SUCCESS;
 }
 
 }  // namespace
@@ -135,6 +136,9 @@ CallRecord& record_of(std::string_view function) {
 }
 
 CUresult run_call(std::string_view function, Needs needs, const std::function<CUresult()>& body) {
+  ++call_depth;
+  const auto leave = [](int* depth) { --*depth; };
+  const std::unique_ptr<int, decltype(leave)> inside(&call_depth, leave);
   function = unversioned(function);
   auto held = lock(function);
   if (process().forked) {

@@ -31,6 +31,8 @@ struct Refusal {
 
 enum class Needs { kNothing, kInit, kGpu };  // only kGpu calls report a sticky error
 
+inline thread_local int call_depth = 0;
+
 CUresult run_call(std::string_view function, Needs needs, const std::function<CUresult()>& body);
 
 // Runs the body of an exported function. One that returns nothing has succeeded.

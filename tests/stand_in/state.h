@@ -88,6 +88,7 @@ struct State {
   CUresult sticky = CUDA_SUCCESS;
   std::vector<std::string> violations;
   std::map<std::string, CallRecord> calls;
+  std::function<CUresult(std::string_view)> decide;
   std::uint64_t legacy_uses = 0;
   std::list<std::function<bool()>> blocked;  // for each blocked call, whether it may go on
 
