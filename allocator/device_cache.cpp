@@ -363,7 +363,10 @@ Imports& DeviceCache::imports() {
 void DeviceCache::drop_import(const std::string& key) {
   if (forked_) return;
   imports_.remove_user(key);
-  if (!capturing()) imports_.close_unused();
+  // What a failure leaves open is closed at the next release.
+  attempt([&] {
+    if (!capturing()) imports_.close_unused();
+  });
 }
 
 bool DeviceCache::begin_registration(Address address) {

@@ -3,14 +3,9 @@ if(SKBUILD)
 endif()
 
 # Abseil is used for its header-only parts alone, so that nothing built here needs it at run time.
-find_path(TALLY_ABSEIL_INCLUDE absl/container/btree_map.h REQUIRED)
+find_path(TALLY_ABSEIL_INCLUDE absl/cleanup/cleanup.h REQUIRED)
 add_library(tally_abseil INTERFACE)
 target_include_directories(tally_abseil SYSTEM INTERFACE ${TALLY_ABSEIL_INCLUDE})
-# Under a sanitizer its B-tree checks iterators, and reports through this library.
-find_library(TALLY_ABSEIL_LOGGING absl_raw_logging_internal)
-if(TALLY_ABSEIL_LOGGING AND CMAKE_CXX_FLAGS MATCHES "-fsanitize")
-  target_link_libraries(tally_abseil INTERFACE ${TALLY_ABSEIL_LOGGING})
-endif()
 
 # The driver is opened at run time, so cuda.h is all that the CUDA back end needs.
 set(TALLY_HAVE_CUDA OFF)

@@ -1,5 +1,6 @@
 // One job that uses most of the allocator, played again and again: with its first driver call
 // failing, then its second, and so on, and likewise with each allocation on the host's heap.
+#include <cstdio>
 #include <cstdlib>
 #include <new>
 
@@ -64,7 +65,7 @@ class EveryFailure : public OnCuda {
   int fail_each_in_turn(Fault::Source source, bool lasting) {
     for (int k = 1; !HasFailure(); ++k) {
       SCOPED_TRACE(concat("failure number ", k));
-      start("release_threshold=60MiB", {.devices = 2, .memory = 64 * kMiB});
+      start("release_threshold=off", {.devices = 2, .memory = 64 * kMiB});
       stand_in::decide_calls([](std::string_view name) {
         // Nothing can be done if the driver will not restore a thread's context or capture mode.
         const bool restores = name == "cuCtxPopCurrent" || name.starts_with("cuThreadExchange");
@@ -77,7 +78,9 @@ class EveryFailure : public OnCuda {
       play();
       const bool struck = fault.countdown <= 0;
       expect_everything_returns();
-      if (!struck) return k - 1;
+      if (struck) continue;
+      std::printf("%d places to fail at\n", k - 1);
+      return k - 1;
     }
     return 0;
   }
@@ -160,7 +163,7 @@ class EveryFailure : public OnCuda {
     // Freed on a stream that the allocator has not met, whose work the next block must not meet.
     Block handed_over = take(kMiB);
     stand_in::finish(nullptr);
-    handed_over.stream = new_stream();
+    handed_over.stream = stranger_ = new_stream();
     give(handed_over);
     give(take(kMiB));
   }
@@ -211,16 +214,27 @@ class EveryFailure : public OnCuda {
     call([&] { allocator->release(); });
     call([&] { allocator->reserve(kCuda0, 6 * kMiB); });
     give(take(8 * kMiB, side_));
+    settle_debts();
     call([&] { allocator->configure("limit=16MiB,release_threshold=12MiB"); });
-    give(take(12 * kMiB));
+    const Block last = take(12 * kMiB);
+    stand_in::finish_all();
+    call([&] { allocator->deallocate(last.address); });
+    --live_;
+    call([&] { allocator->configure("release_threshold=off"); });
+  }
+
+  /// A block whose free could not be marked waits until its stream is next seen.
+  void settle_debts() {
+    for (const Device device : {kCuda0, kPinnedHost}) {
+      for (const Stream stream : {side_, stranger_}) {
+        allocator->deallocate(allocator->allocate({1, device, stream}));
+      }
+    }
   }
 
   void expect_everything_returns() {
     EXPECT_EQ(tally().allocations, tally().frees);
-    // A stream pays its debts when it is next seen.
-    for (const Device device : {kCuda0, kPinnedHost}) {
-      allocator->deallocate(allocator->allocate({1, device, side_}));
-    }
+    settle_debts();
     stand_in::finish_all();
     allocator->release();
     EXPECT_EQ(tally().reserved, 0);
@@ -230,6 +244,7 @@ class EveryFailure : public OnCuda {
 
   std::optional<PoolRouter> router_;
   Stream side_{};
+  Stream stranger_{};
   std::vector<Address> blocks_;
   std::uint64_t live_ = 0;
   std::uint8_t values_ = 0;
