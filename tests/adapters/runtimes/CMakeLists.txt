@@ -16,7 +16,6 @@ endfunction()
 
 runtime_test(runtimes_test ${TALLY_CUDA_INCLUDE}/cccl
   cccl_test.cpp cub_test.cpp instance_test.cpp per_thread/allocate.cpp)
-set_property(SOURCE per_thread/allocate.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(runtimes_test PRIVATE stand_in_cudart)
 set_target_properties(runtimes_test PROPERTIES UNITY_BUILD ON)
 set_property(SOURCE per_thread/allocate.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
