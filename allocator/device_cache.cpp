@@ -113,6 +113,10 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   if (size > kLargestBlock) misses_.out_of_memory(lock, size, false);
   Timeline& caller = store_.clock.present(store_.ordinal(), handle, true);
   const auto held = hold(caller);
+  if (caller.capturing && caller.kind != StreamKind::kDefault) {
+    throw Error(Errc::kCapturing,
+                "the stream is being captured into a graph; reserve before the capture begins");
+  }
   Timeline& owner = store_.device == kPinnedHost ? store_.clock.home() : caller;
   const Miss miss{owner.lanes[band_of(size)], round_up(size, store_.unit), store_.unit};
   Range* const range = claim(lock, miss, {size});
