@@ -97,6 +97,9 @@ TEST_P(Capture, AnOrdinaryRequestGetsAClearErrorAndDoesNoHarm) {
   use_and_free(kBlock, stream);
   begin(stream);
   EXPECT_THAT([&] { use(kBlock, stream); }, fails_with(Errc::kCapturing, "private pool"));
+  EXPECT_THAT([&] { allocator->reserve(kCuda0, 2 * kBlock, stream); },
+              fails_with(Errc::kCapturing, "reserve before"));
+  EXPECT_EQ(tally().pages_moved, 0);
   end_valid_capture(stream);
 }
 

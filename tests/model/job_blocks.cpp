@@ -76,7 +76,9 @@ void Job::reserve() {
   const JobStream stream = pick(streams_);
   const Request request{random_size(), device_of(stream.device), stream.handle};
   const auto call = [&] { allocator().reserve(request.device, request.size, request.stream); };
-  if (failure_of([&] { concurrently(call); }, {Errc::kOutOfMemory})) return;
+  const Errc usual = capturing(stream) ? Errc::kCapturing : Errc::kOutOfMemory;
+  if (failure_of([&] { concurrently(call); }, {usual})) return;
+  EXPECT_FALSE(capturing(stream));
   ++coverage_["reservations"];
   if (options_.threads > 1) return;
   EXPECT_GE(allocator_->largest_idle(request.device), request.size);
