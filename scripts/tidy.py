@@ -8,6 +8,7 @@ usage: tidy.py BUILD_FOLDER FILE...
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -26,7 +27,10 @@ def flags_by_file() -> dict[Path, list[str]]:
     flags = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
-        flags[Path(entry["file"]).resolve()] = [it for it in words if it.startswith(("-I", "-isystem", "-D", "-std="))]
+        file = Path(entry["file"])
+        parts = re.findall(r'^#include "(.+)"', file.read_text(), re.M) if file.parent.name == "Unity" else [file]
+        for part in parts:
+            flags[Path(part).resolve()] = [it for it in words if it.startswith(("-I", "-isystem", "-D", "-std="))]
     return flags
 
 
