@@ -60,7 +60,7 @@ class Filled {
 };
 
 tally_status ask(Where where, std::size_t size, void*& pointer, std::size_t alignment = 0) {
-  pointer = &pointer;
+  pointer = &size;  // to be overwritten
   const tally_status status =
       tally_allocate(&pointer, size, alignment, where.type, where.index, nullptr);
   EXPECT_EQ(pointer != nullptr, status == TALLY_OK && size > 0);
