@@ -140,15 +140,21 @@ TYPED_TEST(EitherCache, GivesTheSameErrorsAndRecovers) {
   ok(cache.DeviceFree(empty));
 }
 
-TYPED_TEST(EitherCache, ServesThreadsAtOnce) {
-  TypeParam cache(2U, 9U);
+// ---- Ours alone ----
+
+using Cache = tally::CachingDeviceAllocator;
+using OurCache = EitherCache<Cache>;
+
+// CUB's would race here: it offers a freed block to other threads before it records the event.
+TEST_F(OurCache, ServesThreadsAtOnce) {
+  Cache cache(2U, 9U);
   {
     std::vector<std::jthread> threads(4);
     for (std::jthread& thread : threads) {
       thread = std::jthread([&cache] {
         cudaStream_t stream = new_stream();
         for (std::size_t size = 1000; size < kBlock; size += size / 4) {
-          void* const block = TestFixture::allocate(cache, size, stream);
+          void* const block = allocate(cache, size, stream);
           touch(stream, block, size);
           ok(cache.DeviceFree(block));
         }
@@ -159,11 +165,6 @@ TYPED_TEST(EitherCache, ServesThreadsAtOnce) {
   EXPECT_EQ(cache.cached_bytes[0].live, 0);
   EXPECT_EQ(cache.cached_bytes[0].free, stand_in::held_bytes(0));
 }
-
-// ---- Ours alone ----
-
-using Cache = tally::CachingDeviceAllocator;
-using OurCache = EitherCache<Cache>;
 
 TEST_F(OurCache, RefusesToFreeWhatIsNotItsLiveBlock) {
   Cache cache;
