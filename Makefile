@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo test test-versions bench gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo test test-versions bench soak gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -37,6 +37,9 @@ test-versions: build-tests
 bench: build-tests
 	@scripts/install-deps bench
 	@$(PYTHON) bench/micro/run.py $(TRACES)
+
+soak: configure-tests
+	@scripts/soak
 
 gpu-bundle: build-tests
 	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle

@@ -163,23 +163,29 @@ class Allocator {
  private:
   friend class ForkGuard;
 
+  using Guard = std::lock_guard<std::mutex>;
+
   static constexpr int kMostDevices = 64;
+  static std::size_t slot(DeviceType type) { return static_cast<std::size_t>(type); }
 
   DeviceCache* find(Device device) const {
     const auto index = static_cast<std::size_t>(device.index);
     if (index >= kMostDevices) return nullptr;
-    return by_device_[static_cast<std::size_t>(device.type)][index].load(std::memory_order_acquire);
+    return by_device_[slot(device.type)][index].load(std::memory_order_acquire);
   }
   bool unrecorded(const DeviceCache* open) const { return open != nullptr && recorder_ == nullptr; }
   /// Where this thread's last search ended. Threads may share a slot, which costs only time.
   std::atomic<DeviceCache*>& last_found(DeviceType type) {
     const auto thread = reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer());
-    return last_found_[(thread + static_cast<unsigned>(type)) * 0x9E3779B97F4A7C15 >> 56];
+    return last_found_[(thread + slot(type)) * 0x9E3779B97F4A7C15 >> 56];
   }
   Address allocate_slowly(const Request& request);
   bool search_and_deallocate(Address address, Stream stream, DeviceType hinted);
   [[noreturn]] static void reject_foreign(Address address);
-  DeviceCache& cache(Device device);
+  DeviceCache& cache(Device device) {
+    DeviceCache* const found = find(device);
+    return found != nullptr ? *found : open(device);
+  }
   DeviceCache& open(Device device);
   Placement require_live(Address address);
   Backend& backend_for(Device device);
@@ -188,7 +194,13 @@ class Allocator {
   void report_release(const Release& release);
   void log_summary();
   template <typename Visit>
-  bool any_cache(Visit visit) const;
+  bool any_cache(Visit visit) const {
+    const std::size_t count = cache_count_;
+    for (std::size_t i = 0; i < count; ++i) {
+      if (visit(*caches_[i])) return true;
+    }
+    return false;
+  }
 
   void before_fork();
   void after_fork(bool in_child);

@@ -45,7 +45,8 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
     Bytes filled = 0;
     supply([&](const PageFile& page) {
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
-      table_.map_made(mapping.base + filled, page.size, [&] { return sharing.import_page(device_.index, page.file); });
+      table_.map_made(mapping.base + filled, page.size,
+                      [&] { return sharing.import_page(device_.index, page.file); });
       filled += page.size;
     });
     if (filled < size) throw Error(Errc::kInvalidArgument, "too few shared pages");

@@ -175,8 +175,8 @@ void Pager::settle_ledger(Nanos start) {
   counted_ = held;
 }
 
-Bytes Pager::drain(Bytes most) {
-  if (most < granule_) return 0;
+Bytes Pager::drain(Bytes wanted, bool at_least) {
+  if (wanted < (at_least ? 1 : granule_)) return 0;
   // A page may be idle although several streams each hold a part of it, so this goes by runs.
   struct Run {
     Range* last = nullptr;
@@ -202,7 +202,7 @@ Bytes Pager::drain(Bytes most) {
       const PageTable::Page& page = table_.page_at(at);
       end = at;
       if (at < run.from || at + page.size > to || page.registrations > 0) continue;
-      if (page.size > most - drained) break;
+      if (at_least ? drained >= wanted : page.size > wanted - drained) break;
       drained += page.size;
       cursor = drain_page(cursor, at, at + page.size);
     }

@@ -27,8 +27,9 @@ class Pager {
   /// and gives null if the limit leaves no room.
   Range* fill(Lock& lock, const Miss& miss, const Window& window);
 
-  /// Marks up to `most` bytes of whole idle pages as draining, and says how many.
-  Bytes drain(Bytes most);
+  /// Marks whole idle pages as draining, and says how many bytes. Only the last may go past
+  /// `wanted`, and only with `at_least`.
+  Bytes drain(Bytes wanted, bool at_least);
 
   /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
   Bytes idle_pages() const;

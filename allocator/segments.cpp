@@ -91,7 +91,7 @@ Range* Segments::buy(Lock& lock, const Miss& miss) {
   }
 }
 
-Bytes Segments::drain(Bytes most) {
+Bytes Segments::drain(Bytes wanted, bool at_least) {
   std::vector<Region*> idle;
   for (auto& [base, region] : heap_.regions()) {
     if ((region.pool == nullptr || region.pool->references == 0) && wholly_idle(region)) {
@@ -101,8 +101,12 @@ Bytes Segments::drain(Bytes most) {
   std::ranges::sort(idle, std::greater(),
                     [](const Region* it) { return std::pair(it->size, it->base); });
   Bytes drained = 0;
+  Bytes smaller = 0;
+  for (const Region* const region : idle) smaller += region->size;
   for (Region* const region : idle) {
-    if (region->pool == nullptr && region->size / 2 > excess(most, drained)) continue;
+    smaller -= region->size;
+    const bool needed = at_least && excess(wanted, drained) > smaller;
+    if (region->pool == nullptr && region->size / 2 > excess(wanted, drained) && !needed) continue;
     Range* const whole = region->first;
     heap_.unlist(whole);
     while (Range* const next = whole->after) {

@@ -19,9 +19,10 @@ class Segments {
   /// Claims a block in a new segment. Throws if the driver fails; null if the limit leaves no room.
   Range* buy(Lock& lock, const Miss& miss);
 
-  /// Marks about `most` bytes of wholly idle segments as draining, and says how many. One that is
-  /// mostly surplus goes whole. Those of pools that nobody refers to are drained regardless.
-  Bytes drain(Bytes most);
+  /// Marks about `wanted` bytes of wholly idle segments as draining, and says how many. One that is
+  /// mostly surplus goes whole, and with `at_least` any that it takes. Those of pools that nobody
+  /// refers to are drained regardless.
+  Bytes drain(Bytes wanted, bool at_least = false);
 
   /// Takes back the smallest draining segment that `miss` fits in, if there is one.
   void reclaim(const Miss& miss);

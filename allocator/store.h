@@ -33,6 +33,12 @@ struct Miss {
   }
 };
 
+/// How much of the cache may stay. Pages and segments go whole, so that cannot be met exactly.
+struct Keep {
+  Bytes bytes = 0;
+  bool is_limit = false;  ///< Keep less rather than more.
+};
+
 struct Store {
   Backend& backend;
   const Device device;

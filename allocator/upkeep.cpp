@@ -86,7 +86,7 @@ void Upkeep::release_if_due(Lock& lock, Timeline& caller) {
     const Lock mapping(store_.mapping_mutex, std::try_to_lock);
     deferred_ = !mapping;
     if (deferred_) return;
-    drained = sweep(*keep);
+    drained = sweep({*keep});
   }
   deferred_ = false;
   if (drained > 0) {
@@ -102,7 +102,7 @@ void Upkeep::keep_to_cache_limit() {
   if (!limit.exceeded(tally) || staying() <= limit.keep(tally)) return;
   const Lock mapping(store_.mapping_mutex, std::try_to_lock);
   if (!mapping || store_.clock.capture_found()) return;
-  sweep(limit.keep(tally));
+  sweep({limit.keep(tally), true});
   limit.note_look(tally, staying());
 }
 
@@ -185,7 +185,7 @@ void Upkeep::trim(Lock& lock, Timeline& caller) {
 
 void Upkeep::shrink(Lock& lock, Bytes keep) {
   const Lock mapping = store_.lock_mapping(lock);
-  sweep(keep);
+  sweep({keep, true});
 }
 
 Bytes Upkeep::staying() const {
@@ -194,18 +194,18 @@ Bytes Upkeep::staying() const {
   return bytes;
 }
 
-Bytes Upkeep::drain(Bytes keep) {
-  const Bytes surplus = excess(staying(), keep);
-  const Bytes drained = segments_.drain(surplus);
-  return drained + pager_.drain(excess(surplus, drained));
+Bytes Upkeep::drain(Keep keep) {
+  const Bytes surplus = excess(staying(), keep.bytes);
+  const Bytes drained = segments_.drain(surplus, keep.is_limit);
+  return drained + pager_.drain(excess(surplus, drained), keep.is_limit);
 }
 
-Bytes Upkeep::sweep(Bytes keep) {
+Bytes Upkeep::sweep(Keep keep) {
   const Heap& heap = store_.heap;
   pending_.settle();
   const Bytes drained = drain(keep);
   if (heap.draining().empty() && heap.stale().empty() && heap.pending().empty()) return 0;
-  sweep_ = {store_.clock.epoch(), std::min(keep, sweep_ ? sweep_->keep : keep),
+  sweep_ = {store_.clock.epoch(), sweep_ && sweep_->keep.bytes < keep.bytes ? sweep_->keep : keep,
             !heap.pending().empty()};
   calls_since_sweep_ = 0;
   attend_soon();

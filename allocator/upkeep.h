@@ -63,7 +63,7 @@ class Upkeep {
 
   struct Sweep {
     Epoch epoch = 0;
-    Bytes keep = 0;
+    Keep keep;
     bool again = false;  // there were pending blocks, which can be drained only later
   };
 
@@ -75,8 +75,8 @@ class Upkeep {
   void release_all(Lock& lock, Timeline* caller, Wait wait);
   void return_all(Lock& lock, Timeline* caller, Wait wait);
   Bytes staying() const;
-  Bytes drain(Bytes keep);
-  Bytes sweep(Bytes keep);
+  Bytes drain(Keep keep);
+  Bytes sweep(Keep keep);
   void free_segments(Lock& lock, Timeline* caller, bool fenced);
   void drop_dead_pools(Lock& lock);
   void forget_idle_streams();

@@ -46,7 +46,7 @@ void time_host(benchmark::State& state, const Script* script, HostCalls calls) {
   // so a cold start is a small part of it.
   double spent = 0;
   while (state.KeepRunning()) {
-    for (int turn = 0; turn < kTurns && spent < 10e9; ++turn) {
+    for (int turn = 0; turn < kTurns && spent < (turn < 2 ? 60e9 : 10e9); ++turn) {
       spent += nanos_of([&] { take_turn(state, "time", *script, player); });
     }
   }

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <map>
 
-#include "accounting/summary.h"
 #include "python/native/module.h"
 
 namespace tally::python {

@@ -4,8 +4,6 @@
 #include <dlfcn.h>
 #include <tallyalloc/tallyalloc.h>
 
-#include "accounting/text.h"
-
 namespace tally::python {
 namespace {
 

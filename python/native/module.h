@@ -11,6 +11,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "adapters/bookkeeping.h"
 #include "adapters/bridge.h"
 
 namespace tally::python {

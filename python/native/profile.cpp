@@ -1,7 +1,6 @@
 // The recording behind tallyalloc.profile().
 #include <map>
 
-#include "accounting/event_log.h"
 #include "python/native/module.h"
 #include "python/native/stacks.h"
 

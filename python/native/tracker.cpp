@@ -1,5 +1,4 @@
 // What a MemTracker counts in.
-#include "accounting/tracker.h"
 
 #include "python/native/module.h"
 

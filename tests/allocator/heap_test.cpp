@@ -13,7 +13,9 @@ using State = Range::State;
 
 class OneRegion : public testing::Test {
  protected:
-  OneRegion() { heap.give(heap.add_region(heap.make_region({.base = kTiB, .size = 80 * kGiB}), 512), lane, 0); }
+  OneRegion() {
+    heap.give(heap.add_region(heap.make_region({.base = kTiB, .size = 80 * kGiB}), 512), lane, 0);
+  }
 
   Range* take(Bytes size) {
     Range* const block = heap.carve(lane.index.find(size), size, 512);

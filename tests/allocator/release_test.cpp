@@ -58,6 +58,19 @@ TEST_F(Release, ACacheLimitReturnsTheRestWithoutWaiting) {
   }
 }
 
+TEST_F(Release, ALimitThatFallsInsideAPageOrASegmentTakesAllOfIt) {
+  for (const char* mode : {"mode=pages", "mode=segments"}) {
+    for (const std::string key : {"cache_limit=", "limit="}) {
+      start(mode);
+      use_and_free(6 * kMiB);
+      sim->finish_all();
+      allocator->configure(key + std::to_string(6 * kMiB - 1));
+      allocator->deallocate(allocator->allocate({kMiB, kGpu}));
+      EXPECT_LT(held(), 6 * kMiB) << mode << ", " << key;
+    }
+  }
+}
+
 TEST_F(Release, ACacheLimitOfNothingReturnsThePageOfTheLastSmallBlock) {
   start("cache_limit=0");
   const Address first = allocator->allocate({5, kGpu});

@@ -202,7 +202,9 @@ class EveryFailure : public OnCuda {
     Export shared;
     call([&] { shared = allocator->export_block(block.address); });
     if (shared.segment.empty()) {
-      const PageSupply supply = [&](const PageSink& it) { allocator->export_pages(shared.pages, it); };
+      const PageSupply supply = [&](const PageSink& it) {
+        allocator->export_pages(shared.pages, it);
+      };
       call([&] { allocator->import_pages(kCuda0, "key", shared.pages.size, supply); });
       call([&] { allocator->drop_import(kCuda0, "key"); });
     }

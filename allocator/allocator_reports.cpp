@@ -1,0 +1,88 @@
+// What the Allocator tells those who ask, and those who listen.
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+#include <cstdio>
+
+#include "accounting/summary.h"
+#include "allocator/allocator.h"
+#include "allocator/device_cache.h"
+
+namespace tally {
+
+std::optional<Placement> Allocator::locate(Address address, std::optional<Device> hint) {
+  DeviceCache* const hinted = hint ? find(*hint) : nullptr;
+  std::optional<Placement> found = hinted != nullptr ? hinted->locate(address) : std::nullopt;
+  if (!found) any_cache([&](DeviceCache& it) { return (found = it.locate(address)).has_value(); });
+  return found;
+}
+
+std::vector<SegmentView> Allocator::layout(Device device, std::optional<PoolId> pool,
+                                           const std::function<void()>& meanwhile) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->layout(pool, meanwhile) : std::vector<SegmentView>();
+}
+
+std::vector<Holder> Allocator::holders(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->holders() : std::vector<Holder>();
+}
+
+Bytes Allocator::largest_idle(Device device) {
+  DeviceCache* const found = find(device);
+  return found != nullptr ? found->largest_idle() : 0;
+}
+
+void Allocator::add_observer(Observer& observer) {
+  const Guard guard(mutex_);
+  if (std::ranges::count(observers_, &observer) > 0) return;
+  absl::Cleanup undo = [&] { drop_observer(observer); };
+  observers_.push_back(&observer);
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->add_observer(observer);
+  std::move(undo).Cancel();
+}
+
+void Allocator::remove_observer(Observer& observer) {
+  const Guard guard(mutex_);
+  drop_observer(observer);
+}
+
+void Allocator::drop_observer(Observer& observer) noexcept {
+  std::erase(observers_, &observer);
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->remove_observer(observer);
+}
+
+ListenerId Allocator::add_release_listener(ReleaseListener listener) {
+  const Guard guard(mutex_);
+  return listeners_.emplace(ListenerId{++listeners_ever_}, std::move(listener)).first->first;
+}
+
+bool Allocator::remove_release_listener(ListenerId id) {
+  const Guard guard(mutex_);
+  return listeners_.erase(id) > 0;
+}
+
+void Allocator::report_release(const Release& release) {
+  log_summary();
+  thread_local bool reporting = false;
+  if (reporting) return;
+  std::unique_lock lock(mutex_);
+  const auto listeners = listeners_;
+  lock.unlock();
+  reporting = true;
+  for (const auto& entry : listeners) attempt([&] { entry.second(release); });
+  reporting = false;
+}
+
+void Allocator::log_summary() {
+  if (log_) std::fputs(format_summary(ledger_.snapshot(), wants_colour(stderr)).c_str(), stderr);
+}
+
+void Allocator::validate() {
+  any_cache([](DeviceCache& it) {
+    it.validate();
+    return false;
+  });
+}
+
+}  // namespace tally

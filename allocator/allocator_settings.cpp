@@ -1,0 +1,80 @@
+// How the Allocator's settings change, and reach each device.
+#include <algorithm>
+#include <cmath>
+
+#include "accounting/text.h"
+#include "allocator/allocator.h"
+#include "allocator/device_cache.h"
+#include "allocator/recorder.h"
+
+namespace tally {
+
+void Allocator::tune(DeviceCache& cache) {
+  const Device device = cache.device();
+  Bytes threshold = settings_.release_threshold.value_or(0);
+  if (!settings_.release_threshold && device.is_gpu()) {
+    Bytes& smallest = smallest_gpu_[slot(device.type)];
+    if (smallest == 0) {
+      Backend& backend = backend_for(device);
+      Bytes least = cache.capacity();
+      for (int index = 0; index < backend.device_count(); ++index) {
+        least = std::min(least, backend.describe(index).memory);
+      }
+      smallest = least;
+    }
+    threshold = smallest / 3;
+  }
+  Bytes limit = settings_.limit_on(cache.capacity());
+  if (const auto own = fractions_.find(device); own != fractions_.end()) {
+    limit =
+        std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
+  }
+  cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit, settings_.moves,
+              settings_.trim});
+}
+
+void Allocator::set_fraction(Device device, double fraction) {
+  if (std::isnan(fraction) || fraction < 0 || fraction > 1) {
+    throw Error(Errc::kInvalidArgument,
+                concat("invalid fraction ", fixed(fraction, 3), ": it has to be from 0 to 1"));
+  }
+  const Guard guard(mutex_);
+  fractions_[device] = fraction;
+  if (fraction == 1) fractions_.erase(device);
+  if (DeviceCache* const found = find(device)) tune(*found);
+}
+
+double Allocator::fraction(Device device) const {
+  const Guard guard(mutex_);
+  const auto found = fractions_.find(device);
+  return found != fractions_.end() ? found->second : 1;
+}
+
+Settings Allocator::settings() const {
+  const Guard guard(mutex_);
+  return settings_;
+}
+
+Settings Allocator::configure(std::string_view text) {
+  const Guard guard(mutex_);
+  Settings wanted = settings_.with(text);
+  const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
+                             : wanted.durable_streams != settings_.durable_streams ? "streams"
+                             : wanted.trace != settings_.trace                     ? "trace"
+                                                                                   : nullptr;
+  if (frozen != nullptr && cache_count_ > 0) {
+    throw Error(Errc::kBadSetting, concat(frozen,
+                                          " cannot change once a device is in use; set it "
+                                          "before the first allocation"));
+  }
+  if (wanted.trace != settings_.trace) recorder_.reset();
+  std::swap(settings_, wanted);
+  log_ = settings_.log;
+  any_cache([this](DeviceCache& it) {
+    tune(it);
+    return false;
+  });
+  return wanted;
+}
+
+}  // namespace tally

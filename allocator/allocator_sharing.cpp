@@ -1,0 +1,77 @@
+// The Allocator's part in memory that peers, other processes and network libraries reach.
+#include "accounting/text.h"
+#include "allocator/allocator.h"
+#include "allocator/device_cache.h"
+
+namespace tally {
+
+void Allocator::enable_peer(Device device, Device peer) {
+  if (!device.is_gpu() || device.type != peer.type) {
+    throw Error(Errc::kInvalidArgument,
+                concat(to_string(device), " and ", to_string(peer),
+                       " cannot be peers: that takes two GPUs of one type"));
+  }
+  {
+    const Guard guard(mutex_);
+    backend_for(device);
+  }
+  if (device == peer) return;
+  DeviceCache& owner = cache(peer);
+  owner.backend().enable_peer(device.index, peer.index);
+  owner.open_to(device.index);
+  accessors_[slot(peer.type)][static_cast<std::size_t>(peer.index)] |= std::uint64_t{1}
+                                                                       << device.index;
+}
+
+void Allocator::begin_registration(Address block) {
+  if (!any_cache([block](DeviceCache& it) { return it.begin_registration(block); })) {
+    throw Error(Errc::kInvalidPointer,
+                concat("cannot register ", hex(block), ": not a live block"));
+  }
+}
+
+void Allocator::end_registration(Address block) {
+  if (!any_cache([block](DeviceCache& it) { return it.end_registration(block); })) {
+    throw Error(Errc::kInvalidPointer, concat(hex(block), " is not registered"));
+  }
+}
+
+Export Allocator::export_block(Address address) {
+  const Placement found = require_live(address);
+  return cache(found.device).exports().describe(found, address);
+}
+
+void Allocator::export_pages(const PageRun& run, const PageSink& sink) {
+  DeviceCache* const owner = find(run.device);
+  if (owner == nullptr) throw Error(Errc::kInvalidArgument, "that device has shared nothing");
+  owner->exports().supply(run, sink);
+}
+
+Address Allocator::import_segment(Device device, const std::string& key, std::string_view handle) {
+  return cache(device).imports().open_segment(key, handle);
+}
+
+Address Allocator::import_pages(Device device, const std::string& key, Bytes size,
+                                const PageSupply& supply) {
+  return cache(device).imports().open_pages(key, size, supply);
+}
+
+void Allocator::drop_import(Device device, const std::string& key) {
+  cache(device).drop_import(key);
+}
+
+Placement Allocator::require_live(Address address) {
+  if (const std::optional<Placement> found = locate(address)) return *found;
+  throw Error(Errc::kInvalidPointer, concat("invalid device pointer: ", hex(address),
+                                            " is in no live block of tallyalloc"));
+}
+
+Placement Allocator::segment_of(Address address) {
+  const Placement found = require_live(address);
+  if (!found.paged) return found;
+  throw Error(Errc::kInvalidArgument, concat("the block at ", hex(address),
+                                             " is made of pages, and has no base allocation; "
+                                             "set mode=segments to have one behind each block"));
+}
+
+}  // namespace tally
