@@ -118,6 +118,7 @@ Address DeviceCache::allocate(const Request& request) {
     store_.heap.unlist(block->after);
     store_.heap.join(block, block->after);
   }
+  block->capture = stream.capturing ? stream.captures : 0;
   hand_out(block, *block->lane, request.size, request.tag);
   store_.journal.note(Journal::Kind::kAllocate, *block);
   return block->address;

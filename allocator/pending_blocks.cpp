@@ -39,10 +39,11 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
     mark(own);
     if (own.debt != kNoEpoch && !pooled) add_use(*block, own);
     // Its handle may be another stream's by the next request. A graph's work is not queued yet.
-    if (own.anonymous && !own.durable && !(pooled && own.capturing)) add_use(*block, own);
+    const bool only_in_graph = pooled && own.capturing && block->capture == own.captures;
+    if (own.changeable() && !only_in_graph) add_use(*block, own);
   }
   // Later frees get markers of their own, so that they do not hold this block up.
-  if (has_uses || (own.anonymous && !own.durable)) clock.tick();
+  if (has_uses || own.changeable()) clock.tick();
 
   if (block->uses == nullptr && (pooled || !clock.capture_seen())) {
     finish(block);
@@ -56,6 +57,7 @@ Epoch PendingBlocks::settle() {
   StreamClock& clock = store_.clock;
   if (store_.heap.pending().empty() || clock.capture_seen()) return 0;
   Epoch unfenced = 0;
+  const Epoch fenced = clock.passed_by_fenced();
   for (Range* const block : store_.heap.pending()) {
     bool passed = !block->captured || block->lane->pool->references == 0;
     for (const Use* use = block->uses; use != nullptr; use = use->next) {
@@ -64,6 +66,12 @@ Epoch PendingBlocks::settle() {
       passed = false;
       if (stream.durable && stream.marked < block->epoch)
         unfenced = std::max(unfenced, block->epoch);
+    }
+    // The job may have ordered the block's stream after a fenced one, but not its successor.
+    const Timeline& own = *block->lane->stream;
+    if (own.anonymous && block->epoch < own.durable_since && block->epoch > fenced) {
+      passed = false;
+      unfenced = std::max(unfenced, block->epoch);
     }
     if (!passed) continue;
     store_.heap.unlist(block);

@@ -75,6 +75,8 @@ struct Range {
   Tag tag = nullptr;    ///< While live or pending.
   Use* uses = nullptr;
   std::uint16_t bin = 0;
+  /// Of a pool's live block: the Timeline::captures of the capture that it was allocated in, or 0.
+  std::uint16_t capture = 0;
   /// While free: neither this range nor any after it in its bin has a whole page.
   bool barren = false;
   State state = State::kClaimed;

@@ -121,6 +121,7 @@ void StreamClock::make_durable(Timeline& stream) {
   // The markers so far stand behind single frees, and vouch for no whole epoch. The next fence
   // covers those frees, and any debt.
   stream.fenced = true;
+  stream.durable_since = epoch_;
   for (Timeline::Marker& marker : stream.markers) marker.first = marker.last = 0;
   stream.marked = 0;
   stream.debt = kNoEpoch;
@@ -232,6 +233,14 @@ bool StreamClock::passed(const Timeline& stream, Epoch epoch) const {
   return epoch < stream.debt && epoch <= reached(stream);
 }
 
+Epoch StreamClock::passed_by_fenced() const {
+  Epoch least = kNoEpoch;
+  for (const Timeline& stream : timelines_) {
+    if (stream.fenced) least = std::min(least, stream.done);
+  }
+  return least;
+}
+
 void StreamClock::wait(Lock& lock, Epoch epoch, const Timeline* taker) {
   for (poll(); !capture_seen(); poll()) {
     const auto behind = std::find_if(timelines_.begin(), timelines_.end(), [&](const Timeline& it) {
@@ -329,6 +338,7 @@ bool StreamClock::lapsed(const Expectation& expectation) {
 
 void StreamClock::set_capturing(Timeline& stream, bool capturing) {
   capture_signs_ += static_cast<int>(capturing) - static_cast<int>(stream.capturing);
+  if (capturing && !stream.capturing) ++stream.captures;
   stream.capturing = capturing;
   if (capturing) stream.seen_capturing = backend_.now();
 }

@@ -15,7 +15,7 @@
 //
 // Where the driver has no stream ids, one *anonymous* timeline stands for every stream that has had
 // its handle. Nothing orders those, so each of its markers has to be seen to complete, and unless
-// it is durable even its own blocks wait for theirs.
+// it is durable even its own blocks wait for theirs, and for a fence.
 //
 // Lock: the device's. Stream and event calls are quick, and are made under it; waits are not.
 #pragma once
@@ -50,10 +50,11 @@ struct Timeline {
   int users = 0;  ///< Blocks, uses, pools and calls in progress that point here.
   Epoch last_free = 0;
   bool fenced = false;
-  bool durable = false;    ///< It cannot die, so it may be asked at any time.
-  bool dead = false;       ///< Its handle has come back as another stream's.
-  bool unusable = false;   ///< When last seen it was capturing, or the driver would not say.
-  bool capturing = false;  ///< When last seen.
+  bool durable = false;        ///< It cannot die, so it may be asked at any time.
+  bool dead = false;           ///< Its handle has come back as another stream's.
+  bool unusable = false;       ///< When last seen it was capturing, or the driver would not say.
+  bool capturing = false;      ///< When last seen.
+  std::uint16_t captures = 0;  ///< Counts those that it has been seen in.
   int announced_captures = 0;
   Nanos seen_capturing{};
 
@@ -67,10 +68,14 @@ struct Timeline {
   std::deque<Marker> markers;  ///< Unfinished, oldest first.
   Epoch marked = 0;            ///< The last epoch that a marker covers.
   Epoch done = 0;              ///< Fenced streams only: the last epoch passed.
+  Epoch durable_since = kNoEpoch;
   Epoch debt = kNoEpoch;
   bool debt_is_its_own = false;  ///< The debt is for a block known to be this very stream's.
 
   Lanes lanes{this, nullptr};
+
+  /// Whether another stream may take its place unnoticed.
+  bool changeable() const { return anonymous && !durable; }
 };
 
 class StreamClock {
@@ -111,6 +116,8 @@ class StreamClock {
   /// The last epoch that all streams but `taker` have passed.
   Epoch safe(const Timeline* taker = nullptr) const;
   bool passed(const Timeline& stream, Epoch epoch) const;
+  /// The last epoch that all fenced streams have passed.
+  Epoch passed_by_fenced() const;
 
   /// Blocks, without the lock, until the markers up to `epoch` on all but `taker` have completed.
   void wait(Lock& lock, Epoch epoch, const Timeline* taker = nullptr);

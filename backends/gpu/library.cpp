@@ -10,8 +10,6 @@
 namespace tally::gpu {
 namespace {
 
-enum class Process : std::uint8_t { kRunning, kForked, kExiting };
-
 /// One for each vendor: a child may start the library that its parent left alone.
 template <DeviceType kVendor>
 std::atomic<Process> process = Process::kRunning;
@@ -32,6 +30,11 @@ void* find_symbol(void* library, const char* name) {
   return dlsym(library, name);
 }
 
+Lifespan::Lifespan(DeviceType vendor)
+    : vendor_(vendor),
+      process_(vendor == DeviceType::kCuda ? process<DeviceType::kCuda>
+                                           : process<DeviceType::kHip>) {}
+
 void Lifespan::begin() const {
   if (vendor_ == DeviceType::kCuda) {
     watch_process<DeviceType::kCuda>();
@@ -40,19 +43,15 @@ void Lifespan::begin() const {
   }
 }
 
-void Lifespan::check() const {
-  const bool cuda = vendor_ == DeviceType::kCuda;
-  const Process now = cuda ? process<DeviceType::kCuda> : process<DeviceType::kHip>;
-  const char* const name = cuda ? "CUDA" : "HIP";
-  if (now == Process::kForked) {
+void Lifespan::refuse() const {
+  const char* const name = vendor_ == DeviceType::kCuda ? "CUDA" : "HIP";
+  if (process_ == Process::kForked) {
     throw Error(Errc::kForked,
                 concat(name, " cannot be used after a fork from a process that started it"));
   }
-  if (now == Process::kExiting) throw Error(Errc::kDriver, "the process is exiting");
-  if (ended()) {
-    throw Error(Errc::kDriver,
-                concat(name, " cannot be used after its earlier error ", error_.load()));
-  }
+  if (process_ == Process::kExiting) throw Error(Errc::kDriver, "the process is exiting");
+  throw Error(Errc::kDriver,
+              concat(name, " cannot be used after its earlier error ", error_.load()));
 }
 
 }  // namespace tally::gpu

@@ -18,20 +18,27 @@ struct Function {
 
 void* find_symbol(void* library, const char* name);
 
+enum class Process : std::uint8_t { kRunning, kForked, kExiting };
+
 /// Whether one vendor's library may still be called.
 class Lifespan {
  public:
-  explicit Lifespan(DeviceType vendor) : vendor_(vendor) {}
+  explicit Lifespan(DeviceType vendor);
 
   /// The library has started in this process.
   void begin() const;
   void end(int error) { error_ = error; }
   bool ended() const { return error_ != 0; }
   /// Throws, with the reason, if it may not.
-  void check() const;
+  void check() const {
+    if (process_ != Process::kRunning || ended()) refuse();
+  }
 
  private:
+  [[noreturn]] void refuse() const;
+
   const DeviceType vendor_;
+  const std::atomic<Process>& process_;
   std::atomic<int> error_ = 0;
 };
 

@@ -211,6 +211,36 @@ TEST_F(Hip, WithoutIdsNeitherManyFreesNorALaterPromiseHideTheOldStreamsWork) {
   EXPECT_EQ(use(kBlock, stream, Lifetime::kDurable), old);
 }
 
+// H8
+TEST_F(Hip, WithoutIdsANewStreamDoesNotInheritTheOldOnesWaitForTheDefaultStream) {
+  for (const Lifetime lifetime : {Lifetime::kUnknown, Lifetime::kDurable}) {
+    start("", {.version = kWithoutIds});
+    const Stream stream = new_stream();
+    const Address old = allocator->allocate({kBlock, kHip0, stream});
+    gpu::launch_touch(nullptr, old, kBlock);
+    allocator->deallocate(old, stream);
+    recycle(stream);
+    EXPECT_NE(use(kBlock, stream, lifetime), old);
+    gpu::finish_all();
+    EXPECT_EQ(use(kBlock, stream, lifetime), old);
+  }
+}
+
+// H8
+TEST_F(Hip, WithoutIdsAPoolsBlockWaitsForItsWorkFromBeforeTheCaptureThatFreedIt) {
+  start("", {.version = kWithoutIds});
+  const Stream stream = new_stream();
+  const Request request{kBlock, kHip0, stream, 0, allocator->create_pool(kHip0)};
+  const Address old = allocator->allocate(request);
+  gpu::launch_touch(native(stream), old, kBlock);
+  ok(hipStreamBeginCapture(native(stream), hipStreamCaptureModeGlobal));
+  allocator->deallocate(old, stream);
+  end_valid_capture(stream);
+  use(512, stream);
+  recycle(stream);
+  EXPECT_NE(allocator->allocate(request), old);
+}
+
 TEST_F(Hip, AStreamWithAnIdOrAPromiseReusesItsBlocksAtOnce) {
   for (const auto& [settings, version] : {std::pair("", 701), {"streams=durable", kWithoutIds}}) {
     start(settings, {.version = version});
