@@ -16,7 +16,7 @@ BlockView view_of(const Range& range) {
   view.stream = range.lane->stream->handle;
   view.tag = range.tag;
   const Timeline& own = *range.lane->stream;
-  view.recorded = range.uses != nullptr || (own.anonymous && !own.durable && !own.capturing);
+  view.recorded = range.uses != nullptr || own.has_to_pass_its_own(range);
   return view;
 }
 

@@ -38,9 +38,7 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
       (&caller == &own || own.durable || own.kind == StreamKind::kPerThread)) {
     mark(own);
     if (own.debt != kNoEpoch && !pooled) add_use(*block, own);
-    // Its handle may be another stream's by the next request. A graph's work is not queued yet.
-    const bool only_in_graph = pooled && own.capturing && block->capture == own.captures;
-    if (own.changeable() && !only_in_graph) add_use(*block, own);
+    if (own.has_to_pass_its_own(*block)) add_use(*block, own);
   }
   // Later frees get markers of their own, so that they do not hold this block up.
   if (has_uses || own.changeable()) clock.tick();

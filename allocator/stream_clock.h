@@ -76,6 +76,10 @@ struct Timeline {
 
   /// Whether another stream may take its place unnoticed.
   bool changeable() const { return anonymous && !durable; }
+  /// Then it cannot reuse its block at once, unless that has only been used in the present capture.
+  bool has_to_pass_its_own(const Range& block) const {
+    return changeable() && !(capturing && block.lane->pool != nullptr && block.capture == captures);
+  }
 };
 
 class StreamClock {
