@@ -7,6 +7,7 @@
 #include "allocator/checkpoint.h"
 #include "allocator/pool_router.h"
 #include "tests/support/cuda_fixture.h"
+#include "tests/support/environment.h"
 
 namespace {
 
@@ -63,7 +64,8 @@ class EveryFailure : public OnCuda {
 
   /// Gives how many places there were to fail at.
   int fail_each_in_turn(Fault::Source source, bool lasting) {
-    for (int k = 1; !HasFailure(); ++k) {
+    const int stride = from_environment<int>("TALLY_FAULT_STRIDE").value_or(1);  // for sanitizers
+    for (int k = 1; !HasFailure(); k += stride) {
       SCOPED_TRACE(concat("failure number ", k));
       start("release_threshold=off", {.devices = 2, .memory = 64 * kMiB});
       stand_in::decide_calls([](std::string_view name) {

@@ -2,8 +2,8 @@
 // TALLY_MODEL_SEED=N replays one seed; TALLY_MODEL_SEEDS=N runs another number of them than usual.
 #include <gtest/gtest.h>
 
-#include "tests/model/environment.h"
 #include "tests/model/job.h"
+#include "tests/support/environment.h"
 
 namespace tally::test {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstdio>
 
 #include "backends/process_size.h"
-#include "tests/model/environment.h"
 #include "tests/model/job.h"
+#include "tests/support/environment.h"
 
 namespace tally::test {
 namespace {

@@ -1,4 +1,4 @@
-// The numbers that choose how much of the model check runs.
+// The numbers that choose how much of a long test runs.
 #pragma once
 
 #include <cstdlib>
