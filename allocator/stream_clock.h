@@ -78,7 +78,9 @@ struct Timeline {
   bool changeable() const { return anonymous && !durable; }
   /// Then it cannot reuse its block at once, unless that has only been used in the present capture.
   bool has_to_pass_its_own(const Range& block) const {
-    return changeable() && !(capturing && block.lane->pool != nullptr && block.capture == captures);
+    const bool only_in_graph =
+        capturing && block.lane->pool != nullptr && block.capture == captures;
+    return changeable() && !only_in_graph;
   }
 };
 
