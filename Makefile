@@ -35,7 +35,6 @@ test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py
 
 bench: build-tests
-	@scripts/install-deps bench
 	@$(PYTHON) bench/micro/run.py $(TRACES)
 
 soak: configure-tests

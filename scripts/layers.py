@@ -32,7 +32,9 @@ def objection(file: str, header: str, quoted: bool) -> str | None:
     if header.startswith("tallyalloc/"):
         header, quoted = PUBLIC + header, True
     if not quoted:
-        return "no vendor's header belongs here" if VENDOR_HEADER.match(header) and WITHOUT_VENDORS.match(file) else None
+        return (
+            "no vendor's header belongs here" if VENDOR_HEADER.match(header) and WITHOUT_VENDORS.match(file) else None
+        )
     if file.startswith(PUBLIC) and not header.startswith(PUBLIC):
         return "a public header may include only public ones"
     beside = "/" not in header and Path(file).with_name(header).exists()

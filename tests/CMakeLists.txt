@@ -25,7 +25,8 @@ if(TARGET stand_in_hip)
   target_compile_definitions(tally_test_support PUBLIC TALLY_HAVE_HIP)
 endif()
 
-tally_test(accounting_test accounting/ledger_test.cpp accounting/release_trigger_test.cpp)
+tally_test(accounting_test accounting/block_counts_test.cpp accounting/ledger_test.cpp
+  accounting/mutex_test.cpp accounting/release_trigger_test.cpp)
 add_subdirectory(backends)
 add_subdirectory(allocator)
 add_subdirectory(model)

@@ -220,6 +220,23 @@ TEST_F(Allocating, RecurringMovesBuySlackUnlessALimitForbidsIt) {
   EXPECT_EQ(waited(), Nanos{});
 }
 
+TEST_F(Allocating, TakesWhatABusyStreamFreedLongAgoIfThereWereCallsMeanwhile) {
+  for (const int calls_each_time : {64, 0}) {
+    start("streams=durable");
+    use(512);
+    use_and_free(64 * kMiB, kSide);
+    const Bytes before = held();
+    for (int tick = 1; tick <= 30; ++tick) {
+      sim->set_time(std::chrono::milliseconds(10 * tick));
+      sim->queue_work(0, kSide);
+      for (int call = 0; call < calls_each_time; ++call) use_and_free(512);
+    }
+    use(64 * kMiB);
+    EXPECT_EQ(held() - before, calls_each_time > 0 ? 0 : 64 * kMiB);
+    EXPECT_EQ(waited(), Nanos{});
+  }
+}
+
 TEST_F(Allocating, TrimGivesBackIdleSegmentsBeforeANewPeak) {
   for (const auto& [trim, peak] : {std::pair("off", 96 * kMiB), std::pair("on", 64 * kMiB)}) {
     start(std::string("mode=segments,trim=") + trim);
