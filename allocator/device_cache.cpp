@@ -135,7 +135,8 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
                 "the stream is being captured into a graph; reserve before the capture begins");
   }
   Timeline& owner = store_.device == kPinnedHost ? store_.clock.home() : caller;
-  const Miss miss{owner.lanes[band_of(size)], round_up(size, store_.unit), store_.unit};
+  const Bytes rounded = round_up(size, store_.unit);
+  const Miss miss{owner.lanes[band_of(rounded)], rounded, store_.unit};
   Range* const range = claim(lock, miss, {size});
   store_.heap.give(range, *range->lane, range->epoch);
   store_.floor = std::max(store_.floor, store_.tally.allocated + miss.size);

@@ -228,7 +228,8 @@ void Upkeep::catch_up(Lock& lock, Epoch epoch) {
   // Unmapping would do a capture no harm, but a release is promised to keep out of one.
   if (clock.capture_seen()) return;
   if (sweep_ && sweep_->epoch <= clock.safe()) {
-    const Sweep ended = *std::exchange(sweep_, std::nullopt);
+    Sweep ended = *std::exchange(sweep_, std::nullopt);
+    if (!ended.keep.is_limit) ended.keep.bytes = std::max(ended.keep.bytes, store_.floor);
     if (ended.again && drain(ended.keep) > 0) {
       sweep_ = {newest_in(store_.heap.draining()), ended.keep, false};
     }

@@ -100,6 +100,36 @@ TEST_F(Release, MemoryReservedAheadServesRequestsAndOutlastsTheAdaptivePolicy) {
   }
 }
 
+TEST_F(Release, AReserveThatRoundsUpToALargeSizeServesItsRequest) {
+  for (const char* mode : {"mode=pages", "mode=segments"}) {
+    start(mode);
+    allocator->reserve(kGpu, 512 * kKiB - 1);
+    use(512 * kKiB - 1);
+    EXPECT_EQ(held(), 2 * kMiB) << mode;
+    EXPECT_EQ(tally().pages_moved, 0);
+  }
+}
+
+TEST_F(Release, AnAdaptiveOneThatIsStillUnderWaySparesALaterReserve) {
+  start("release_threshold=1GiB,release_policy=adaptive", {.work_time = 1h});
+  const Address pending = use(8 * kMiB);
+  allocator->record_stream(pending, kThird);
+  sim->queue_work(0, kThird);
+  allocator->deallocate(pending);
+  use_and_free(2 * kGiB);
+  for (int second = 0; second < 100; ++second) {
+    use_and_free(64 * kMiB);
+    sim->pause(1s);
+  }
+  ASSERT_GT(tally().releases, 0);
+  allocator->reserve(kGpu, 4 * kGiB);
+  for (int call = 0; call < 200; ++call) {
+    sim->finish_all();
+    use_and_free(512);
+  }
+  EXPECT_GE(held(), 4 * kGiB);
+}
+
 TEST_F(Release, StrictReturnsEverythingIdleInsideTheFree) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
     start(std::string("release_threshold=10MiB,") + mode);
