@@ -4,8 +4,6 @@ tally_layer(allocator
   journal.cpp layout.cpp miss_handler.cpp mode.cpp out_of_memory.cpp page_plan.cpp page_table.cpp
   pager.cpp pending_blocks.cpp pool_router.cpp recorder.cpp segments.cpp settings.cpp
   stream_clock.cpp torch_conf.cpp upkeep.cpp window.cpp)
-# As one unit it builds sooner, and calls between its parts are inlined.
-set_target_properties(tally_allocator PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 # Packing two counts into a vector costs a hit more than it saves.
 set_source_files_properties(hit.cpp PROPERTIES
   COMPILE_OPTIONS -fno-tree-slp-vectorize SKIP_UNITY_BUILD_INCLUSION ON)

@@ -45,7 +45,10 @@ class Allocator {
   /// A size of 0 gives 0. Throws OutOfMemory if the request does not fit.
   Address allocate(const Request& request) {
     if (DeviceCache* const open = find(request.device); unrecorded(open) && request.is_plain()) {
-      if (const Address block = Hit::try_allocate(*open, request.size, request.tag)) return block;
+      const Address block = request.stream == Stream::kDefault
+                                ? Hit::try_allocate(*open, request.size, request.tag)
+                                : Hit::try_allocate_on_recent_stream(*open, request);
+      if (block != 0) return block;
     }
     return allocate_slowly(request);
   }

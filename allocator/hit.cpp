@@ -6,19 +6,41 @@ namespace tally {
 
 // Nothing here throws, and a scoped lock would cost registers.
 
-[[gnu::flatten]] Address Hit::try_allocate(DeviceCache& cache, Bytes size, Tag tag) noexcept {
+template <typename Confirm>
+Address Hit::take(DeviceCache& cache, Lanes& lanes, Bytes size, Tag tag, Confirm confirm) {
   Store& store = cache.store_;
+  if (cache.upkeep_.due() || !store.heap.has_spare_node()) [[unlikely]] {
+    return 0;
+  }
   const Bytes rounded = round_up(size, store.unit);
+  Lane& lane = lanes[band_of(rounded)];
+  Range* const range = lane.index.find(rounded);
+  if (range == nullptr || !confirm() || !cache.live_.try_to_make_room()) [[unlikely]] {
+    return 0;
+  }
+  store.heap.take_front(range, rounded);
+  return cache.hand_out(range, lane, size, tag);
+}
+
+[[gnu::flatten]] Address Hit::try_allocate(DeviceCache& cache, Bytes size, Tag tag) noexcept {
   Address address = 0;
   cache.mutex_.lock();
-  if (cache.default_lanes_ != nullptr && !cache.upkeep_.due() && store.heap.has_spare_node())
-      [[likely]] {
-    Lane& lane = (*cache.default_lanes_)[band_of(rounded)];
-    if (Range* const range = lane.index.find(rounded); range && cache.live_.try_to_make_room())
-        [[likely]] {
-      store.heap.take_front(range, rounded);
-      address = cache.hand_out(range, lane, size, tag);
-    }
+  if (cache.default_lanes_ != nullptr) [[likely]] {
+    address = take(cache, *cache.default_lanes_, size, tag, [] { return true; });
+  }
+  cache.mutex_.unlock();
+  return address;
+}
+
+[[gnu::flatten]] Address Hit::try_allocate_on_recent_stream(DeviceCache& cache,
+                                                            const Request& request) noexcept {
+  const StreamClock& clock = cache.store_.clock;
+  Address address = 0;
+  cache.mutex_.lock();
+  Timeline* const stream = clock.recent(request.stream, request.lifetime);
+  if (stream != nullptr && cache.default_lanes_ != nullptr) [[likely]] {
+    address = take(cache, stream->lanes, request.size, request.tag,
+                   [&] { return clock.unchanged(*stream); });
   }
   cache.mutex_.unlock();
   return address;

@@ -26,9 +26,9 @@ struct Request {
   /// Called with no lock held when the cache has no fit, so that the caller can free something.
   void (*on_miss)() = nullptr;
 
-  /// Whether any free range of the default stream will do, if it is large enough.
+  /// Whether any free range of its stream will do, if it is large enough.
   bool is_plain() const {
-    return stream == Stream::kDefault && pool == PoolId::kNone && address == 0 && alignment <= 64 &&
+    return pool == PoolId::kNone && address == 0 && alignment <= 64 &&
            (alignment & (alignment - 1)) == 0 && size - 1 < kTiB;
   }
 };

@@ -79,7 +79,14 @@ Timeline& StreamClock::present(int device, Stream handle, bool strict, Lifetime 
     if (strict) throw;
   }
   if (lifetime == Lifetime::kDurable && kind == Kind::kCreated) make_durable(*stream);
+  if (kind == Kind::kCreated && device == device_) recent_ = stream;
   return *stream;
+}
+
+bool StreamClock::unchanged(const Timeline& stream) const noexcept {
+  StreamInfo info;
+  return attempt([&] { info = backend_.describe_stream(*device_, stream.handle); }) &&
+         !info.capturing && stream.id == info.id;
 }
 
 bool StreamClock::refresh(Timeline& stream) {
@@ -378,6 +385,7 @@ void StreamClock::drop_doubts() {
 void StreamClock::forget(std::list<Timeline>::iterator stream) {
   std::erase_if(by_handle_, [&](const auto& entry) { return entry.second == &*stream; });
   set_capturing(*stream, false);
+  recent_ = nullptr;
   timelines_.erase(stream);
 }
 

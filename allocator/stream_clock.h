@@ -102,6 +102,17 @@ class StreamClock {
   /// unusable; `strict` turns that into an exception.
   Timeline& present(int device, Stream handle, bool strict, Lifetime lifetime = Lifetime::kUnknown);
 
+  /// The stream that was presented last, if it has this handle, and if presenting it again would
+  /// change nothing as long as it is unchanged(). Null otherwise.
+  Timeline* recent(Stream handle, Lifetime lifetime) const {
+    const bool settled = recent_ != nullptr && recent_->handle == handle && !recent_->unusable &&
+                         recent_->debt == kNoEpoch && !may_be_capturing() &&
+                         (recent_->durable || lifetime != Lifetime::kDurable);
+    return settled ? recent_ : nullptr;
+  }
+  /// Whether the driver says that the handle is still this stream's, and that it is not capturing.
+  bool unchanged(const Timeline& stream) const noexcept;
+
   /// Looks again at a stream that the caller knows to be alive. False if there is no answer.
   bool refresh(Timeline& stream);
 
@@ -185,7 +196,8 @@ class StreamClock {
   void poll(Timeline& stream);
 
   Epoch epoch_ = 1;
-  int capture_signs_ = 0;  // announcements, and streams last seen capturing
+  int capture_signs_ = 0;       // announcements, and streams last seen capturing
+  Timeline* recent_ = nullptr;  // a created stream, presented for this device
   Backend& backend_;
   const std::optional<int> device_;
   const bool durable_streams_;
