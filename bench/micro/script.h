@@ -76,7 +76,7 @@ void gather_crowd(Player& player) {
 }
 
 template <typename... Arguments>
-void add(const std::string& name, int iterations, Arguments... arguments) {
+void add(const std::string& name, int iterations, const Arguments&... arguments) {
   benchmark::RegisterBenchmark(name.c_str(), arguments...)->Iterations(iterations);
 }
 

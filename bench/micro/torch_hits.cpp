@@ -6,7 +6,7 @@
 #include "adapters/bridge.h"
 #include "bench/micro/script.h"
 
-namespace c10::cuda::_internal {
+namespace c10::cuda::_internal {  // NOLINT(readability-identifier-naming)
 C10_CUDA_API void setHasPrimaryContext(bool (*answer)(DeviceIndex));
 }
 
