@@ -27,7 +27,7 @@ constexpr std::array<Gauge, 7> kGauges{{{"host heap in use", true, 0, 256 * kKiB
                                         {"host address space", true, 0.25, 0},
                                         {"host mappings", false, 0.25, 4},
                                         {"device address space", true, 0.25, 0},
-                                        {"device mappings", false, 0.25, 4},
+                                        {"device mappings", false, 0.25, 32},
                                         {"events", false, 0, 512}}};
 using Readings = std::array<std::uint64_t, kGauges.size()>;
 
