@@ -8,6 +8,8 @@ target_compile_definitions(tally_test_support PUBLIC TALLY_TRACES="${PROJECT_SOU
 
 function(tally_test name)
   add_executable(${name} ${ARGN})
+  # A test's own code takes far longer to optimise than to run.
+  target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE tally_test_support)
   gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60)
 endfunction()

@@ -36,7 +36,9 @@ constexpr std::array<Candidate, 6> kCandidates{{
 std::vector<Entrant> candidates(std::size_t count, Bytes limit) {
   std::vector<std::string> names;
   for (const Candidate& it : std::span(kCandidates).first(count)) names.emplace_back(it.allocator);
-  std::vector<Entrant> entrants = parse_entrants(names, {.backend = "sim"});
+  Field field;
+  field.backend = "sim";
+  std::vector<Entrant> entrants = parse_entrants(names, field);
   for (Entrant& entrant : entrants) entrant.limit = limit;
   return entrants;
 }

@@ -3,5 +3,4 @@ if(TALLY_HAVE_CUDA)
     capture_test.cpp driver_failure_test.cpp exhaustion_test.cpp ordering_test.cpp sharing_test.cpp
     threads_test.cpp)
   target_link_libraries(hazards_test PRIVATE tally::tallyalloc)
-  set_target_properties(hazards_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endif()

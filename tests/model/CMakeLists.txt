@@ -2,4 +2,5 @@ tally_test(model_test
   job.cpp job_blocks.cpp job_pools.cpp job_sharing.cpp job_streams.cpp model_test.cpp soak_test.cpp
   witness.cpp)
 target_link_libraries(model_test PRIVATE tally_abseil)
-set_target_properties(model_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+# The soak runs it for long.
+target_compile_options(model_test PRIVATE $<$<CONFIG:Release>:-O2>)

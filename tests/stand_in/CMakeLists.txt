@@ -24,6 +24,7 @@ target_link_libraries(stand_in_plugin PUBLIC stand_in_cuda)
 
 add_executable(stand_in_test
   fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp sharing_test.cpp)
+target_compile_options(stand_in_test PRIVATE -O0)
 target_link_libraries(stand_in_test PRIVATE
   stand_in_plugin GTest::gtest_main GTest::gmock ${CMAKE_DL_LIBS})
 

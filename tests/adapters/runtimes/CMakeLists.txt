@@ -17,7 +17,6 @@ endfunction()
 runtime_test(runtimes_test ${TALLY_CUDA_INCLUDE}/cccl
   cccl_test.cpp cub_test.cpp instance_test.cpp per_thread/allocate.cpp)
 target_link_libraries(runtimes_test PRIVATE stand_in_cudart)
-set_target_properties(runtimes_test PROPERTIES UNITY_BUILD ON)
 set_property(SOURCE per_thread/allocate.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 
 runtime_test(no_gpu_test ${TALLY_CUDA_INCLUDE}/cccl no_gpu/no_gpu_test.cpp)

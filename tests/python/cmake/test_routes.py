@@ -15,7 +15,6 @@ OWN_FLAGS = {"-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wconversion", "-Wer
 OWN_FLAGS |= {"-std=gnu++17", "-std=gnu99"}
 #: The package's own variables, and those of CMake's modules that it uses.
 NEW_VARIABLES = re.compile("tallyalloc_|TALLY_|FETCHCONTENT_|__cmake_|FIND_PACKAGE_MESSAGE_|CMAKE_HAVE_LIBC_PTHREAD")
-QUICK = ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]
 
 
 @pytest.fixture
@@ -64,14 +63,14 @@ def test_fetchcontent_and_add_subdirectory(consumer, tmp_path):
         for name in run(["git", "ls-files", "-z", "-co", "--exclude-standard"], cwd=ROOT).stdout.split("\0"):
             if (ROOT / name).is_file():
                 archive.add(ROOT / name, f"tallyalloc/{name}")
-    configure(consumer, "-DROUTE=FetchContent", f"-DFROM={archive.name}", *QUICK)
+    configure(consumer, "-DROUTE=FetchContent", f"-DFROM={archive.name}")
     build_and_check(consumer)
     assert (consumer / "build/libraries/libtallyalloc.so.0").exists()
 
     # From the same folders, so that the library's objects need not be compiled again.
     (consumer / "build/CMakeCache.txt").unlink()
     source = consumer / "build/_deps/tallyalloc-src"
-    configure(consumer, "-DROUTE=add_subdirectory", f"-DFROM={source}", *QUICK)
+    configure(consumer, "-DROUTE=add_subdirectory", f"-DFROM={source}")
     build_and_check(consumer)
 
 

@@ -11,12 +11,14 @@ from support import ON_A_GPU, ROOT, run
 
 pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 
+#: It is the packaging that is under test, so the compiler may take short cuts.
+QUICK = "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"
+
 
 @pytest.fixture(autouse=True)
 def outside_the_checkout(monkeypatch):
     monkeypatch.delenv("PYTHONPATH")
-    # It is the packaging that is under test, so the compiler may take short cuts.
-    monkeypatch.setenv("CMAKE_ARGS", "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG -DCMAKE_UNITY_BUILD=ON")
+    monkeypatch.setenv("CMAKE_ARGS", QUICK)
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def sdist(repository, tmp_path_factory):
     return next(folder.iterdir())
 
 
-def check_installation(requirement, folder):
+def install_and_check(requirement, folder):
     environment = folder / "env"
     run([sys.executable, "-m", "venv", "--without-pip", environment])
     run([sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-cache-dir", requirement])
@@ -49,26 +51,31 @@ def check_installation(requirement, folder):
     package = Path(sample).parents[1]
     assert package.is_relative_to(environment) and (package / "py.typed").exists()
     assert json.loads(run([command, "replay", "--json", sample], cwd=folder).stdout)["efficiency"] > 0.9
-    compared = json.loads(run([command, "compare", "--json", "--backend", "sim", sample], cwd=folder).stdout)
-    assert "cub" in [record["allocator"] for record in compared]
     assert all(word in run([command, "--help"]).stdout for word in ("replay", "run", "build-adapter"))
     assert "absl" not in run(["ldd", package / "bin/tallyalloc", *package.glob("**/*.so*")]).stdout
 
     assert "(RUNPATH)" not in run(["readelf", "-d", *package.glob("**/*.so*")]).stdout
-
-    # Only now does the environment see torch.
-    (package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
-    job = "import torch; print(torch.arange(3).cuda().tolist(), torch.cuda.get_allocator_backend())"
-    result = run([command, "run", "--", environment / "bin/python", "-c", job], cwd=folder, **ON_A_GPU)
-    assert result.stdout == "[0, 1, 2] tallyalloc\n" and "cuda:0: peak 24.00 B" in result.stderr
+    return command, package, sample
 
 
 # pip installs an sdist by building just such a wheel from it.
 def test_from_a_wheel_of_the_sdist(sdist, tmp_path, monkeypatch):
     run([sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--wheel-dir", tmp_path, sdist])
     monkeypatch.setenv("TALLYALLOC_CACHE", str(tmp_path / "adapters"))
-    check_installation(next(tmp_path.glob("*.whl")), tmp_path)
+    command, package, sample = install_and_check(next(tmp_path.glob("*.whl")), tmp_path)
+    compared = json.loads(run([command, "compare", "--json", "--backend", "sim", sample], cwd=tmp_path).stdout)
+    assert "cub" in [record["allocator"] for record in compared]
+
+    # Only now does the environment see torch.
+    (package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
+    job = "import torch; print(torch.arange(3).cuda().tolist(), torch.cuda.get_allocator_backend())"
+    result = run([command, "run", "--", command.with_name("python"), "-c", job], cwd=tmp_path, **ON_A_GPU)
+    assert result.stdout == "[0, 1, 2] tallyalloc\n" and "cuda:0: peak 24.00 B" in result.stderr
 
 
-def test_from_a_git_url(repository, tmp_path):
-    check_installation(f"git+file://{repository}", tmp_path)
+def test_from_a_git_url_and_without_the_gpu_back_ends(repository, tmp_path, monkeypatch):
+    monkeypatch.setenv("CMAKE_ARGS", f"{QUICK} -DTALLY_CUDA=OFF -DTALLY_HIP=OFF -DTALLY_WERROR=ON")
+    command, _, _ = install_and_check(f"git+file://{repository}", tmp_path)
+    printed = run([command, "info"]).stdout
+    assert "cuda: not available: this build has no CUDA back end" in printed
+    assert "hip: not available: this build has no HIP back end" in printed
