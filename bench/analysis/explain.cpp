@@ -23,7 +23,7 @@ struct Candidate {
   std::string_view how;
 };
 
-enum : std::uint8_t { kNative, kExpandable };
+enum : std::uint8_t { kNativeCandidate, kExpandableCandidate };
 constexpr std::array<Candidate, 6> kCandidates{{
     {"torch-native", "PyTorch's default settings"},
     {"torch-expandable", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"},
@@ -214,8 +214,9 @@ class Explainer {
   /// The candidate that the job was, or is taken to be, running with.
   std::size_t in_use() const {
     const auto paged = [](const Recording::Change& it) { return it.holding.page != 0; };
-    return trace_.recording && std::ranges::any_of(trace_.recording->changes, paged) ? kExpandable
-                                                                                     : kNative;
+    return trace_.recording && std::ranges::any_of(trace_.recording->changes, paged)
+               ? kExpandableCandidate
+               : kNativeCandidate;
   }
 
   void advise(const Trace& job) {

@@ -133,9 +133,10 @@ void Runtime::free(Address address) {
 }
 
 bool Runtime::holds(Address address) const {
-  auto after = segments_.upper_bound(address);
-  if (after-- == segments_.begin()) return false;
-  return address < after->first + after->second.size;
+  const auto after = segments_.upper_bound(address);
+  if (after == segments_.begin()) return false;
+  const auto& [base, segment] = *std::prev(after);
+  return address < base + segment.size;
 }
 
 void Runtime::amend(Meter& meter) const {
