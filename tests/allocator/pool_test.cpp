@@ -66,6 +66,21 @@ TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
   EXPECT_EQ(held(), 0);
 }
 
+TEST_F(Pool, OutlastsAReplayThatWasQueuedLongAfterItsLastFree) {
+  start("mode=segments,trim=on", {.work_time = std::chrono::hours(1)});
+  std::map<Address, Bytes> segments;
+  const PoolId pool = allocator->create_pool(kGpu, std::make_shared<Source>(*allocator, segments));
+  use_and_free(8 * kMiB, Stream::kDefault, pool);
+  sim->finish_all();
+  allocator->release();
+  sim->queue_work(0, Stream::kDefault);
+  allocator->release_pool(kGpu, pool);
+  use(kGiB);
+  EXPECT_FALSE(segments.empty());
+  allocator->release();
+  EXPECT_TRUE(segments.empty());
+}
+
 TEST_F(Pool, ACheckpointIsRefusedWholeIfItWouldHaveToWaitInACapture) {
   const PoolId pool = allocator->create_pool(kGpu);
   const Address saved = use(4 * kKiB, kSide, pool);

@@ -123,6 +123,33 @@ TEST_F(Streams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
   EXPECT_LT(calls(Call::kEventQuery), 2 * 3000);
 }
 
+TEST_F(Streams, AnIdleOneIsNotForgottenWhileADurableOneMayBeUsingItsMemory) {
+  start("", {.work_time = std::chrono::hours(1)});
+  allocator->allocate(
+      {.size = 1, .device = kGpu, .stream = kThird, .lifetime = Lifetime::kDurable});
+  const Address block = use(kBlock, kSide);
+  sim->queue_work(0, kThird);  // reads the block, and is not recorded
+  allocator->deallocate(block);
+  sim->finish(0, kSide);
+  for (std::uintptr_t handle = 10; handle < 100; ++handle) {
+    use_and_free(1, Stream{handle});
+    sim->finish(0, Stream{handle});
+  }
+  EXPECT_NE(use(kBlock), block);
+}
+
+// AddressSanitizer sees it if anything still points to the forgotten stream.
+TEST_F(Streams, OneThatWasForgottenCanBeNamedAgain) {
+  for (std::uintptr_t handle = 10; handle < 100; ++handle) {
+    allocator->deallocate(use(kBlock), Stream{handle});
+    sim->finish_all();
+    allocator->release();
+    use_and_free(kBlock, Stream{handle});
+    EXPECT_EQ(held(), kBlock);
+    sim->finish_all();
+  }
+}
+
 TEST_P(Sharing, AStreamFoundToBeDurableIsFencedBeyondItsLastFree) {
   start(GetParam(), {.work_time = std::chrono::hours(1)});
   const Address block = use(kBlock);
