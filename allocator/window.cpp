@@ -94,7 +94,8 @@ std::optional<Window> window_at(Store& store, const Miss& miss, Address start) {
   Window window{start};
   const Address end = start + miss.size;
   for (Range* range = store.heap.range_at(start); usable_by(miss, range); range = range->after) {
-    if (range->region->pool != miss.lane.pool) break;
+    // The region may be another than the one that the lane was chosen for, if there was a wait.
+    if (range->region->pool != miss.lane.pool || range->region->band != miss.lane.band) break;
     window.ranges.push_back(range);
     if (is_hole(range)) {
       window.missing += std::min(range->end(), end) - std::max(range->address, start);

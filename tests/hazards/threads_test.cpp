@@ -35,6 +35,23 @@ TEST_P(Threads, NoLockIsHeldWhileOneWaitsInARelease) {
   stand_in::finish_all();
 }
 
+TEST_P(Threads, ARequestForAnAddressIsRefusedIfLargeBlocksTakeItOverDuringItsWait) {
+  start();
+  const Address wanted = use_and_free(512);
+  allocator->release();
+  const Address busy = allocator->allocate({512, kCuda0, {}, 0, allocator->create_pool(kCuda0)});
+  stand_in::launch_touch(nullptr, busy, 512);
+  stand_in::set_waits_block(true);
+  const std::jthread asking = on_thread([&] {
+    EXPECT_THAT([&] { allocator->allocate({.size = 512, .device = kCuda0, .address = wanted}); },
+                fails_with(Errc::kInvalidArgument, "in use, or not in"));
+  });
+  until_a_thread_blocks();
+  use(kBlock);
+  stand_in::set_waits_block(false);
+  stand_in::finish_all();
+}
+
 TEST_P(Threads, AHitDoesNotWaitForAnotherThreadsDriverCall) {
   start();
   use(1000);  // so that the miss cannot take the cached block's page
