@@ -139,7 +139,7 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   const Miss miss{owner.lanes[band_of(rounded)], rounded, store_.unit};
   Range* const range = claim(lock, miss, {size});
   store_.heap.give(range, *range->lane, range->epoch);
-  store_.floor = std::max(store_.floor, store_.tally.allocated + miss.size);
+  upkeep_.keep_reserve(rounded);
 }
 
 Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) {

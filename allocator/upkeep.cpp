@@ -188,6 +188,12 @@ void Upkeep::shrink(Lock& lock, Bytes keep) {
   sweep({keep, true});
 }
 
+void Upkeep::keep_reserve(Bytes size) {
+  store_.floor = std::max(store_.floor, store_.tally.allocated + size);
+  if (sweep_) sweep_->keep = {store_.limit, true};
+  store_.cache_limit.rearm();
+}
+
 Bytes Upkeep::staying() const {
   Bytes bytes = store_.tally.reserved;
   for (const Range* const range : store_.heap.draining()) bytes = excess(bytes, range->size);
@@ -228,8 +234,7 @@ void Upkeep::catch_up(Lock& lock, Epoch epoch) {
   // Unmapping would do a capture no harm, but a release is promised to keep out of one.
   if (clock.capture_seen()) return;
   if (sweep_ && sweep_->epoch <= clock.safe()) {
-    Sweep ended = *std::exchange(sweep_, std::nullopt);
-    if (!ended.keep.is_limit) ended.keep.bytes = std::max(ended.keep.bytes, store_.floor);
+    const Sweep ended = *std::exchange(sweep_, std::nullopt);
     if (ended.again && drain(ended.keep) > 0) {
       sweep_ = {newest_in(store_.heap.draining()), ended.keep, false};
     }

@@ -48,6 +48,9 @@ class Upkeep {
   /// Starts to return memory until at most `keep` bytes are held. Does not wait.
   void shrink(Lock& lock, Bytes keep);
 
+  /// `size` idle bytes were asked for. They outlast the adaptive policy, and releases under way.
+  void keep_reserve(Bytes size);
+
   /// Starts to return the idle segments of pools that nobody refers to, and drops the empty ones.
   void retire_pools(Lock& lock);
 
