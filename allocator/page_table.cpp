@@ -19,27 +19,26 @@ void PageTable::map_made(Address address, Bytes size, const std::function<PageHa
 }
 
 void PageTable::map_again(Address address, Address from) {
-  map(address, mappings_.find(from)->second);
+  map(address, mappings_.last_in(from, from + 1)->value);
 }
 
 void PageTable::map(Address address, Pages::iterator page) {
-  const auto mapping = mappings_.emplace(address, page).first;
-  absl::Cleanup undo = [&] { mappings_.erase(mapping); };
+  mappings_.insert(address, page);
+  absl::Cleanup undo = [&] { mappings_.erase(address); };
   backend_.map(device_, address, page->size, page->handle);
   std::move(undo).Cancel();
   if (page->mappings++ == 0) mapped_.splice(mapped_.begin(), strays_, page);
 }
 
 Address PageTable::unmap_all(Address from, Address to) noexcept {
-  for (auto after = mappings_.lower_bound(to); after != mappings_.begin();) {
-    const auto mapping = std::prev(after);
-    const Address address = mapping->first;
-    const Pages::iterator page = mapping->second;
-    if (address < from) break;
+  while (const auto* const mapping = mappings_.last_in(from, to)) {
+    const Address address = mapping->address;
+    const Pages::iterator page = mapping->value;
     if (!attempt([&] { backend_.unmap(device_, address, page->size, page->handle); })) {
       return address + page->size;
     }
-    mappings_.erase(mapping);
+    mappings_.erase(address);
+    to = address;
     if (--page->mappings == 0) strays_.splice(strays_.begin(), mapped_, page);
   }
   return from;
@@ -49,7 +48,10 @@ void PageTable::add_accessor(int device) {
   if (std::ranges::count(accessors_, device) > 0) return;
   std::vector<int> wider = accessors_;
   wider.push_back(device);
-  for (const auto& [address, page] : mappings_) backend_.grant(device_, address, page->size, wider);
+  for_each(0, UINTPTR_MAX, [&](Address address, const Page& page) {
+    backend_.grant(device_, address, page.size, wider);
+    return true;
+  });
   accessors_ = std::move(wider);
 }
 

@@ -5,9 +5,9 @@
 
 #include <functional>
 #include <list>
-#include <map>
 #include <vector>
 
+#include "allocator/address_map.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -28,20 +28,16 @@ class PageTable {
   /// Visits (address, page) for each mapping that starts in [from, to), until `visit` says false.
   template <typename Visit>
   void for_each(Address from, Address to, Visit visit) const {
-    for (auto it = mappings_.lower_bound(from); it != mappings_.end() && it->first < to; ++it) {
-      if (!visit(it->first, *it->second)) return;
-    }
+    mappings_.for_each(from, to, [&](const auto& it) { return visit(it.address, *it.value); });
   }
 
   /// The start of the mapping that holds `address`.
-  Address start_of(Address address) const {
-    return std::prev(mappings_.upper_bound(address))->first;
-  }
-  const Page& page_at(Address start) const { return *mappings_.find(start)->second; }
+  Address start_of(Address address) const { return mappings_.last_in(0, address + 1)->address; }
+  const Page& page_at(Address start) const { return *find(start); }
   /// The page that is mapped from `start` on, or null.
   const Page* find(Address start) const {
-    const auto mapping = mappings_.find(start);
-    return mapping != mappings_.end() ? &*mapping->second : nullptr;
+    const auto* const mapping = mappings_.last_in(start, start + 1);
+    return mapping != nullptr ? &*mapping->value : nullptr;
   }
   Bytes held() const { return held_; }
   bool has_strays() const { return !strays_.empty(); }
@@ -76,8 +72,7 @@ class PageTable {
   std::vector<int> accessors_;
   Pages mapped_;
   Pages strays_;
-  // Not a B-tree: Abseil's is left broken by an allocation that fails.
-  std::map<Address, Pages::iterator> mappings_;
+  AddressMap<Pages::iterator> mappings_;
   Bytes held_ = 0;
   std::uint64_t pages_ever_ = 0;
 };

@@ -1,5 +1,6 @@
 tally_test(allocator_test
-  allocator_test.cpp heap_test.cpp pool_test.cpp release_test.cpp settings_test.cpp sharing_test.cpp)
+  address_map_test.cpp allocator_test.cpp heap_test.cpp pool_test.cpp release_test.cpp
+  settings_test.cpp sharing_test.cpp)
 
 # An executable of its own, because it replaces operator new.
 tally_test(warm_hit_test warm_hit_test.cpp)
