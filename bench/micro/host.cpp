@@ -40,14 +40,31 @@ void free_on_host(void* block) {
   tally_deallocate(block, nullptr);
 }
 
-void time_host(benchmark::State& state, const Script* script, HostCalls calls) {
-  HostPlayer player(calls, script->slots);
-  // A turn that takes minutes is not repeated. Those traces write to each page hundreds of times,
-  // so a cold start is a small part of it.
+/// A whole job allocates up to a tebibyte, which takes a malloc that unmaps ten minutes to write
+/// to.
+Script opening_of(const Script& whole) {
+  Script opening{.slots = whole.slots};
+  std::vector<bool> live(whole.slots);
+  Bytes allocated = 0;
+  for (const Script::Call& call : whole.calls) {
+    if (allocated >= 32 * kGiB) break;
+    opening.calls.push_back(call);
+    live[call.slot] = call.size > 0;
+    allocated += call.size;
+  }
+  for (std::uint32_t slot = 0; slot < whole.slots; ++slot) {
+    if (live[slot]) opening.calls.push_back({0, slot});
+  }
+  return opening;
+}
+
+void time_host(benchmark::State& state, const Script* whole, HostCalls calls) {
+  const Script script = opening_of(*whole);
+  HostPlayer player(calls, script.slots);
   double spent = 0;
   while (state.KeepRunning()) {
-    for (int turn = 0; turn < kTurns && spent < (turn < 2 ? 60e9 : 10e9); ++turn) {
-      spent += nanos_of([&] { take_turn(state, "time", *script, player); });
+    for (int turn = 0; turn < 2 || (turn < kTurns && spent < 10e9); ++turn) {
+      spent += nanos_of([&] { take_turn(state, "time", script, player); });
     }
   }
   tally_release();

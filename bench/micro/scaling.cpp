@@ -134,7 +134,7 @@ void miss_in_a_full_heap(benchmark::State& state, Bytes size) {
 
 void add_scaling(const std::vector<Script>& scripts) {
   add("scaling/block", 1, host_bytes_per_block);
-  for (const Script& script : scripts) add("threads/" + script.name, 5, two_threads, &script);
+  for (const Script& script : scripts) add("threads/" + script.name, kTurns, two_threads, &script);
   add("scaling/beside-mapping", 1, hits_beside, [] { give(take(kGiB)); });
   add("scaling/beside-release", 1, hits_beside, [] { tally_release(); });
   for (const int mebibytes : {80, 512, 4096}) {
