@@ -56,7 +56,8 @@ def check(files: list[Path], flags: dict[Path, list[str]]) -> bool:
             print(f"Checking {files[0].parent} file by file:", report.partition("\n")[0], flush=True)
     if "[clang-diagnostic-error]" in report:
         # A file that this configuration does not build borrows the flags of its nearest neighbour.
-        passed, report = tidy("-p", BUILD, *files)
+        results = [tidy(it, "--", *flags[it]) if it in flags else tidy("-p", BUILD, it) for it in files]
+        passed, report = all(ok for ok, _ in results), "".join(text for _, text in results)
     print(report, end="", flush=True)
     return passed
 

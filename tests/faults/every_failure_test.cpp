@@ -16,7 +16,8 @@ struct Fault {
 
   bool strikes(Source at) {
     if (!watching || at != source) return false;
-    return --countdown == 0 || (countdown < 0 && lasting);
+    --countdown;
+    return countdown == 0 || (countdown < 0 && lasting);
   }
 
   Source source = Source::kDriver;
