@@ -3,6 +3,11 @@
 #include "allocator/layout.h"
 
 namespace tally {
+namespace {
+
+using State = Range::State;
+
+}  // namespace
 
 bool DeviceCache::covers(Address address) {
   const Lock lock(mutex_);
@@ -44,7 +49,6 @@ Bytes DeviceCache::largest_idle() {
 }
 
 void DeviceCache::validate() {
-  using State = Range::State;
   const Lock mapping(store_.mapping_mutex);
   const Lock lock(mutex_);
   std::map<State, Bytes> bytes = store_.heap.validate();

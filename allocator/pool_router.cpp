@@ -18,10 +18,11 @@ using Guard = std::lock_guard<std::mutex>;
 
 PoolRouter::Lease PoolRouter::add_reference(const Key& key,
                                             const std::shared_ptr<SegmentSource>& source) {
-  const auto& [device, name] = key;
+  const Device device = key.first;
+  const PoolName name = key.second;
   auto entry = pools_.find(key);
   if (entry == pools_.end()) {
-    const auto end_lease = [&allocator = allocator_, device = key.first](const PoolId* id) {
+    const auto end_lease = [&allocator = allocator_, device](const PoolId* id) {
       attempt([&] { allocator.release_pool(device, *id); });
       delete id;
     };
