@@ -66,8 +66,9 @@ def hits(bench: Bench) -> dict[str, Any]:
 
 
 def scaling(bench: Bench) -> dict[str, Any]:
-    threads = {trace: it["rate"] for trace, it in bench.group("threads").items()}
-    show("Two threads on two devices: times one thread's rate", {"rate": threads})
+    pairs = bench.group("threads")
+    threads, control = ({trace: it[key] for trace, it in pairs.items()} for key in ("rate", "control"))
+    show("Two threads on two devices: times one thread's rate", {"tallyalloc": threads, "sharing nothing": control})
     rows = bench.group("scaling")
     beside = {what: rows[f"beside-{what}"]["time"] for what in ("mapping", "release")}
     print(f"\nHost memory for each live block: {rows['block']['bytes']:.1f} B")
@@ -81,6 +82,7 @@ def scaling(bench: Bench) -> dict[str, Any]:
     print("A hit, times as long:", ", ".join(f"{key.replace('_', ' ')} {it:.2f}" for key, it in attribution.items()))
     return {
         "two_threads_rate": threads,
+        "two_threads_control": control,
         "host_bytes_per_block": rows["block"]["bytes"],
         "hit_time_beside": beside,
         "miss": misses,

@@ -5,7 +5,9 @@
 
 #include <barrier>
 #include <cmath>
+#include <map>
 #include <random>
+#include <set>
 #include <thread>
 
 #include "bench/micro/null_driver.h"
@@ -43,30 +45,47 @@ void host_bytes_per_block(benchmark::State& state) {
   tally_release();
 }
 
-void two_threads(benchmark::State& state, const Script* script) {
-  const auto time_threads = [script](int count) {
-    std::barrier line(count);
-    const auto work = [&](int device) {
-      DevicePlayer player{device, std::vector<void*>(script->slots)};
-      play(*script, player);
-      line.arrive_and_wait();
-      return nanos_of(
-          [&] {
-            for (int turn = 0; turn < 8; ++turn) play(*script, player);
-            line.arrive_and_wait();
-          },
-          CLOCK_MONOTONIC);
-    };
-    const std::jthread second = count == 2 ? std::jthread(work, 1) : std::jthread();
-    return work(0);
-  };
-  double one = HUGE_VAL;
-  double two = HUGE_VAL;
-  while (state.KeepRunning()) {
-    one = std::min(one, time_threads(1));
-    two = std::min(two, time_threads(2));
+/// Shares nothing with another thread, so it shows how well the machine itself runs two.
+struct LonePlayer {
+  void allocate(std::uint32_t slot, Bytes size, std::uint32_t /*stream*/) {
+    blocks[slot] = sizes.insert(size);
   }
-  state.counters["rate"] = 2 * one / two;
+  void free(std::uint32_t slot) { sizes.erase(blocks[slot]); }
+
+  int device = 0;
+  std::vector<std::multiset<Bytes>::iterator> blocks;
+  std::multiset<Bytes> sizes;
+};
+
+template <typename Player>
+double time_threads(const Script& script, int count) {
+  std::barrier line(count);
+  const auto work = [&](int device) {
+    Player player{device, decltype(Player::blocks)(script.slots)};
+    play(script, player);
+    line.arrive_and_wait();
+    return nanos_of(
+        [&] {
+          for (int turn = 0; turn < 8; ++turn) play(script, player);
+          line.arrive_and_wait();
+        },
+        CLOCK_MONOTONIC);
+  };
+  const std::jthread second = count == 2 ? std::jthread(work, 1) : std::jthread();
+  return work(0);
+}
+
+void two_threads(benchmark::State& state, const Script* script) {
+  std::map<int, double> ours{{1, HUGE_VAL}, {2, HUGE_VAL}};
+  std::map<int, double> control = ours;
+  while (state.KeepRunning()) {
+    for (const int count : {1, 2}) {
+      ours[count] = std::min(ours[count], time_threads<DevicePlayer>(*script, count));
+      control[count] = std::min(control[count], time_threads<LonePlayer>(*script, count));
+    }
+  }
+  state.counters["rate"] = 2 * ours[1] / ours[2];
+  state.counters["control"] = 2 * control[1] / control[2];
   tally_release();
 }
 
