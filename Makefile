@@ -33,6 +33,8 @@ test: build-tests
 
 test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py
+	TALLY_SLOW_TESTS=1 TALLY_BUILD=$(CURDIR)/build/release \
+	  $(PYTHON) -m pytest -q tests/python/package/test_distribution.py -k git_url
 
 bench: build-tests
 	@$(PYTHON) bench/micro/run.py $(TRACES)

@@ -1,6 +1,7 @@
 """pip gives a working package, outside the checkout, from a wheel, an sdist and a git URL."""
 
 import json
+import os
 import shutil
 import sys
 import sysconfig
@@ -73,6 +74,7 @@ def test_from_a_wheel_of_the_sdist(sdist, tmp_path, monkeypatch):
     assert result.stdout == "[0, 1, 2] tallyalloc\n" and "cuda:0: peak 24.00 B" in result.stderr
 
 
+@pytest.mark.skipif("TALLY_SLOW_TESTS" not in os.environ, reason="a second whole build; `make test-versions` runs it")
 def test_from_a_git_url_and_without_the_gpu_back_ends(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("CMAKE_ARGS", f"{QUICK} -DTALLY_CUDA=OFF -DTALLY_HIP=OFF -DTALLY_WERROR=ON")
     command, _, _ = install_and_check(f"git+file://{repository}", tmp_path)
