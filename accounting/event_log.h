@@ -5,11 +5,11 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
-#include <mutex>
 #include <set>
 #include <vector>
 
 #include "accounting/memory_event.h"
+#include "accounting/mutex.h"
 #include "accounting/nanos.h"
 
 namespace tally {
@@ -39,7 +39,7 @@ class EventLog {
  private:
   const std::size_t most_entries_;
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::deque<Entry> entries_;
   std::uint64_t offered_ = 0;
   std::set<Device> closed_;

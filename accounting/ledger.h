@@ -4,7 +4,6 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 
 #include "accounting/census.h"
@@ -63,12 +62,12 @@ class Ledger {
   /// Zeroes the totals. Levels stay, and so does the progress toward the next release.
   void reset_totals(Selection selection = {});
 
-  /// Stops all counting, as for a snapshot or a fork.
+  /// Stops all counting, for a snapshot.
   void lock() const;
   void unlock() const;
 
  private:
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::map<Device, Account> accounts_;
 };
 

@@ -7,7 +7,7 @@
 
 namespace tally {
 
-using Guard = std::lock_guard<std::mutex>;
+using Guard = std::lock_guard<Mutex>;
 
 template <typename Change>
 void Tracker::change(const Amount& amount, Change step) {

@@ -4,13 +4,13 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "accounting/ledger.h"
+#include "accounting/mutex.h"
 #include "accounting/release_trigger.h"
 
 namespace tally {
@@ -44,7 +44,7 @@ class Tracker {
   template <typename Change>
   void change(const Amount& amount, Change step);
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::vector<std::string> types_;  // a DeviceType here is an index into this
   Ledger ledger_;
   std::map<Device, ReleaseTrigger> triggers_;

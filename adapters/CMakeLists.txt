@@ -1,6 +1,7 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
   accounting/block_counts.h accounting/bytes.h accounting/census.h accounting/device.h
+  accounting/fork_guard.h
   accounting/gauge.h accounting/ledger.h accounting/memory_event.h accounting/mutex.h
   accounting/nanos.h accounting/tag.h accounting/tally.h adapters/bridge.h
   allocator/checkpoint.h allocator/out_of_memory.h allocator/release.h allocator/request.h

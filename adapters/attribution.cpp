@@ -1,8 +1,6 @@
 #include "adapters/attribution.h"
 
-#include <pthread.h>
-
-#include <mutex>
+#include "accounting/mutex.h"
 
 namespace tally {
 namespace {
@@ -15,15 +13,12 @@ struct OpenTags {
 thread_local OpenTags open_tags;
 std::atomic<const TagRelay*> tag_relay = nullptr;
 std::atomic<void (*)()> allocation_hook = nullptr;
-std::mutex tree_mutex;
 
 Tag child_of(Tag parent, std::string_view name) {
-  static TagTree* const tree = [] {
-    const auto unlock = [] { tree_mutex.unlock(); };
-    pthread_atfork([] { tree_mutex.lock(); }, unlock, unlock);
-    return new TagTree;
-  }();
-  const std::lock_guard guard(tree_mutex);
+  // Never destroyed: blocks point into the tree during exit.
+  static auto* const mutex = new Mutex;
+  static auto* const tree = new TagTree;
+  const std::lock_guard guard(*mutex);
   return tree->child(parent, name);
 }
 

@@ -97,6 +97,7 @@ class ProcessBridge final : public Bridge {
   void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }
   void set_allocation_hook(void (*hook)()) override { tally::set_allocation_hook(hook); }
 
+  ForkGuard& fork_guard() override { return ForkGuard::current(); }
   std::string configure(std::string_view text) override {
     return allocator_.configure(text).text();
   }

@@ -109,6 +109,8 @@ class Bridge {
   virtual void set_allocation_hook(void (*hook)()) = 0;
 
   // Set-up.
+  /// For ForkGuard::adopt().
+  virtual ForkGuard& fork_guard() = 0;
   /// Gives the text of the settings that held before.
   virtual std::string configure(std::string_view text) = 0;
   /// Those built with and running. Empty for what is absent.

@@ -4,10 +4,10 @@
 #include <atomic>
 #include <limits>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <thread>
 
+#include "accounting/mutex.h"
 #include "adapters/attribution.h"
 #include "adapters/c_calls.h"
 #include "adapters/process_allocator.h"
@@ -29,7 +29,7 @@ struct tally_pool {
   tally_allocator& owner;
   const Device device;
   const PoolName name;
-  std::mutex mutex;
+  Mutex mutex;
   std::optional<Capture> capture;
 };
 

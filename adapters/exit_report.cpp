@@ -1,7 +1,6 @@
 #include "adapters/exit_report.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <semaphore.h>
 #include <unistd.h>
 
@@ -10,10 +9,9 @@
 #include <csignal>
 #include <cstdlib>
 #include <ctime>
-#include <memory>
-#include <mutex>
 #include <utility>
 
+#include "accounting/mutex.h"
 #include "accounting/text.h"
 #include "adapters/process_allocator.h"
 #include "adapters/service_thread.h"
@@ -25,8 +23,11 @@ namespace {
 /// A process that is told to end has to, even if a stuck thread holds the allocator's lock.
 constexpr itimerspec kGrace{.it_value{.tv_sec = 2}};
 
+struct Ending;
+void after_fork_in_child(Ending& state);
+
 struct Ending {
-  std::mutex mutex;
+  Mutex mutex;
   std::atomic<bool> asked = false;
   std::string path;
   Snapshot inherited;
@@ -35,6 +36,7 @@ struct Ending {
   std::atomic<bool> terminating = false;
   sem_t signalled{};
   timer_t deadline{};
+  ForkGuard::Entry after_fork{[this] { after_fork_in_child(*this); }};
 };
 
 Ending& ending() {
@@ -88,9 +90,8 @@ bool termination_goes_to(void (*handler)(int)) {
   return sigaction(SIGTERM, nullptr, &present) == 0 && present.sa_handler == handler;
 }
 
-void after_fork_in_child() {
-  Ending& state = ending();
-  std::construct_at(&state.mutex);
+void after_fork_in_child(Ending& state) {
+  if (!state.asked) return;
   state.finished = state.watching = state.terminating = false;
   if (termination_goes_to(on_termination)) std::signal(SIGTERM, SIG_DFL);
   attempt([&] { state.inherited = process_allocator().ledger().snapshot(); });
@@ -99,12 +100,11 @@ void after_fork_in_child() {
 }  // namespace
 
 void ask_for_exit_report(const std::string& path) {
-  // First, so that in a child the allocator's locks are open again before the handler below runs.
   process_allocator();
   Ending& state = ending();
   const std::lock_guard guard(state.mutex);
   state.path = path;
-  if (!state.asked.exchange(true)) pthread_atfork(nullptr, nullptr, after_fork_in_child);
+  state.asked = true;
 }
 
 void watch_for_termination() {

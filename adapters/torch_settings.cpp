@@ -4,10 +4,10 @@
 #include <array>
 #include <atomic>
 #include <cstdio>
-#include <mutex>
 #include <set>
 #include <string>
 
+#include "accounting/mutex.h"
 #include "accounting/text.h"
 #include "allocator/torch_conf.h"
 
@@ -23,9 +23,9 @@ enum class Said : std::uint8_t { kNothing, kTrue, kFalse };
 std::atomic<Said> expandable = Said::kNothing;
 
 bool first_mention(const std::string& key) {
-  static std::mutex mutex;
+  static auto* const mutex = new Mutex;
   static auto* const named = new std::set<std::string>;
-  const std::lock_guard guard(mutex);
+  const std::lock_guard guard(*mutex);
   return named->insert(key).second;
 }
 

@@ -1,6 +1,6 @@
 tally_layer(allocator
   allocator.cpp allocator_reports.cpp allocator_settings.cpp allocator_sharing.cpp checkpoint.cpp
-  device_cache.cpp device_cache_views.cpp exports.cpp fork_guard.cpp heap.cpp hit.cpp imports.cpp
+  device_cache.cpp device_cache_views.cpp exports.cpp heap.cpp hit.cpp imports.cpp
   journal.cpp layout.cpp miss_handler.cpp mode.cpp out_of_memory.cpp page_plan.cpp page_table.cpp
   pager.cpp pending_blocks.cpp pool_router.cpp recorder.cpp segments.cpp settings.cpp
   stream_clock.cpp torch_conf.cpp upkeep.cpp window.cpp)

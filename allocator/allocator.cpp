@@ -7,7 +7,6 @@
 
 #include "accounting/text.h"
 #include "allocator/device_cache.h"
-#include "allocator/fork_guard.h"
 #include "allocator/recorder.h"
 
 namespace tally {
@@ -16,9 +15,7 @@ Allocator::Allocator(BackendSource backends, Settings settings, RouteSource rout
     : backend_source_(std::move(backends)),
       route_source_(std::move(route)),
       settings_(std::move(settings)),
-      log_(settings_.log) {
-  ForkGuard::add(*this);
-}
+      log_(settings_.log) {}
 
 Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings)
     : Allocator(
@@ -28,7 +25,6 @@ Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings sett
           std::move(settings)) {}
 
 Allocator::~Allocator() {
-  ForkGuard::remove(*this);
   attempt([this] { finish(); });
 }
 
@@ -42,13 +38,16 @@ Backend& Allocator::backend_for(Device device) {
   if (backend == nullptr) {
     throw Error(Errc::kNoDevice, concat("there is no ", to_string(type), " back end"));
   }
-  const int count = std::min(backend->device_count(), kMostDevices);
-  if (device.index < 0 || device.index >= count) {
-    throw Error(Errc::kNoDevice,
-                concat("there is no device ", to_string(device), ": ", count, " ", to_string(type),
-                       count == 1 ? " device is" : " devices are", " visible"));
-  }
+  require_device(*backend, device);
   return *backend;
+}
+
+void Allocator::require_device(Backend& backend, Device device) {
+  const int count = std::min(backend.device_count(), kMostDevices);
+  if (device.index >= 0 && device.index < count) return;
+  throw Error(Errc::kNoDevice, concat("there is no device ", to_string(device), ": ", count, " ",
+                                      to_string(device.type),
+                                      count == 1 ? " device is" : " devices are", " visible"));
 }
 
 DeviceCache& Allocator::open(Device device) {
@@ -129,8 +128,7 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
            const Device device = it.device();
            std::uint64_t devices = 0;
            if (stream_device) {
-             const Guard guard(mutex_);
-             backend_for({it.backend().type(), *stream_device});
+             require_device(it.backend(), {it.backend().type(), *stream_device});
              devices = std::uint64_t{1} << *stream_device;
            } else {
              if (device != kPinnedHost) devices = std::uint64_t{1} << device.index;
@@ -215,24 +213,9 @@ void Allocator::finish() {
   log_summary();
 }
 
-void Allocator::before_fork() {
-  mutex_.lock();
-  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->mapping_mutex().lock();
-  ledger_.lock();
-  if (recorder_ != nullptr) recorder_->mutex().lock();
-}
-
-void Allocator::after_fork(bool in_child) {
-  if (recorder_ != nullptr) {
-    if (in_child) recorder_->after_fork();
-    recorder_->mutex().unlock();
-  }
-  for (std::size_t i = 0; i < cache_count_; ++i) {
-    if (in_child) caches_[i]->after_fork();
-    caches_[i]->mapping_mutex().unlock();
-  }
-  ledger_.unlock();
-  mutex_.unlock();
+void Allocator::after_fork() {
+  if (recorder_ != nullptr) recorder_->after_fork();
+  for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->after_fork();
 }
 
 }  // namespace tally

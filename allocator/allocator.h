@@ -8,12 +8,12 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "accounting/ledger.h"
+#include "accounting/mutex.h"
 #include "allocator/exchange.h"
 #include "allocator/hit.h"
 #include "allocator/mode.h"
@@ -164,9 +164,7 @@ class Allocator {
   void validate();
 
  private:
-  friend class ForkGuard;
-
-  using Guard = std::lock_guard<std::mutex>;
+  using Guard = std::lock_guard<Mutex>;
 
   static constexpr int kMostDevices = 64;
   static std::size_t slot(DeviceType type) { return static_cast<std::size_t>(type); }
@@ -192,6 +190,7 @@ class Allocator {
   DeviceCache& open(Device device);
   Placement require_live(Address address);
   Backend& backend_for(Device device);
+  static void require_device(Backend& backend, Device device);
   void tune(DeviceCache& cache);
   void drop_observer(Observer& observer) noexcept;
   void report_release(const Release& release);
@@ -205,10 +204,9 @@ class Allocator {
     return false;
   }
 
-  void before_fork();
-  void after_fork(bool in_child);
+  void after_fork();
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   const BackendSource backend_source_;
   const RouteSource route_source_;
   Settings settings_;
@@ -231,6 +229,8 @@ class Allocator {
   std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};
   std::atomic<std::uint64_t> last_pool_ = 0;
   std::atomic<bool> log_ = false;
+  // Last, so that a child runs it only on an allocator that is whole.
+  ForkGuard::Entry in_child_{[this] { after_fork(); }};
 };
 
 }  // namespace tally

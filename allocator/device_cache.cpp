@@ -208,13 +208,15 @@ void DeviceCache::attend(Lock& lock, Timeline& caller) {
     return;
   }
   const auto held = hold(caller);
-  const Bytes returned = store_.tally.returned_ever;
+  const Bytes returned = store_.journal.returned_in_all();
   if (upkeep_.attend(lock, caller)) tell_of_release(lock, returned);
 }
 
 void DeviceCache::tell_of_release(Lock& lock, Bytes returned_before) {
-  const Release release{store_.device, excess(store_.tally.returned_ever, returned_before),
-                        store_.tally.reserved};
+  // Two threads' releases can overlap, and no byte is to be reported twice.
+  const Bytes from = std::max(returned_before, reported_up_to_);
+  reported_up_to_ = store_.journal.returned_in_all();
+  const Release release{store_.device, reported_up_to_ - from, store_.tally.reserved};
   const Unlocked telling(lock);
   attempt([&] { on_release_(release); });
 }
@@ -234,12 +236,11 @@ bool DeviceCache::record_stream(Address address, int stream_device, Stream handl
 
 void DeviceCache::release() {
   Lock lock(mutex_);
-  const Bytes returned = store_.tally.returned_ever;
+  const Bytes returned = store_.journal.returned_in_all();
   if (forked_ || !upkeep_.release(lock)) return;
   tell_of_release(lock, returned);
   lock.unlock();
-  // The host imports nothing, and a fork may have left that lock held for its child.
-  if (store_.device.is_gpu()) imports_.close_unused();
+  imports_.close_unused();
 }
 
 void DeviceCache::return_pools() {
@@ -315,7 +316,6 @@ bool DeviceCache::capturing() {
   return store_.clock.capture_found();
 }
 
-// Their locks may have been held at a fork.
 Exports& DeviceCache::exports() {
   refuse_if_forked();
   return exports_;

@@ -93,8 +93,7 @@ class DeviceCache {
   /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
   void validate();
 
-  Mutex& mapping_mutex() { return store_.mapping_mutex; }
-  /// Called in the child, with the locks held.
+  /// Called in a forked child, before it has a second thread.
   void after_fork();
 
  private:
@@ -131,6 +130,7 @@ class DeviceCache {
   Imports imports_{store_.backend, store_.device};
   const ReleaseListener on_release_;
   std::multimap<Address, Address> registrations_;  // a block's start, to its end
+  Bytes reported_up_to_ = 0;  // Journal::returned_in_all() at the latest report of a release
   bool forked_ = false;
 };
 

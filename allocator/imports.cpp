@@ -12,18 +12,26 @@
 
 namespace tally {
 
+// The lock is not held around `make`, which may wait minutes for another process. If two threads
+// open one key at once, both make a mapping, and the later one is closed again.
 template <typename Make>
 Address Imports::open(const std::string& key, Make make) {
-  const Lock lock(mutex_);
-  const auto [entry, added] = mappings_.try_emplace(key);
-  if (added) {
-    absl::Cleanup undo = [&] {
-      auto failed = mappings_.extract(key);
-      if (failed.mapped().base != 0) remains_.insert(std::move(failed));
+  Lock lock(mutex_);
+  auto entry = mappings_.find(key);
+  if (entry == mappings_.end()) {
+    // Made first, so that no lack of host memory can lose what the driver has given.
+    auto made = decltype(mappings_){{key, {}}}.extract(key);
+    const absl::Cleanup close_if_unwanted = [&] {
+      if (made.empty() || made.mapped().base == 0) return;
+      remains_.insert(std::move(made));
       clear_remains();
     };
-    make(entry->second);
-    std::move(undo).Cancel();
+    {
+      const Unlocked making(lock);
+      make(made.mapped());
+    }
+    entry = mappings_.find(key);
+    if (entry == mappings_.end()) entry = mappings_.insert(std::move(made)).position;
   }
   ++entry->second.users;
   entry->second.last_opened = ++openings_;
@@ -32,6 +40,8 @@ Address Imports::open(const std::string& key, Make make) {
 
 Address Imports::open_segment(const std::string& key, std::string_view handle) {
   Sharing& sharing = sharing_of(backend_, device_);
+  // Not every driver lets a process open one handle twice, and opening waits for no other process.
+  const Lock one_at_a_time(segment_mutex_);
   return open(key, [&](Mapping& it) { it.base = sharing.open_segment(device_.index, handle); });
 }
 
@@ -45,11 +55,13 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
     Bytes filled = 0;
     supply([&](const PageFile& page) {
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
+      const Lock lock(mutex_);
       table_.map_made(mapping.base + filled, page.size,
                       [&] { return sharing.import_page(device_.index, page.file); });
       filled += page.size;
     });
     if (filled < size) throw Error(Errc::kInvalidArgument, "too few shared pages");
+    const Lock lock(mutex_);
     table_.grant(mapping.base, size);
   });
 }

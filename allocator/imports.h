@@ -1,6 +1,7 @@
 // Other processes' memory, mapped on one device. It is in no heap and no ledger.
 // Invariant: a key has one mapping, which is whole. One without users stays until close_unused().
-// Lock: its own, which is never held with another, or while waiting for the device.
+// Locks: its own, which are never held with another's, or while waiting for the device or for the
+// process that shares the memory.
 #pragma once
 
 #include <map>
@@ -45,6 +46,7 @@ class Imports {
 
   Backend& backend_;
   const Device device_;
+  Mutex segment_mutex_;  // held around the opening of a segment, and taken before the next
   Mutex mutex_;
   PageTable table_;
   std::map<std::string, Mapping> mappings_;

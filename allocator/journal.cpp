@@ -42,6 +42,7 @@ void Journal::bought(Bytes size, Nanos taken) {
 
 void Journal::returned(Bytes size, Nanos taken) {
   tally_.count_return(size);
+  returned_in_all_ += size;
   census_.reserved.all.remove(size);
   census_.returns.add(taken);
   note(Kind::kReturn, size);

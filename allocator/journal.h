@@ -58,6 +58,8 @@ class Journal {
   /// The device has given memory, or taken it back, in driver calls that lasted `taken`.
   void bought(Bytes size, Nanos taken);
   void returned(Bytes size, Nanos taken);
+  /// Unlike the ledger's total, never reset.
+  Bytes returned_in_all() const { return returned_in_all_; }
 
   /// For an event of the whole device.
   void note(Kind kind, Bytes size) const { tell({.kind = kind, .size = size, .requested = size}); }
@@ -71,6 +73,7 @@ class Journal {
   Tally& tally_;
   Census& census_;
   std::vector<Observer*> observers_;
+  Bytes returned_in_all_ = 0;
 };
 
 }  // namespace tally

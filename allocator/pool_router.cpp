@@ -7,7 +7,7 @@
 namespace tally {
 namespace {
 
-using Guard = std::lock_guard<std::mutex>;
+using Guard = std::lock_guard<Mutex>;
 
 [[noreturn]] void reject(Device device, PoolName name, std::string_view why) {
   throw Error(Errc::kInvalidArgument, concat("the memory pool (", name.first, ", ", name.second,

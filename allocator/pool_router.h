@@ -7,10 +7,10 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "accounting/mutex.h"
 #include "allocator/allocator.h"
 
 namespace tally {
@@ -63,7 +63,7 @@ class PoolRouter {
 
   Allocator& allocator_;
   std::atomic<bool> routing_ = false;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::map<Key, Named> pools_;
   std::shared_ptr<const Rules> rules_ = std::make_shared<Rules>();
 };

@@ -16,7 +16,7 @@
 namespace tally {
 namespace {
 
-using Guard = std::lock_guard<std::mutex>;
+using Guard = std::lock_guard<Mutex>;
 
 constexpr std::size_t kBufferSize = 64 * kKiB;
 

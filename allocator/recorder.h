@@ -5,12 +5,12 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
 #include <unordered_map>
 
+#include "accounting/mutex.h"
 #include "allocator/request.h"
 #include "backends/backend.h"
 
@@ -38,8 +38,7 @@ class Recorder {
   /// Writes out what is buffered, and from now on each line at once.
   void finish();
 
-  std::mutex& mutex() { return mutex_; }
-  /// Called in the child, with the mutex held. The file is the parent's.
+  /// Called in a forked child. The file is the parent's.
   void after_fork();
 
  private:
@@ -56,7 +55,7 @@ class Recorder {
   void give_up(int error) noexcept;
   void close();
 
-  std::mutex mutex_;
+  Mutex mutex_;
   const std::string quoted_path_;
   int file_ = -1;
   std::string buffer_;

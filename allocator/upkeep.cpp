@@ -27,9 +27,9 @@ Epoch newest_in(const RangeList& list) {
 
 bool Upkeep::attend(Lock& lock, Timeline& caller) {
   countdown_ = kCallsBetweenChores;
-  const std::uint64_t releases = releases_;
+  bool released = false;
   attempt([&] {
-    release_if_due(lock, caller);
+    release_if_due(lock, caller, released);
     keep_to_cache_limit();
     age_frees();
     if (!has_chores()) return;
@@ -42,7 +42,7 @@ bool Upkeep::attend(Lock& lock, Timeline& caller) {
     countdown_ = std::min<std::int64_t>(countdown_, calls_since_sweep_ / 16);
   }
   if (deferred_) attend_soon();
-  return releases != releases_;
+  return released;
 }
 
 // Were fences recorded only at a miss, memory would look newly freed however long it had lain idle,
@@ -66,12 +66,13 @@ bool Upkeep::has_chores() const {
          store_.clock.timelines().size() > most_streams_;
 }
 
-void Upkeep::release_if_due(Lock& lock, Timeline& caller) {
+void Upkeep::release_if_due(Lock& lock, Timeline& caller, bool& released) {
   ReleaseTrigger& trigger = store_.trigger;
   const bool strict = trigger.policy() == ReleasePolicy::kStrict;
   const bool crossed = trigger.crossed(store_.tally);
   if (requested_ || (strict && crossed)) {
-    if (!put_off_by_capture()) release_all(lock, &caller, strict ? Wait::kBounded : Wait::kNever);
+    released = !put_off_by_capture();
+    if (released) release_all(lock, &caller, strict ? Wait::kBounded : Wait::kNever);
     return;
   }
   if (!crossed && !deferred_ && !trigger.owed()) return;
@@ -89,7 +90,8 @@ void Upkeep::release_if_due(Lock& lock, Timeline& caller) {
     drained = sweep({*keep});
   }
   deferred_ = false;
-  if (drained > 0) {
+  released = drained > 0;
+  if (released) {
     count_release(drained);
   } else {
     trigger.skip(store_.tally);
@@ -116,7 +118,6 @@ bool Upkeep::put_off_by_capture() {
 void Upkeep::count_release(Bytes size) {
   store_.trigger.count_release(store_.tally, size, store_.backend.now());
   store_.journal.note(Journal::Kind::kRelease, size);
-  ++releases_;
 }
 
 bool Upkeep::release(Lock& lock) {

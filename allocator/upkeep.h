@@ -33,7 +33,7 @@ class Upkeep {
 
   /// Runs a release that is due and returns what earlier ones left. Blocks only for a strict
   /// release, and not for long. A failure of the driver leaves the work for a later call. Says
-  /// whether a release ran.
+  /// whether this call ran a release.
   bool attend(Lock& lock, Timeline& caller);
 
   /// An explicit release: waits for the streams, or is put off if there is a capture.
@@ -70,7 +70,8 @@ class Upkeep {
     bool again = false;  // there were pending blocks, which can be drained only later
   };
 
-  void release_if_due(Lock& lock, Timeline& caller);
+  /// Sets `released` as soon as a release counts as run, which it does even if this then throws.
+  void release_if_due(Lock& lock, Timeline& caller, bool& released);
   void keep_to_cache_limit();
   void age_frees();
   void count_release(Bytes size);
@@ -93,8 +94,7 @@ class Upkeep {
   std::optional<Sweep> sweep_;
   Nanos aged_at_{};
   bool deferred_ = false;
-  bool requested_ = false;      // the deferred release was an explicit one
-  std::uint64_t releases_ = 0;  // unlike the ledger's count, never reset
+  bool requested_ = false;  // the deferred release was an explicit one
   int calls_since_sweep_ = 0;
   std::size_t most_streams_ = 16;
 };

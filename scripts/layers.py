@@ -1,4 +1,4 @@
-"""Checks each #include against the table of layers in docs/architecture.md.
+"""Checks each #include against the table of layers in docs/architecture.md, and that the library has one kind of lock.
 
 usage: layers.py FILE...
 """
@@ -23,6 +23,9 @@ LAYERS = {
 VENDOR_HEADER = re.compile(r"cuda[._/]|cub/|thrust/|hip/|c10/|ATen/")
 WITHOUT_VENDORS = re.compile(r"accounting/|allocator/|python/|backends/(cpu/|sim/|gpu/|[^/]+$)|adapters/[^/]+$")
 PUBLIC = "adapters/include/"
+#: tally::Mutex is held across a fork. Any other lock could stay locked for ever in the child.
+OTHER_LOCK = re.compile(r"\b(std::\w*mutex|absl::Mutex|pthread_(mutex|rwlock|spinlock)_t)\b")
+NEEDS_OUR_MUTEX = re.compile(r"accounting/(?!mutex\.h|fork_guard\.h)|backends/|allocator/|python/|adapters/(?!include/)")
 
 
 def objection(file: str, header: str, quoted: bool) -> str | None:
@@ -50,6 +53,9 @@ def main() -> int:
             found = re.match(r'\s*#\s*include\s*(["<])([^">]+)', line)
             if found and (why := objection(file, found[2], found[1] == '"')):
                 print(f"{file}:{number}: {found[2]}: {why}")
+                faults += 1
+            if NEEDS_OUR_MUTEX.match(file) and (lock := OTHER_LOCK.search(line.partition("//")[0])):
+                print(f"{file}:{number}: {lock[0]}: use tally::Mutex, which a forked child finds unlocked")
                 faults += 1
     return 1 if faults else 0
 

@@ -1,6 +1,5 @@
 #include "adapters/ipc/page_channel.h"
 
-#include <pthread.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -11,6 +10,7 @@
 #include <system_error>
 #include <type_traits>
 
+#include "accounting/fork_guard.h"
 #include "accounting/text.h"
 #include "adapters/service_thread.h"
 
@@ -118,9 +118,6 @@ class Server {
 
   const Ticket& identity() const { return identity_; }
 
-  /// A child that kept the socket would leave receivers waiting after the owner has gone.
-  void close_in_child() { listener_ = {}; }
-
  private:
   [[noreturn]] void serve() {
     for (;;) {
@@ -160,14 +157,14 @@ class Server {
   Allocator& allocator_;
   Ticket identity_;
   Descriptor listener_ = make_socket();
+  // A child that kept the socket would leave receivers waiting after the owner has gone.
+  ForkGuard::Entry close_in_child_{[this] { listener_ = {}; }};
 };
 
 }  // namespace
 
 Ticket offer(Allocator& allocator, const PageRun& run) {
   static Server* const server = new Server(allocator);
-  [[maybe_unused]] static const int registered =
-      pthread_atfork(nullptr, nullptr, [] { server->close_in_child(); });
   Ticket ticket = server->identity();
   ticket.device_type = static_cast<std::int32_t>(run.device.type);
   ticket.device_index = run.device.index;

@@ -6,10 +6,10 @@
 
 #include <array>
 #include <atomic>
-#include <mutex>
 #include <unordered_set>
 #include <vector>
 
+#include "accounting/mutex.h"
 #include "adapters/torch/history.h"
 
 namespace tally::torch {
@@ -49,7 +49,7 @@ class CudaBlocks {
   static void on_miss();
   void report_shortage(const Shortage& shortage, cudaStream_t stream);
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::vector<native::OutOfMemoryObserver> oom_observers_;
   std::vector<native::OutOfMemoryObserver> rejection_observers_;
   std::array<std::atomic<std::int64_t>, 64> rejections_{};

@@ -6,10 +6,10 @@
 #include <array>
 #include <atomic>
 #include <deque>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include "accounting/mutex.h"
 #include "adapters/torch/cuda_common.h"
 
 namespace tally::torch {
@@ -84,7 +84,7 @@ class History final : public Observer {
  private:
   struct Log {
     std::atomic<bool> in_use = false;
-    std::mutex mutex;
+    Mutex mutex;
     Options options;
     std::deque<TraceEntry> entries;
     std::unordered_map<Address, Context> block_stacks;

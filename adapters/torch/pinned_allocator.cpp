@@ -3,10 +3,10 @@
 #include <ATen/core/CachingHostAllocator.h>
 
 #include <algorithm>
-#include <mutex>
 #include <set>
 #include <thread>
 
+#include "accounting/mutex.h"
 #include "adapters/torch/cuda_blocks.h"
 #include "adapters/torch/figures.h"
 
@@ -227,7 +227,7 @@ class PinnedAllocator final : public at::HostAllocator {
     return routes.pools;
   }
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::set<c10::MempoolId_t> user_pools_;
 #endif
 

@@ -9,7 +9,7 @@ namespace tally {
 namespace {
 
 using namespace std::chrono_literals;
-using Guard = std::lock_guard<std::mutex>;
+using Guard = std::lock_guard<Mutex>;
 
 constexpr Bytes kGranularity = 2 * kMiB;
 constexpr Bytes kLargestReservation = 64 * kTiB;

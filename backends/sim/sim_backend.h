@@ -6,11 +6,11 @@
 
 #include <cstdint>
 #include <map>
-#include <mutex>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "accounting/mutex.h"
 #include "backends/backend.h"
 #include "backends/meter.h"
 
@@ -115,7 +115,7 @@ class SimBackend final : public Backend {
   Nanos clock() const { return time_ + meter_.waited; }
 
   const SimOptions options_;
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   Meter meter_;
   Nanos time_{};
   std::vector<Bytes> held_;

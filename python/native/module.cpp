@@ -38,7 +38,10 @@ nb::bytes configure(const nb::bytes& settings) {
 
 Bridge& bridge() {
   static Bridge& instance = *[] {
-    if (Bridge* const found = tally_private_bridge(TALLY_STAMP)) return found;
+    if (Bridge* const found = tally_private_bridge(TALLY_STAMP)) {
+      ForkGuard::adopt(found->fork_guard());
+      return found;
+    }
     throw std::runtime_error(concat(
         "the tallyalloc package is build " TALLY_STAMP
         ", but this process has loaded another build of the library: version ",

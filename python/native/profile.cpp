@@ -83,7 +83,7 @@ class Recording final : public Observer {
     if (stacks_ != nullptr) stacks_->stop();
   }
 
-  Bridge& bridge_ = bridge();
+  Bridge& bridge_ = bridge();  // first, so that the log's mutex joins the library's fork guard
   EventLog log_;
   const std::shared_ptr<Stacks> stacks_;
   bool detached_ = false;

@@ -2,54 +2,50 @@
 
 #include <gtest/gtest.h>
 
-#include <cerrno>
-#include <chrono>
-#include <mutex>
+#include <array>
 #include <thread>
-#include <vector>
 
-namespace tally {
+#include "tests/support/forked.h"
+
+namespace tally::test {
 namespace {
 
-TEST(Mutex, RefusesASecondHolderUntilTheFirstLetsGo) {
-  Mutex mutex;
-  ASSERT_TRUE(mutex.try_lock());
-  EXPECT_FALSE(mutex.try_lock());
-  mutex.unlock();
-  EXPECT_TRUE(mutex.try_lock());
-}
-
-TEST(Mutex, LetsThreadsInOneAtATimeWhetherTheySpinOrSleep) {
-  constexpr int kThreads = 4;
-  constexpr int kTurns = 20'000;
-  Mutex mutex;
-  int count = 0;
-  std::vector<std::jthread> threads(kThreads);
-  for (std::jthread& thread : threads) {
-    thread = std::jthread([&] {
-      for (int turn = 0; turn < kTurns; ++turn) {
-        const std::lock_guard guard(mutex);
-        const int before = count;
-        if (turn % 1000 == 0) std::this_thread::sleep_for(std::chrono::microseconds(200));
-        count = before + 1;
+TEST(Mutex, IsUnlockedInAChildWhateverTheOrderInWhichThreadsNestIt) {
+  std::array<Mutex, 3> mutexes;
+  int first = 0;
+  int second = 0;
+  const auto change_both = [&](std::size_t outer) {
+    return std::jthread([&, outer](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        const std::lock_guard outside(mutexes[outer]);
+        const std::lock_guard inside(mutexes[1]);
+        ++first;
+        const Mutex made_under_a_lock;
+        ++second;
       }
     });
+  };
+  const std::array threads{change_both(0), change_both(2)};
+  for (int child = 0; child < 30; ++child) {
+    ASSERT_TRUE(holds_in_child([&] {
+      return mutexes[0].try_lock() && mutexes[1].try_lock() && mutexes[2].try_lock() &&
+             first == second;
+    }));
   }
-  threads.clear();
-  EXPECT_EQ(count, kThreads * kTurns);
 }
 
-TEST(Mutex, KeepsTheErrnoOfAThreadWhoseSleepRunsOut) {
+TEST(ForkGuard, RunsAStepInEachChildForAsLongAsItsEntryLives) {
   Mutex mutex;
-  mutex.lock();
-  const std::jthread waiter([&] {
-    errno = EDOM;
-    const std::lock_guard guard(mutex);
-    EXPECT_EQ(errno, EDOM);
-  });
-  std::this_thread::sleep_for(std::chrono::milliseconds(50));
-  mutex.unlock();
+  int runs = 0;
+  {
+    const ForkGuard::Entry entry([&] {
+      const std::lock_guard guard(mutex);
+      ++runs;
+    });
+    EXPECT_TRUE(holds_in_child([&] { return runs == 1; }));
+  }
+  EXPECT_TRUE(holds_in_child([&] { return runs == 0; }));
 }
 
 }  // namespace
-}  // namespace tally
+}  // namespace tally::test

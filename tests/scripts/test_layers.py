@@ -32,3 +32,13 @@ def test_an_include_against_the_table_is_named(tmp_path, file, header, objection
         assert done.stdout.startswith(f"{file}:2: ") and done.stdout.endswith(f": {objection}\n")
     else:
         assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.parametrize("lock", ["std::mutex", "std::shared_mutex", "pthread_mutex_t"])
+@pytest.mark.parametrize(("file", "status"), [("allocator/a.h", 1), ("adapters/torch/a.h", 1), ("tests/a.h", 0)])
+def test_a_lock_that_a_fork_would_miss_is_named(tmp_path, lock, file, status):
+    (tmp_path / file).parent.mkdir(parents=True)
+    (tmp_path / file).write_text(f"// Not a {lock}.\n{lock} lock;\n")
+    done = subprocess.run([sys.executable, SCRIPT, file], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status
+    assert [line.partition(": use")[0] for line in done.stdout.splitlines()] == [f"{file}:2: {lock}"] * status
