@@ -87,6 +87,10 @@ std::string quote(std::string_view text) {
   return concat("'", printable(text.substr(0, end)), text.size() > end ? "...'" : "'");
 }
 
+void tell_user(std::string_view message) noexcept {
+  std::fprintf(stderr, "tallyalloc: %.*s\n", static_cast<int>(message.size()), message.data());
+}
+
 bool wants_colour(std::FILE* file) {
   const char* const refusal = std::getenv("NO_COLOR");
   return (refusal == nullptr || *refusal == '\0') && isatty(fileno(file)) == 1;

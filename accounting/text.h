@@ -52,6 +52,9 @@ std::string printable(std::string_view text);
 /// A user's text for a message: printable, in quotes, and cut short if long.
 std::string quote(std::string_view text);
 
+/// Prints one line on standard error, as "tallyalloc: message".
+void tell_user(std::string_view message) noexcept;
+
 /// Whether `file` is a terminal and the user has not set NO_COLOR.
 bool wants_colour(std::FILE* file);
 

@@ -19,7 +19,7 @@ set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAM
 
 add_library(tallyalloc SHARED
   attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp exit_report.cpp ipc/handles.cpp
-  ipc/page_channel.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
+  ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(tallyalloc PRIVATE TALLY_VERSION="${PROJECT_VERSION}")

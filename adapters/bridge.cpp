@@ -5,6 +5,7 @@
 #include "adapters/attribution.h"
 #include "adapters/exit_report.h"
 #include "adapters/ipc/handles.h"
+#include "adapters/nccl.h"
 #include "adapters/pluggable_hooks.h"
 #include "adapters/process_allocator.h"
 #include "adapters/torch_settings.h"
@@ -20,7 +21,7 @@ class ProcessBridge final : public Bridge {
     return router_.allocate(request);
   }
   bool deallocate_if_ours(Address address, Device hint) override {
-    return allocator_.deallocate_if_ours(address, {}, hint);
+    return allocator_.deallocate_if_ours(address, kNoStream, hint);
   }
   bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) override {
     return allocator_.record_stream(address, stream, device, lifetime);
@@ -32,7 +33,8 @@ class ProcessBridge final : public Bridge {
     allocator_.set_fraction(device, fraction);
   }
   double fraction(Device device) override { return allocator_.fraction(device); }
-  bool has_pages(Device device) override { return imported_ || allocator_.mode(device).pages(); }
+  bool has_pages(Device device) override { return imported_ || allocator_.has_pages(device); }
+  bool in_green_context(Device device) override { return allocator_.in_green_context(device); }
 
   void retain_pool(Device device, PoolName name,
                    const std::shared_ptr<SegmentSource>& source) override {
@@ -54,6 +56,7 @@ class ProcessBridge final : public Bridge {
     router_.end(device, name, owner);
   }
   void expect_capture(Device device, CurrentStream stream) override {
+    prepare_for_capture(allocator_, device);
     allocator_.expect_capture(device, stream.handle, stream.lifetime);
   }
   void end_expected_captures(Device device) override { allocator_.end_expected_captures(device); }
@@ -107,8 +110,9 @@ class ProcessBridge final : public Bridge {
   }
   void promise_peer_reports() override { tally::promise_peer_reports(); }
   void review_torch_settings(std::optional<std::string_view> text, bool pinned) override {
-    tally::review_torch_settings(text, pinned);
+    tally::review_torch_settings(allocator_, text, pinned);
   }
+  void assume_nccl_version(int version) override { tally::assume_nccl_version(version); }
   PluggableHooks pluggable_hooks() override { return tally::pluggable_hooks(); }
   void report_at_exit(const std::string& path) override { ask_for_exit_report(path); }
   void finish() override { finish_process(); }

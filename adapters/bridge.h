@@ -56,6 +56,7 @@ class Bridge {
   // Blocks.
   /// Follows the routes, and gives the block the thread's tag.
   virtual Address allocate(Request&& request) = 0;
+  /// Does not use the handle of a stream that may have been destroyed.
   virtual bool deallocate_if_ours(Address address, Device hint) = 0;
   virtual bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) = 0;
   virtual void release(Selection selection) = 0;
@@ -66,6 +67,7 @@ class Bridge {
   virtual double fraction(Device device) = 0;
   /// Whether any memory here may be pages, of this process or another.
   virtual bool has_pages(Device device) = 0;
+  virtual bool in_green_context(Device device) = 0;
 
   // Pools.
   virtual void retain_pool(Device device, PoolName name,
@@ -120,6 +122,8 @@ class Bridge {
   /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says
   /// whether the ones for pinned memory are ours to follow.
   virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;
+  /// See nccl.h.
+  virtual void assume_nccl_version(int version) = 0;
   virtual PluggableHooks pluggable_hooks() = 0;
   /// See exit_report.h.
   virtual void report_at_exit(const std::string& path) = 0;

@@ -13,7 +13,7 @@ namespace {
 
 /// For the functions whose result PyTorch throws away.
 tally_status printed(tally_status status) {
-  if (status != TALLY_OK) std::fprintf(stderr, "tallyalloc: %s\n", tally_last_error());
+  if (status != TALLY_OK) tell_user(tally_last_error());
   return status;
 }
 
@@ -47,6 +47,13 @@ void tally_free(void* pointer, size_t /*size*/, int device, void* stream) {
       deallocate(pointer, stream, Device{process_gpu_type().value_or(DeviceType::kCuda), device}));
 }
 
+// tally_free for the Python package. PyTorch hands a pluggable allocator the stream that the block
+// was allocated on, whether that still exists or not.
+extern "C" TALLY_API void tally_private_free(void* pointer, size_t size, int device,
+                                             void* /*stream*/) {
+  tally_free(pointer, size, device, reinterpret_cast<void*>(kNoStream));
+}
+
 tally_status tally_record_stream(void* pointer, void* stream) {
   if (pointer == nullptr) return TALLY_OK;
   return printed(
@@ -59,7 +66,7 @@ tally_status tally_release() {
 
 tally_status tally_allocate(void** pointer, size_t size, size_t alignment, int type, int index,
                             void* stream) {
-  return guarded([&] {
+  return guarded_on(type, [&] {
     *not_null(pointer, "pointer") = nullptr;
     *pointer = allocate({size, {type_of(type), index}, stream_of(stream), alignment});
   });
@@ -96,7 +103,8 @@ const char* tally_settings() {
 const char* tally_mode(int type, int index) {
   thread_local Text text;
   const char* result = nullptr;
-  guarded([&] { result = keep(text, process_allocator().mode({type_of(type), index}).text()); });
+  guarded_on(type,
+             [&] { result = keep(text, process_allocator().mode({type_of(type), index}).text()); });
   return result;
 }
 

@@ -74,6 +74,16 @@ tally_status note_failure() noexcept {
   }
 }
 
+void suspect_pinned_as_type(int type, const Error& error) {
+  static_assert(int{TALLY_PINNED} == int{TALLY_HIP});
+  if (type != TALLY_HIP || error.code() != Errc::kNoDevice) return;
+  throw Error(
+      error.code(),
+      concat("the type is TALLY_HIP, or TALLY_PINNED, which has the same number. For pinned "
+             "memory, pass TALLY_CPU as the type and TALLY_PINNED as the index. For HIP: ",
+             error.what()));
+}
+
 void reject_null(const char* name) {
   throw Error(Errc::kInvalidArgument, concat(name, " is null"));
 }

@@ -30,6 +30,22 @@ tally_status guarded(Call call) noexcept {
   }
 }
 
+/// If `error` may come of passing TALLY_PINNED as a device type, throws one that says so.
+void suspect_pinned_as_type(int type, const Error& error);
+
+/// For a call that opens a device of `type`.
+template <typename Call>
+tally_status guarded_on(int type, Call call) noexcept {
+  return guarded([&] {
+    try {
+      call();
+    } catch (const Error& error) {
+      suspect_pinned_as_type(type, error);
+      throw;
+    }
+  });
+}
+
 [[noreturn]] void reject_null(const char* name);
 
 template <typename Pointer>

@@ -100,7 +100,7 @@ tally_status tally_allocator_destroy(tally_allocator* allocator) {
 
 tally_status tally_allocator_allocate(tally_allocator* allocator, void** pointer, size_t size,
                                       size_t alignment, int type, int index, void* stream) {
-  return guarded([&] {
+  return guarded_on(type, [&] {
     *not_null(pointer, "pointer") = nullptr;
     Request request{size, {type_of(type), index}, stream_of(stream), alignment};
     attribute(request);
@@ -130,8 +130,9 @@ tally_status tally_allocator_record_stream(tally_allocator* allocator, void* poi
 
 tally_status tally_allocator_reserve(tally_allocator* allocator, size_t size, int type, int index,
                                      void* stream) {
-  return guarded(
-      [&] { allocator_of(allocator).reserve({type_of(type), index}, size, stream_of(stream)); });
+  return guarded_on(type, [&] {
+    allocator_of(allocator).reserve({type_of(type), index}, size, stream_of(stream));
+  });
 }
 
 tally_status tally_allocator_release(tally_allocator* allocator, int type, int index) {
@@ -157,7 +158,7 @@ tally_status tally_allocator_get_figures(tally_allocator* allocator, int type, i
 }
 
 tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, int type, int index) {
-  return guarded([&] {
+  return guarded_on(type, [&] {
     *not_null(pool, "pool") = nullptr;
     const Device device{type_of(type), index};
     if (!device.is_gpu()) {
@@ -191,6 +192,7 @@ tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
     if (pool->capture) throw Error(Errc::kCapturing, "the pool is already in a capture");
     const tally_pool::Capture capture{stream_of(stream), std::this_thread::get_id()};
     const tally_allocator& owner = pool->owner;
+    prepare_for_capture(owner.allocator, pool->device);
     owner.router.begin(pool->device, pool->name, [capture](Stream other) {
       return std::this_thread::get_id() == capture.thread ||
              (other == capture.stream && same_for_all_threads(other));

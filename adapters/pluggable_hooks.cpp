@@ -30,6 +30,7 @@ void* base_allocation(void* pointer, std::size_t* size) {
 
 // Graph captures are all that this route has pools for. It is not told which stream will capture.
 void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filter) {
+  prepare_for_capture(process_allocator(), process_gpu(device));
   process_router().begin(process_gpu(device), id, [accepts = std::move(filter)](Stream stream) {
     return accepts(reinterpret_cast<CUstream_st*>(stream));
   });

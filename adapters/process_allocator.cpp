@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "adapters/exit_report.h"
+#include "adapters/nccl.h"
 #include "adapters/torch_settings.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
@@ -25,7 +26,8 @@ std::shared_ptr<Backend> make_backend(DeviceType type) {
 
 Route on_opening_a_device() {
   watch_for_termination();
-  return {peers_are_reported, find_exporter(reviewed_expandable_segments())};
+  return {peers_are_reported, find_exporter(reviewed_expandable_segments()),
+          nccl_objection_to_pages};
 }
 
 Allocator* start() {
@@ -59,6 +61,10 @@ std::optional<DeviceType> process_gpu_type() {
   return type != kUndecided ? std::optional(type) : std::nullopt;
 }
 
+void prepare_for_capture(Allocator& allocator, Device device) {
+  if (allocator.has_pages(device)) review_nccl_before_capture();
+}
+
 void promise_peer_reports() {
   peers_are_reported = true;
 }
@@ -68,7 +74,7 @@ std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
 }
 
 Route route_of_own_allocator() {
-  return {false, find_exporter(reviewed_expandable_segments())};
+  return {false, find_exporter(reviewed_expandable_segments()), nccl_objection_to_pages};
 }
 
 }  // namespace tally

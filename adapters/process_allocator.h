@@ -16,6 +16,9 @@ Device process_gpu(int index);
 /// Nothing until then.
 std::optional<DeviceType> process_gpu_type();
 
+/// What has to be looked at before a graph is captured on `device`.
+void prepare_for_capture(Allocator& allocator, Device device);
+
 /// From now on, whoever enables peer access tells the allocator.
 void promise_peer_reports();
 

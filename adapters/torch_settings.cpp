@@ -3,21 +3,21 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstdio>
 #include <set>
 #include <string>
 
 #include "accounting/mutex.h"
 #include "accounting/text.h"
+#include "allocator/allocator.h"
 #include "allocator/torch_conf.h"
 
 namespace tally {
 namespace {
 
 // The lock is never held around cudaMalloc in any case.
-constexpr std::array<std::string_view, 4> kHonoured{
+constexpr std::array<std::string_view, 5> kHonoured{
     "expandable_segments", "per_process_memory_fraction", "throw_on_cudamalloc_oom",
-    "release_lock_on_cudamalloc"};
+    "release_lock_on_cudamalloc", "release_lock_on_hipmalloc"};
 
 enum class Said : std::uint8_t { kNothing, kTrue, kFalse };
 std::atomic<Said> expandable = Said::kNothing;
@@ -29,22 +29,33 @@ bool first_mention(const std::string& key) {
   return named->insert(key).second;
 }
 
+void follow_expandable(Allocator& allocator, bool wanted) {
+  const Said said = wanted ? Said::kTrue : Said::kFalse;
+  if (expandable.exchange(said) == said) return;
+  const Mode mode = allocator.settings().mode;
+  if (mode == Mode::kAuto) allocator.review_modes();
+  if (mode == Mode::kPages && !wanted && first_mention("expandable_segments")) {
+    tell_user(
+        "expandable_segments:False is ignored under mode=pages, so only tallyalloc can open a "
+        "tensor that is sent to another process; mode=auto follows that setting");
+  }
+}
+
 }  // namespace
 
-void review_torch_settings(std::optional<std::string_view> text, bool pinned) {
+void review_torch_settings(Allocator& allocator, std::optional<std::string_view> text,
+                           bool pinned) {
   const TorchConf conf = text ? parse_torch_conf(*text) : torch_conf_of_environment();
-  if (const std::optional<bool> wanted = expandable_segments(conf)) {
-    expandable = *wanted ? Said::kTrue : Said::kFalse;
-  }
+  // What the program has said since counts for more than the environment.
+  const std::optional<bool> wanted = expandable_segments(conf);
+  if (wanted && (text || expandable == Said::kNothing)) follow_expandable(allocator, *wanted);
   for (const auto& [key, value] : conf) {
     if (std::ranges::count(kHonoured, key) > 0 || (key.starts_with("pinned_") && !pinned) ||
         !first_mention(key)) {
       continue;
     }
-    std::fputs(concat("tallyalloc: PyTorch's allocator setting ", printable(key),
-                      " has no meaning here, and is ignored\n")
-                   .c_str(),
-               stderr);
+    tell_user(concat("PyTorch's allocator setting ", printable(key),
+                     " has no meaning here, and is ignored"));
   }
 }
 

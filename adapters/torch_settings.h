@@ -7,9 +7,12 @@
 
 namespace tally {
 
+class Allocator;
+
+/// Has the allocator follow a change of expandable_segments.
 /// Names on standard error, once each, the keys that have no effect. Without `text`, looks at the
 /// environment. Unless `pinned`, the keys for pinned memory still reach PyTorch's own allocator.
-void review_torch_settings(std::optional<std::string_view> text, bool pinned);
+void review_torch_settings(Allocator& allocator, std::optional<std::string_view> text, bool pinned);
 
 /// What the latest text to mention expandable_segments said.
 std::optional<bool> reviewed_expandable_segments();

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdio>
 #include <utility>
 
 #include "accounting/text.h"
@@ -57,14 +56,11 @@ DeviceCache& Allocator::open(Device device) {
   if (recorder_ == nullptr && !settings_.trace.empty()) {
     recorder_ = std::make_unique<Recorder>(settings_.trace);
   }
-  ModeChoice mode =
-      choose_mode(backend, device, settings_.mode, route_source_ ? route_source_() : Route{});
-  if (log_)
-    std::fputs(concat("tallyalloc: ", to_string(device), " uses ", mode.text(), "\n").c_str(),
-               stderr);
+  ModeChoice mode = pick_mode(backend, device, std::nullopt);
   auto opened = std::make_unique<DeviceCache>(backend, device, ledger_.account(device),
-                                              std::move(mode), settings_.durable_streams,
+                                              settings_.durable_streams,
                                               [this](const Release& it) { report_release(it); });
+  opened->set_mode(std::move(mode), PoolId::kNone);
   tune(*opened);
   for (Observer* const observer : observers_) opened->add_observer(*observer);
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
@@ -81,7 +77,9 @@ Address Allocator::allocate_slowly(const Request& request) {
   if (request.size == 0) return 0;
   const Address address = cache(request.device).allocate(request);
   if (recorder_ != nullptr) {
-    recorder_->allocated(address, request.size, request.device, request.stream, request.pool);
+    recorder_->allocated(address, request.size, request.device,
+                         request.stream != kNoStream ? request.stream : Stream::kDefault,
+                         request.pool);
   }
   return address;
 }
@@ -149,7 +147,10 @@ void Allocator::release(Selection selection) {
   any_cache([&](DeviceCache& it) {
     if (!selection.contains(it.device())) return false;
     if (recorder_ != nullptr) recorder_->released(it.device());
-    it.release();
+    // Pinned blocks wait for the GPUs' streams, and a wait for one that is capturing can break it.
+    it.release(it.device() == kPinnedHost && any_cache([](DeviceCache& gpu) {
+                 return gpu.device().is_gpu() && gpu.capturing();
+               }));
     return false;
   });
 }
@@ -201,10 +202,6 @@ void Allocator::end_expected_captures(Device device) {
 bool Allocator::capturing(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr && found->capturing();
-}
-
-const ModeChoice& Allocator::mode(Device device) {
-  return cache(device).mode();
 }
 
 void Allocator::finish() {

@@ -32,7 +32,7 @@ class Allocator {
  public:
   /// Called at the first use of each device type, so that making an allocator touches no driver.
   using BackendSource = std::function<std::shared_ptr<Backend>(DeviceType)>;
-  /// Called whenever a device is opened.
+  /// Called whenever a device's mode is chosen.
   using RouteSource = std::function<Route()>;
 
   Allocator(BackendSource backends, Settings settings, RouteSource route = {});
@@ -57,9 +57,9 @@ class Allocator {
   /// keeps that much until the next full release. Throws as allocate() does.
   void reserve(Device device, Bytes size, Stream stream = Stream::kDefault);
 
-  /// Frees a block behind the work queued on `stream`: by default the one it was allocated on. 0 is
-  /// ignored; anything else that is not a live block is Errc::kInvalidPointer. `hint` saves a
-  /// search, and its index may be negative for "unknown".
+  /// Frees a block behind the work queued on `stream`: by default the one it was allocated on, and
+  /// see kNoStream. 0 is ignored; anything else that is not a live block is Errc::kInvalidPointer.
+  /// `hint` saves a search, and its index may be negative for "unknown".
   void deallocate(Address address, std::optional<Stream> stream = {},
                   std::optional<Device> hint = {}) {
     if (!deallocate_if_ours(address, stream, hint)) reject_foreign(address);
@@ -147,14 +147,21 @@ class Allocator {
 
   /// A limit for one device, as a share of its memory, beside the one in the settings.
   void set_fraction(Device device, double fraction);
-  double fraction(Device device) const;
+  /// The lower of the two, as a share.
+  double fraction(Device device);
 
   Settings settings() const;
   /// Changes all the settings in `text`, or none. Gives those that held before.
   Settings configure(std::string_view text);
 
   /// Opens the device.
-  const ModeChoice& mode(Device device);
+  ModeChoice mode(Device device);
+  /// Whether any block of the device may be made of pages. Opens it.
+  bool has_pages(Device device);
+  /// Chooses each open GPU's mode again, after a change in what the RouteSource says.
+  void review_modes();
+  /// See Backend::in_green_context(). Opens the device.
+  bool in_green_context(Device device);
   Ledger& ledger() { return ledger_; }
 
   /// The end of the job: completes the trace and logs the summary. Calls no driver.
@@ -191,6 +198,7 @@ class Allocator {
   Placement require_live(Address address);
   Backend& backend_for(Device device);
   static void require_device(Backend& backend, Device device);
+  ModeChoice pick_mode(Backend& backend, Device device, const std::optional<Paging>& known);
   void tune(DeviceCache& cache);
   void drop_observer(Observer& observer) noexcept;
   void report_release(const Release& release);

@@ -9,9 +9,42 @@
 
 namespace tally {
 
+ModeChoice Allocator::pick_mode(Backend& backend, Device device,
+                                const std::optional<Paging>& known) {
+  const Route route = route_source_ ? route_source_() : Route{};
+  ModeChoice mode = choose_mode(backend, device, settings_.mode, route, known);
+  if (log_) tell_user(concat(to_string(device), " uses ", mode.text()));
+  static std::atomic_flag told_of_risk;
+  if (!mode.paging.risk.empty() && !told_of_risk.test_and_set()) {
+    tell_user(concat("mode=pages has a risk here: ", mode.paging.risk));
+  }
+  return mode;
+}
+
+ModeChoice Allocator::mode(Device device) {
+  return cache(device).mode();
+}
+
+bool Allocator::has_pages(Device device) {
+  return cache(device).has_pages();
+}
+
+void Allocator::review_modes() {
+  const Guard guard(mutex_);
+  any_cache([this](DeviceCache& it) {
+    if (!it.device().is_gpu() || it.forked()) return false;
+    it.set_mode(pick_mode(it.backend(), it.device(), it.paging()), PoolId{++last_pool_});
+    return false;
+  });
+}
+
+bool Allocator::in_green_context(Device device) {
+  return cache(device).backend().in_green_context(device.index);
+}
+
 void Allocator::tune(DeviceCache& cache) {
   const Device device = cache.device();
-  Bytes threshold = settings_.release_threshold.value_or(0);
+  Bytes threshold = settings_.threshold_on(cache.capacity());
   if (!settings_.release_threshold && device.is_gpu()) {
     Bytes& smallest = smallest_gpu_[slot(device.type)];
     if (smallest == 0) {
@@ -29,8 +62,8 @@ void Allocator::tune(DeviceCache& cache) {
     limit =
         std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
   }
-  cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit, settings_.moves,
-              settings_.trim});
+  cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit_on(cache.capacity()),
+              settings_.moves, settings_.trim});
 }
 
 void Allocator::set_fraction(Device device, double fraction) {
@@ -44,10 +77,15 @@ void Allocator::set_fraction(Device device, double fraction) {
   if (DeviceCache* const found = find(device)) tune(*found);
 }
 
-double Allocator::fraction(Device device) const {
+double Allocator::fraction(Device device) {
   const Guard guard(mutex_);
-  const auto found = fractions_.find(device);
-  return found != fractions_.end() ? found->second : 1;
+  double share = settings_.limit_fraction;
+  if (settings_.limit != kUnlimited) {
+    share = static_cast<double>(settings_.limit) /
+            static_cast<double>(backend_for(device).describe(device.index).memory);
+  }
+  const auto own = fractions_.find(device);
+  return std::min(share, own != fractions_.end() ? own->second : 1);
 }
 
 Settings Allocator::settings() const {

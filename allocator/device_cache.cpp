@@ -2,6 +2,7 @@
 
 #include <absl/cleanup/cleanup.h>
 
+#include <atomic>
 #include <utility>
 
 #include "accounting/text.h"
@@ -18,10 +19,19 @@ auto hold(Timeline& stream) {
   return absl::Cleanup([&stream] { --stream.users; });
 }
 
+void tell_of_destroyed_stream() {
+  static std::atomic_flag told;
+  if (told.test_and_set()) return;
+  tell_user(
+      "a block was freed on a stream that had been destroyed, which the driver does not allow. Its "
+      "memory is held until the whole device has finished its work, at the latest in the next "
+      "explicit release. Free a stream's blocks before destroying it");
+}
+
 }  // namespace
 
-DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
-                         bool durable_streams, ReleaseListener on_release)
+DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
+                         ReleaseListener on_release)
     : mutex_(account.mutex),
       store_{.backend = backend,
              .device = device,
@@ -33,8 +43,6 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, Mode
              .clock{backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
                     durable_streams},
              .journal{device, account}},
-      pager_(store_, mode.paging),
-      mode_(std::move(mode)),
       on_release_(std::move(on_release)) {
   review_hits();
 }
@@ -59,6 +67,38 @@ void DeviceCache::tune(const Tuning& tuning) {
   attempt([&] { upkeep_.shrink(lock, store_.limit); });
 }
 
+ModeChoice DeviceCache::mode() {
+  const Lock lock(mutex_);
+  return mode_;
+}
+
+std::optional<Paging> DeviceCache::paging() {
+  const Lock lock(mutex_);
+  return has_pages_ ? std::optional(paging_) : std::nullopt;
+}
+
+// The lanes of a device that has had pages hold free parts of them. So while it is switched to
+// segments, ordinary requests go to a pool of their own, whose memory returns afterwards.
+void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
+  Lock lock(mutex_);
+  if (mode.pages() && !has_pages_) {
+    const Lock mapping = store_.lock_mapping(lock);
+    paging_ = mode.paging;
+    pager_.configure(paging_);
+    misses_.use_pages();
+    has_pages_ = true;
+  }
+  if (mode.pages() && ordinary_pool_ != PoolId::kNone) {
+    pool(std::exchange(ordinary_pool_, PoolId::kNone)).references = 0;
+    upkeep_.retire_pools(lock);
+  } else if (!mode.pages() && has_pages_ && ordinary_pool_ == PoolId::kNone) {
+    store_.pools[spare_id] = {.id = spare_id, .lends = true, .ordinary = true};
+    ordinary_pool_ = spare_id;
+  }
+  mode_ = std::move(mode);
+  review_hits();
+}
+
 void DeviceCache::add_observer(Observer& observer) {
   const Lock lock(mutex_);
   store_.journal.add_observer(observer);
@@ -73,7 +113,8 @@ void DeviceCache::remove_observer(Observer& observer) noexcept {
 
 void DeviceCache::review_hits() {
   Timeline& home = store_.clock.home();
-  default_lanes_ = home.fenced && !store_.journal.observed() ? &home.lanes : nullptr;
+  const bool plain = home.fenced && !store_.journal.observed() && ordinary_pool_ == PoolId::kNone;
+  default_lanes_ = plain ? &home.lanes : nullptr;
 }
 
 Address DeviceCache::allocate(const Request& request) {
@@ -88,13 +129,16 @@ Address DeviceCache::allocate(const Request& request) {
     throw Error(Errc::kInvalidArgument,
                 concat("the address ", hex(request.address), " is no multiple of ", alignment));
   }
-  Timeline& stream = store_.clock.present(store_.ordinal(), request.stream, true, request.lifetime);
+  const bool names_stream = request.stream != kNoStream;
+  Timeline& stream = store_.clock.present(
+      store_.ordinal(), names_stream ? request.stream : Stream::kDefault, true, request.lifetime);
   const auto held = hold(stream);
   if (stream.capturing && stream.kind != StreamKind::kDefault && request.pool == PoolId::kNone) {
     throw Error(Errc::kCapturing,
                 "the stream is being captured into a graph, so its memory must come from a private "
                 "pool; allocate before the capture begins, or name a pool");
   }
+  if (stream.blocks_in_debt > 0 && stream.debt == kNoEpoch) pending_.return_to_own(stream);
   if (upkeep_.due()) attend(lock, stream);
 
   // The host writes to pinned memory outside any stream, so there even the block's own stream is
@@ -106,7 +150,7 @@ Address DeviceCache::allocate(const Request& request) {
   live_.make_room();
   absl::Cleanup unused = [this] { live_.cancel(); };
   Range* const block = claim(lock, {lane, size, alignment}, request);
-  if (pinned) {
+  if (pinned && names_stream) {
     absl::Cleanup back = [&] { store_.heap.give(block, *block->lane, block->epoch); };
     pending_.add_use(*block, stream);
     std::move(back).Cancel();
@@ -136,7 +180,7 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   }
   Timeline& owner = store_.device == kPinnedHost ? store_.clock.home() : caller;
   const Bytes rounded = round_up(size, store_.unit);
-  const Miss miss{owner.lanes[band_of(rounded)], rounded, store_.unit};
+  const Miss miss{lane_for(owner, band_of(rounded), PoolId::kNone), rounded, store_.unit};
   Range* const range = claim(lock, miss, {size});
   store_.heap.give(range, *range->lane, range->epoch);
   upkeep_.keep_reserve(rounded);
@@ -144,7 +188,8 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
 
 Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) {
   if (request.address == 0) {
-    Range* range = miss.lane.index.find(miss.size);
+    Range* range = miss.lane.pool != nullptr ? miss.lane.search(miss.size, miss.alignment)
+                                             : miss.lane.index.find(miss.size);
     if (range != nullptr && !range->fits(miss.size, miss.alignment)) {
       range = miss.lane.index.find(miss.size + miss.alignment - store_.unit);
     }
@@ -163,6 +208,7 @@ Range* DeviceCache::claim(Lock& lock, const Miss& miss, const Request& request) 
 }
 
 Lane& DeviceCache::lane_for(Timeline& stream, Band band, PoolId id) {
+  if (id == PoolId::kNone) id = ordinary_pool_;
   if (id == PoolId::kNone) return stream.lanes[band];
   Pool& owner = pool(id);
   const auto [entry, added] = owner.lanes.try_emplace(&stream, &stream, &owner);
@@ -175,24 +221,29 @@ bool DeviceCache::deallocate_and_unlock(Range*& entry, Stream handle) {
   StreamClock& clock = store_.clock;
   Range* const block = entry;
   pending_.make_room();
-  Timeline* caller = block->lane->stream;
+  Timeline& own = *block->lane->stream;
+  Timeline* caller = &own;
   if (store_.device == kPinnedHost && block->uses != nullptr) caller = block->uses->stream;
-  if (!is_plain_free(*block, handle)) {
+  bool own_may_be_gone = handle == kNoStream && own.kind == StreamKind::kCreated && !own.durable;
+  if (!own_may_be_gone && !is_plain_free(*block, handle)) {
     // If the driver cannot say which GPU is current, the block's own streams are all that is known.
     int device = 0;
-    if (handle != kOwnStream && attempt([&] { device = store_.ordinal(); })) {
+    if (handle < kNoStream && attempt([&] { device = store_.ordinal(); })) {
       caller = &clock.present(device, handle, false);
     } else {
       clock.refresh(*caller);
     }
+    if (caller->dead) tell_of_destroyed_stream();
+    // A caller that names the block's own handle may not know that it is now another stream's.
+    own_may_be_gone = own.dead && caller->handle == own.handle;
   }
   const auto held = hold(*caller);
   const Pool* const owner = block->lane->pool;
   take_back(entry);
   store_.journal.note(Journal::Kind::kFree, *block);
-  pending_.retire(block, *caller);
+  pending_.retire(block, *caller, own_may_be_gone);
   if (owner != nullptr && owner->references == 0) upkeep_.retire_pools(lock);
-  if (upkeep_.due_after_free()) attend(lock, *caller);
+  if (upkeep_.due_after_free()) attend(lock, own_may_be_gone ? clock.home() : *caller);
   return true;
 }
 
@@ -234,10 +285,10 @@ bool DeviceCache::record_stream(Address address, int stream_device, Stream handl
   return true;
 }
 
-void DeviceCache::release() {
+void DeviceCache::release(bool capture_elsewhere) {
   Lock lock(mutex_);
   const Bytes returned = store_.journal.returned_in_all();
-  if (forked_ || !upkeep_.release(lock)) return;
+  if (forked_ || !upkeep_.release(lock, capture_elsewhere)) return;
   tell_of_release(lock, returned);
   lock.unlock();
   imports_.close_unused();
@@ -313,7 +364,7 @@ void DeviceCache::end_expected_captures() {
 
 bool DeviceCache::capturing() {
   const Lock lock(mutex_);
-  return store_.clock.capture_found();
+  return !forked_ && store_.clock.capture_found();
 }
 
 Exports& DeviceCache::exports() {

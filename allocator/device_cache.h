@@ -3,6 +3,7 @@
 // one that a hit takes. Store::mapping_mutex comes before it.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <memory>
@@ -33,8 +34,8 @@ struct Tuning {
 class DeviceCache {
  public:
   /// `on_release` is called after each release, with no lock held.
-  DeviceCache(Backend& backend, Device device, Account& account, ModeChoice mode,
-              bool durable_streams, ReleaseListener on_release);
+  DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
+              ReleaseListener on_release);
   DeviceCache(const DeviceCache&) = delete;
   DeviceCache& operator=(const DeviceCache&) = delete;
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
@@ -43,7 +44,13 @@ class DeviceCache {
   Device device() const { return store_.device; }
   Backend& backend() const { return store_.backend; }
   Bytes capacity() const { return store_.capacity; }
-  const ModeChoice& mode() const { return mode_; }
+  ModeChoice mode();
+  /// For the requests to come; live blocks stay as they are. `spare_id` is an unused pool id.
+  void set_mode(ModeChoice mode, PoolId spare_id);
+  /// What the trial of pages found, if the device has ever been set to use them.
+  std::optional<Paging> paging();
+  bool forked() const { return forked_; }
+  bool has_pages() const { return has_pages_; }
   void tune(const Tuning& tuning);
 
   void add_observer(Observer& observer);
@@ -66,7 +73,8 @@ class DeviceCache {
   /// `stream_device` gives meaning to special handles. False if no live block starts at `address`.
   bool record_stream(Address address, int stream_device, Stream handle, Lifetime lifetime);
 
-  void release();
+  /// `capture_elsewhere` puts it off, as a capture on this device does.
+  void release(bool capture_elsewhere);
   void return_pools();
   void open_to(int accessor);
 
@@ -120,12 +128,15 @@ class DeviceCache {
   Lanes* default_lanes_ = nullptr;  // null while every call has to go the long way
   Store store_;
   LiveTable live_;
-  Pager pager_;
+  Pager pager_{store_};
   Segments segments_{store_};
   PendingBlocks pending_{store_};
   Upkeep upkeep_{store_, pager_, segments_, pending_};
-  const ModeChoice mode_;
-  MissHandler misses_{store_, pager_, segments_, upkeep_, mode_.pages()};
+  ModeChoice mode_;
+  Paging paging_;
+  std::atomic<bool> has_pages_ = false;
+  PoolId ordinary_pool_ = PoolId::kNone;  // see Pool::ordinary
+  MissHandler misses_{store_, pager_, segments_, upkeep_};
   Exports exports_{store_.backend, store_.device, pager_.table(), store_.mapping_mutex};
   Imports imports_{store_.backend, store_.device};
   const ReleaseListener on_release_;
@@ -148,7 +159,7 @@ inline Address DeviceCache::hand_out(Range* block, Lane& lane, Bytes requested, 
 
 inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const {
   const Timeline& own = *block.lane->stream;
-  return own.fenced && (stream == kOwnStream || stream == own.handle) && block.uses == nullptr &&
+  return own.fenced && (stream >= kNoStream || stream == own.handle) && block.uses == nullptr &&
          block.lane->pool == nullptr && !store_.clock.may_be_capturing();
 }
 

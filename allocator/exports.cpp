@@ -1,8 +1,5 @@
 #include "allocator/exports.h"
 
-#include <fcntl.h>
-
-#include <cerrno>
 #include <string_view>
 
 #include "accounting/text.h"
@@ -16,13 +13,11 @@ std::uint64_t fingerprint_of(const std::vector<std::uint64_t>& serials) {
       {reinterpret_cast<const char*>(serials.data()), serials.size() * sizeof(std::uint64_t)});
 }
 
-/// A driver has no code of its own for a process that is out of descriptors.
 Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
   try {
     return sharing.export_page(device.index, page);
   } catch (const Error& error) {
-    const Descriptor spare(open("/", O_PATH | O_CLOEXEC));
-    if (spare.valid() || (errno != EMFILE && errno != ENFILE)) throw;
+    if (!out_of_descriptors()) throw;
     throw Error(Errc::kDriver, concat("too many open files: ", error.what()));
   }
 }

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <tuple>
 
 #include "allocator/range.h"
 
@@ -50,6 +51,24 @@ class FreeIndex {
       }
     }
     return nullptr;
+  }
+
+  /// The smallest fit, and of equal ones the first in the oldest segment. The choice depends
+  /// neither on the order of earlier frees nor on the addresses that the driver gave.
+  Range* best_fit(Bytes size, Bytes alignment) const {
+    const auto rank = [](const Range* it) {
+      return std::tuple(it->size, it->region->serial, it->address);
+    };
+    Range* best = nullptr;
+    for (unsigned bin = next_bin(bin_of(size)); bin < kBins && best == nullptr;
+         bin = next_bin(bin + 1)) {
+      for (Range* const range : bins_[bin]) {
+        if (range->fits(size, alignment) && (best == nullptr || rank(range) < rank(best))) {
+          best = range;
+        }
+      }
+    }
+    return best;
   }
 
   /// Visits at least the ranges of `least` bytes or more, smaller bins first.
@@ -144,6 +163,12 @@ struct Lane {
   Bytes live = 0;  ///< In the blocks that came from here.
   Bytes peak_live = 0;
   FreeIndex index;
+
+  /// Finds a fit if there is any. Ranks that make the same requests of a pool must get the same
+  /// offsets, as symmetric memory and NCCL's windows address a peer's blocks by their own.
+  Range* search(Bytes size, Bytes alignment) const {
+    return pool != nullptr ? index.best_fit(size, alignment) : index.search(size, alignment);
+  }
 };
 
 /// A lane for each band.

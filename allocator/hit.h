@@ -13,6 +13,7 @@ struct Lanes;
 
 /// In place of a stream: the one that the block was allocated on.
 inline constexpr Stream kOwnStream{UINTPTR_MAX};
+static_assert(kOwnStream > kNoStream, "one comparison tells these two from real handles");
 
 struct Hit {
   /// For a plain request. 0 if it takes more than a look in the default stream's lane.

@@ -84,7 +84,7 @@ void Imports::close_unused() {
   }
   const auto wait = [&] {
     const Unlocked waiting(lock);
-    sharing_of(backend_, device_).synchronize(device_.index);
+    backend_.synchronize(device_.index);
   };
   if (!unused.empty() && attempt(wait)) {
     for (auto next = mappings_.begin(); next != mappings_.end();) {

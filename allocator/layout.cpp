@@ -88,7 +88,7 @@ Placement placement_of(const Store& store, const Range& block) {
   return {.device = store.device,
           .block = view_of(block),
           .paged = region.paged,
-          .pooled = region.pool != nullptr,
+          .pooled = region.pool != nullptr && !region.pool->ordinary,
           .pool_name = name_of(region.pool),
           .base = region.base,
           .span = region.size,

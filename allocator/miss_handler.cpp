@@ -1,6 +1,7 @@
 #include "allocator/miss_handler.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "accounting/text.h"
 #include "allocator/layout.h"
@@ -28,7 +29,7 @@ Range* MissHandler::serve(Lock& lock, Miss miss, Bytes requested) {
 
   // Only the freeing of a segment could harm a capture that may or may not be going on.
   if (pages_ && !miss.lane.stream->capturing) clock.drop_doubts();
-  if (clock.capture_found()) out_of_memory(lock, requested, true);
+  if (clock.capture_found()) return fall_back(lock, miss, requested, true);
   clock.wait_for_present(lock, miss.lane.stream);
   if (Range* const block = try_to_serve(lock, miss)) return block;
 
@@ -40,7 +41,25 @@ Range* MissHandler::serve(Lock& lock, Miss miss, Bytes requested) {
     if (Range* const block = try_to_serve(lock, miss)) return block;
     if (!others_are_buying && before.frees == store_.tally.frees) break;
   }
-  out_of_memory(lock, requested, false);
+  return fall_back(lock, miss, requested, false);
+}
+
+Range* MissHandler::fall_back(Lock& lock, const Miss& miss, Bytes requested, bool capturing) {
+  Range* block = nullptr;
+  try {
+    if (!miss.refusal.empty()) block = segments_.buy(lock, miss);
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+  }
+  if (block == nullptr) out_of_memory(lock, requested, capturing, miss.refusal);
+  if (!std::exchange(told_of_fallback_, true)) {
+    attempt([&] {
+      tell_user(concat(to_string(store_.device), " gets no more pages (", miss.refusal,
+                       "), so plain segments serve such requests, each after a flush of the cache. "
+                       "mode=segments avoids the flushes"));
+    });
+  }
+  return block;
 }
 
 Range* MissHandler::serve_at(Lock& lock, Miss miss, Address address, Bytes requested) {
@@ -79,6 +98,7 @@ Range* MissHandler::borrow(const Miss& miss) {
 }
 
 Range* MissHandler::try_to_serve(Lock& lock, Miss& miss) {
+  miss.refusal.clear();
   try {
     {
       const Lock mapping = store_.lock_mapping(lock);
@@ -91,6 +111,9 @@ Range* MissHandler::try_to_serve(Lock& lock, Miss& miss) {
       }
     }
     return from_segment(lock, miss);
+  } catch (const PagesRefused& error) {
+    miss.refusal = error.what();
+    return nullptr;
   } catch (const Error& error) {
     if (error.code() != Errc::kOutOfMemory) throw;
     return nullptr;
@@ -103,19 +126,22 @@ Range* MissHandler::from_cache(Lock& lock, Miss& miss) {
     const bool of_use = &stream != miss.lane.stream || store_.moves == Moves::kCompleted;
     const bool has_ranges =
         std::ranges::any_of(stream.lanes, [](const Lane& lane) { return !lane.index.empty(); });
-    if (of_use && has_ranges && miss.lane.pool == nullptr)
+    // The pending blocks of a stream that may be gone are of use to other streams only.
+    const bool has_orphans = stream.may_be_gone && stream.users > 0;
+    if (of_use && (has_ranges || has_orphans) && miss.lane.pool == nullptr) {
       wanted = std::max(wanted, stream.last_free);
+    }
   }
   upkeep_.catch_up(lock, wanted);
   miss.shareable = store_.clock.safe(miss.lane.stream);
 
   if (wanted > 0) adopt_working_set(miss);
 
-  Range* range = miss.lane.index.search(miss.size, miss.alignment);
+  Range* range = miss.lane.search(miss.size, miss.alignment);
   if (range == nullptr && !store_.heap.draining().empty()) {
     segments_.reclaim(miss);
     pager_.reclaim(miss);
-    range = miss.lane.index.search(miss.size, miss.alignment);
+    range = miss.lane.search(miss.size, miss.alignment);
   }
   return range != nullptr ? store_.heap.carve(range, miss.size, miss.alignment) : nullptr;
 }
@@ -151,7 +177,8 @@ Range* MissHandler::from_segment(Lock& lock, const Miss& miss) {
   return segments_.buy(lock, miss);
 }
 
-void MissHandler::out_of_memory(Lock& lock, Bytes requested, bool capturing) {
+void MissHandler::out_of_memory(Lock& lock, Bytes requested, bool capturing,
+                                const std::string& refusal) {
   Tally& tally = store_.tally;
   ++tally.out_of_memory_errors;
   Shortage shortage{.device = store_.device,
@@ -162,7 +189,8 @@ void MissHandler::out_of_memory(Lock& lock, Bytes requested, bool capturing) {
                     .limit = store_.limit,
                     .device_total = store_.capacity,
                     .capturing = capturing,
-                    .holders = holders_of(store_)};
+                    .holders = holders_of(store_),
+                    .refusal = refusal};
   store_.journal.note(Journal::Kind::kOutOfMemory, requested);
   const Unlocked asking(lock);
   attempt([&] {

@@ -33,17 +33,6 @@ std::string engine_in(std::string_view name) {
   return has("sglang") || has("sgl_kernel") ? "SGLang" : "";
 }
 
-std::vector<std::string> loaded_libraries() {
-  std::vector<std::string> paths;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
-        static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
-        return 0;
-      },
-      &paths);
-  return paths;
-}
-
 struct alignas(2) GpuGuess {
   DeviceType type = DeviceType::kCpu;
   bool certain = false;  ///< PyTorch can use no other kind of GPU than it was built for.
@@ -86,6 +75,17 @@ std::string find_engine() {
 
 }  // namespace
 
+std::vector<std::string> loaded_libraries() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
+        static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
+        return 0;
+      },
+      &paths);
+  return paths;
+}
+
 std::string engine_of_argument(std::string_view argument) {
   return engine_in(argument.substr(argument.rfind('/') + 1));
 }
@@ -126,7 +126,8 @@ DeviceType choose_gpu_type(const std::function<void(DeviceType)>& open) {
   throw Error(Errc::kNoDevice, reasons);
 }
 
-ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route) {
+ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route,
+                       const std::optional<Paging>& known) {
   if (device == kPinnedHost) return {.reason = "pinned memory has no pages"};
   if (wanted == Mode::kSegments) return {.reason = "set by mode=segments"};
   if (wanted == Mode::kAuto && device.is_gpu()) {
@@ -143,9 +144,12 @@ ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route
                   "mode=pages if the job uses one GPU or calls tally_enable_peer"};
     }
   }
-  const Paging paging = backend.open(device.index);
+  const Paging paging = known ? *known : backend.open(device.index);
   if (paging.granularity == 0 || (wanted == Mode::kAuto && !paging.advised)) {
     return {.reason = paging.note};
+  }
+  if (device.is_gpu() && route.object_to_pages != nullptr) {
+    if (std::string reason = route.object_to_pages(); !reason.empty()) return {.reason = reason};
   }
   return {paging, concat(wanted == Mode::kPages ? "set by mode=pages" : "virtual memory works",
                          paging.note.empty() ? "" : "; ", paging.note)};

@@ -5,6 +5,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "allocator/settings.h"
 #include "backends/backend.h"
@@ -19,7 +20,13 @@ struct Route {
   /// Who will export or register GPU buffers, if anyone. Those need one plain allocation behind
   /// them.
   std::string exporter;
+  /// Called when a GPU is about to get pages, whatever the settings say. Gives the reason why it
+  /// must not, or nothing.
+  std::string (*object_to_pages)() = nullptr;
 };
+
+/// The paths of the shared libraries in this process.
+std::vector<std::string> loaded_libraries();
 
 /// Looks in the environment, the command line and the loaded libraries for such a program.
 /// A choice of PyTorch's expandable_segments settles it: `expandable`, or else the environment's.
@@ -41,7 +48,8 @@ struct ModeChoice {
   std::string text() const { return (pages() ? "pages: " : "segments: ") + reason; }
 };
 
-/// Opens the device only if pages are in question.
-ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route);
+/// Opens the device only if pages are in question, and `known` is not there to say how they work.
+ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const Route& route,
+                       const std::optional<Paging>& known = {});
 
 }  // namespace tally

@@ -52,6 +52,7 @@ std::string describe(const Shortage& it) {
       " cached and ", format_bytes(it.pending), " pending, with ",
       it.limit == kUnlimited ? "no limit." : concat("a limit of ", format_bytes(it.limit), "."),
       it.capturing ? " The cache cannot be released while a graph is being captured." : "",
+      it.refusal.empty() ? "" : concat(" The driver refused pages: ", it.refusal, "."),
       describe_host_limits(it), describe(it.holders));
 }
 

@@ -22,6 +22,7 @@ struct Shortage {
   std::optional<Bytes> device_free;  ///< Absent if the driver would not say.
   bool capturing = false;            ///< The cache could not be flushed.
   std::vector<Holder> holders;       ///< The largest first.
+  std::string refusal;               ///< The driver's reason, if it refused pages alone.
 };
 
 class OutOfMemory : public Error {

@@ -12,12 +12,13 @@ using State = Range::State;
 
 }  // namespace
 
-Pager::Pager(Store& store, const Paging& paging)
-    : store_(store),
-      heap_(store.heap),
-      table_(store.backend, store.device.index),
-      granule_(std::max(paging.granularity, 2 * kMiB)),
-      move_cost_(paging.move_cost) {}
+Pager::Pager(Store& store)
+    : store_(store), heap_(store.heap), table_(store.backend, store.device.index) {}
+
+void Pager::configure(const Paging& paging) {
+  granule_ = std::max(paging.granularity, 2 * kMiB);
+  move_cost_ = paging.move_cost;
+}
 
 bool Pager::add_addresses(Lock& lock, const Miss& miss) {
   // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.

@@ -18,7 +18,10 @@ namespace tally {
 
 class Pager {
  public:
-  Pager(Store& store, const Paging& paging);
+  explicit Pager(Store& store);
+
+  /// Comes before the first page.
+  void configure(const Paging& paging);
 
   /// Reserves addresses for a request that has no window. False if the driver has none to give.
   bool add_addresses(Lock& lock, const Miss& miss);
@@ -74,8 +77,8 @@ class Pager {
   Heap& heap_;
   PageTable table_;
   Slack slack_;
-  const Bytes granule_;
-  const Nanos move_cost_;
+  Bytes granule_ = 2 * kMiB;
+  Nanos move_cost_{};
   Bytes counted_ = 0;  // the part of table_.held() that the ledger knows of
 };
 

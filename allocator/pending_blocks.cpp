@@ -16,7 +16,7 @@ void PendingBlocks::add_use(Range& block, Timeline& stream) {
   ++stream.users;
 }
 
-void PendingBlocks::retire(Range* block, Timeline& caller) {
+void PendingBlocks::retire(Range* block, Timeline& caller, bool own_may_be_gone) {
   StreamClock& clock = store_.clock;
   Timeline& own = *block->lane->stream;
   const bool pooled = block->lane->pool != nullptr;
@@ -34,16 +34,20 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
   const bool has_uses = block->uses != nullptr;
   // A caller that frees on another stream has ordered that one after the block's own, which may be
   // gone by now. A per-thread stream can be reached safely all the same.
-  if (!own.fenced && store_.device != kPinnedHost &&
-      (&caller == &own || own.durable || own.kind == StreamKind::kPerThread)) {
-    mark(own);
-    if (own.debt != kNoEpoch && !pooled) add_use(*block, own);
+  const bool needs_marker = !own.fenced && store_.device != kPinnedHost &&
+                            (&caller == &own || own.durable || own.kind == StreamKind::kPerThread);
+  if (own_may_be_gone || needs_marker) {
+    own_may_be_gone ? clock.mark_later(own) : mark(own);
+    if (own.debt != kNoEpoch && !pooled) {
+      add_use(*block, own);
+      ++own.blocks_in_debt;
+    }
     if (own.has_to_pass_its_own(*block)) add_use(*block, own);
   }
   // Later frees get markers of their own, so that they do not hold this block up.
   if (has_uses || own.changeable()) clock.tick();
 
-  if (block->uses == nullptr && (pooled || !clock.capture_seen())) {
+  if (block->uses == nullptr && (pooled || !clock.capture_seen() || !own.in_capture())) {
     finish(block);
   } else {
     store_.journal.began_pending(*block);
@@ -51,12 +55,30 @@ void PendingBlocks::retire(Range* block, Timeline& caller) {
   }
 }
 
+// The marker that paid the debt keeps other streams away from now on. The blocks get the present
+// epoch, because a miss that is under way may have found their old one safe.
+void PendingBlocks::return_to_own(Timeline& stream) {
+  int left = std::exchange(stream.blocks_in_debt, 0);
+  if (stream.anonymous) return;
+  for (Range* const block : store_.heap.pending()) {
+    if (block->lane->stream != &stream || block->lane->pool != nullptr) continue;
+    if (block->uses != nullptr && block->uses->stream == &stream && block->uses->next == nullptr) {
+      block->epoch = stream.last_free = store_.clock.epoch();
+      end_wait(block);
+    }
+    if (--left <= 0) return;
+  }
+}
+
 Epoch PendingBlocks::settle() {
   StreamClock& clock = store_.clock;
-  if (store_.heap.pending().empty() || clock.capture_seen()) return 0;
+  if (store_.heap.pending().empty()) return 0;
+  const bool capture = clock.capture_seen();
   Epoch unfenced = 0;
   const Epoch fenced = clock.passed_by_fenced();
   for (Range* const block : store_.heap.pending()) {
+    // A pool's layout must not depend on how fast the streams are while its graph is captured.
+    if (capture && (block->lane->pool != nullptr || block->lane->stream->in_capture())) continue;
     bool passed = !block->captured || block->lane->pool->references == 0;
     for (const Use* use = block->uses; use != nullptr; use = use->next) {
       const Timeline& stream = *use->stream;
@@ -71,12 +93,15 @@ Epoch PendingBlocks::settle() {
       passed = false;
       unfenced = std::max(unfenced, block->epoch);
     }
-    if (!passed) continue;
-    store_.heap.unlist(block);
-    store_.journal.ended_pending(*block);
-    finish(block);
+    if (passed) end_wait(block);
   }
   return unfenced;
+}
+
+void PendingBlocks::end_wait(Range* block) {
+  store_.heap.unlist(block);
+  store_.journal.ended_pending(*block);
+  finish(block);
 }
 
 void PendingBlocks::finish(Range* block) {

@@ -1,5 +1,5 @@
 // The free of a block that cannot simply go back to its stream's lane: it puts markers on the
-// streams that need one, and holds the block until they have passed and no capture is under way.
+// streams that need one, and holds the block until they have passed and its own is not capturing.
 // Invariant: the ledger's pending bytes are those of the heap's pending ranges. A pending block
 // still counts as a user of its stream. Lock: the device's.
 #pragma once
@@ -17,7 +17,11 @@ class PendingBlocks {
   void add_use(Range& block, Timeline& stream);
 
   /// Takes a claimed block that was freed on `caller`, which has just been presented or refreshed.
-  void retire(Range* block, Timeline& caller);
+  /// With `own_may_be_gone`, the handle of the block's own stream is not used.
+  void retire(Range* block, Timeline& caller, bool own_may_be_gone);
+
+  /// Gives a stream that has just paid its debt the blocks that were pending for that alone.
+  void return_to_own(Timeline& stream);
 
   /// Frees the blocks whose wait is over, as far as the last poll knows. Gives the epoch that needs
   /// a fence for the others to get on, or 0.
@@ -27,6 +31,7 @@ class PendingBlocks {
   void make_room() { uses_.reserve(2); }
 
  private:
+  void end_wait(Range* block);
   void finish(Range* block);
 
   Store& store_;

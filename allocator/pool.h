@@ -19,6 +19,8 @@ struct Pool {
   Bytes reserved = 0;
   bool lends = false;
   bool unsplit = false;
+  /// It serves ordinary requests while a device that has had pages is switched to segments.
+  bool ordinary = false;
   std::shared_ptr<SegmentSource> source;
   /// A graph may replay on any stream, so no marker shows its memory to be idle, and streams never
   /// share inside a pool.
@@ -26,6 +28,11 @@ struct Pool {
 };
 
 using Pools = std::map<PoolId, Pool>;
+
+/// Whether idle memory there is ordinary cache, which a release returns like any other.
+inline bool is_cache(const Pool* pool) {
+  return pool == nullptr || (pool->ordinary && pool->references > 0);
+}
 
 inline PoolName name_of(const Pool* pool) {
   return pool != nullptr ? pool->name : PoolName{};

@@ -1,6 +1,8 @@
 #include "allocator/recorder.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <array>
@@ -73,10 +75,22 @@ Recorder::Recorder(std::string_view pattern)
       buffer_(
           concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n")) {
   const std::string path = expand(pattern);
-  file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
-  if (file_ < 0) {
-    const std::string cause = std::generic_category().message(errno);
+  const auto refuse = [this](std::string_view cause) {
+    close();
     throw Error(Errc::kBadSetting, concat("trace: cannot write ", quoted_path_, ": ", cause));
+  };
+  file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+  struct stat status{};
+  if (file_ < 0 || fstat(file_, &status) != 0) refuse(std::generic_category().message(errno));
+  if (S_ISREG(status.st_mode)) {
+    // The file is emptied only once it is ours. Where a file system has no locks, it goes
+    // unguarded.
+    if (flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      refuse(
+          "another allocator is recording to it; give each instance a file of its own, and each "
+          "process too, with %p or %r in the name");
+    }
+    if (ftruncate(file_, 0) != 0) refuse(std::generic_category().message(errno));
   }
   flush();
 }

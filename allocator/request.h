@@ -11,6 +11,10 @@ namespace tally {
 
 enum class PoolId : std::uint64_t { kNone = 0 };
 
+/// In place of a stream. For a pinned block: only the streams that are recorded on it use it. For a
+/// free: the block's own stream may have been destroyed, so its handle must not be used.
+inline constexpr Stream kNoStream{UINTPTR_MAX - 1};
+
 /// Whether the caller promises that a stream is never destroyed, as `streams=durable` does for all.
 enum class Lifetime : std::uint8_t { kUnknown, kDurable };
 

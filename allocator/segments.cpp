@@ -28,12 +28,16 @@ Bytes Segments::size_for(const Miss& miss) const {
   const Bytes padding = miss.alignment > store_.unit || loosely_aligned_ ? miss.alignment : 0;
   const Bytes least = round_up(miss.size + padding, kSegmentUnit);
   const Pool* const pool = miss.lane.pool;
-  if (miss.frugal || miss.lane.band == kSmallBand || (pool != nullptr && pool->unsplit))
-    return least;
+  if (miss.lane.band == kSmallBand || (pool != nullptr && pool->unsplit)) return least;
+  // Ranks that register a user's pool with one another need the same segments in it, however much
+  // room each has. These are the sizes that PyTorch would ask the user's allocator for.
+  if (pool != nullptr && pool->source != nullptr) {
+    return miss.size > kMiB && miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
+  }
+  if (miss.frugal) return least;
   // Memory cannot move between segments, so a larger one serves more of the requests to come:
   // middling requests share one, and the others leave room for a slightly larger successor.
-  // A pool goes by its own size alone, as there may be hundreds, and as ranks that register their
-  // pools with one another need the same segments in each.
+  // A pool goes by its own size alone, as there may be hundreds.
   const Bytes heap = pool != nullptr ? pool->reserved : store_.tally.reserved;
   const Bytes shared = std::min(256 * kMiB, round_up(heap / 16, kSegmentUnit));
   if (least * 2 <= shared) return shared;
@@ -94,7 +98,7 @@ Range* Segments::buy(Lock& lock, const Miss& miss) {
 Bytes Segments::drain(Bytes wanted, bool at_least) {
   std::vector<Region*> idle;
   for (auto& [base, region] : heap_.regions()) {
-    if ((region.pool == nullptr || region.pool->references == 0) && wholly_idle(region)) {
+    if ((is_cache(region.pool) || region.pool->references == 0) && wholly_idle(region)) {
       idle.push_back(&region);
     }
   }
@@ -106,7 +110,7 @@ Bytes Segments::drain(Bytes wanted, bool at_least) {
   for (Region* const region : idle) {
     smaller -= region->size;
     const bool needed = at_least && excess(wanted, drained) > smaller;
-    if (region->pool == nullptr && region->size / 2 > excess(wanted, drained) && !needed) continue;
+    if (is_cache(region->pool) && region->size / 2 > excess(wanted, drained) && !needed) continue;
     Range* const whole = region->first;
     heap_.unlist(whole);
     while (Range* const next = whole->after) {

@@ -77,8 +77,20 @@ struct Entry {
 
   bool is(std::string_view word) const { return lower(value) == word; }
 
+  /// Above 0 and up to 100, or 0 if the value is not written as a percentage.
+  double percent(std::string_view valid) const {
+    if (!value.ends_with('%')) return 0;
+    const double number =
+        parse_number<double>(trim_blanks(value.substr(0, value.size() - 1))).value_or(-1);
+    if (number > 0 && number <= 100) return number;
+    reject(number == 0 ? "off" : number > 100 ? "100%" : "50%", valid);
+  }
+
   Bytes size(Words others, std::string_view valid) const {
     if (const auto bytes = parse_bytes(value)) return *bytes;
+    if (const double share = parse_number<double>(value).value_or(0); share >= 0.01 && share < 1) {
+      reject(concat(fixed(100 * share, 0), "%"), valid);
+    }
     const auto number = value.substr(0, value.find_first_not_of("0123456789."));
     if (number.empty()) reject(nearest(value, others), valid);
     const auto unit =
@@ -92,14 +104,12 @@ void set_limit(Settings& settings, const Entry& entry) {
   settings.limit = kUnlimited;
   settings.limit_fraction = 1;
   if (entry.is("off")) return;
-  const bool percent = entry.value.ends_with('%');
-  const auto number = parse_number<double>(entry.value.substr(0, entry.value.size() - percent));
-  const double fraction = number.value_or(0) / (percent ? 100 : 1);
+  constexpr std::string_view kValid = "off, a size such as 40GiB, or a fraction such as 0.9 or 90%";
+  const double fraction = parse_number<double>(entry.value).value_or(entry.percent(kValid) / 100);
   if (fraction > 0 && fraction <= 1) {
     settings.limit_fraction = fraction;
     return;
   }
-  constexpr std::string_view kValid = "off, a size such as 40GiB, or a fraction such as 0.9 or 90%";
   settings.limit = entry.size(words("off"), kValid);
   if (settings.limit == 0) entry.reject("off", kValid);
 }
@@ -109,10 +119,13 @@ void apply(Settings& settings, const Entry& entry) {
   if (key == "mode") {
     settings.mode = static_cast<Mode>(entry.one_of(kModes));
   } else if (key == "release_threshold") {
+    constexpr std::string_view kValid = "auto, off, a size such as 4GiB, or a percentage";
+    settings.threshold_percent = entry.percent(kValid);
     settings.release_threshold.reset();
     if (entry.is("auto")) return;
-    settings.release_threshold =
-        entry.is("off") ? 0 : entry.size(words("auto", "off"), "auto, off, or a size such as 4GiB");
+    settings.release_threshold = settings.threshold_percent > 0 ? kUnlimited
+                                 : entry.is("off")              ? 0
+                                                   : entry.size(words("auto", "off"), kValid);
   } else if (key == "release_policy") {
     settings.release_policy = static_cast<ReleasePolicy>(entry.one_of(kPolicies));
     if (entry.is("auto")) settings.release_policy.reset();
@@ -123,8 +136,11 @@ void apply(Settings& settings, const Entry& entry) {
   } else if (key == "limit") {
     set_limit(settings, entry);
   } else if (key == "cache_limit") {
-    settings.cache_limit =
-        entry.is("off") ? kUnlimited : entry.size(words("off"), "off, or a size such as 1GiB");
+    constexpr std::string_view kValid = "off, a size such as 1GiB, or a percentage";
+    settings.cache_limit_percent = entry.percent(kValid);
+    settings.cache_limit = entry.is("off") || settings.cache_limit_percent > 0
+                               ? kUnlimited
+                               : entry.size(words("off"), kValid);
   } else if (key == "streams") {
     settings.durable_streams = entry.one_of(kStreams) == 1;
   } else if (key == "trace") {
@@ -150,12 +166,20 @@ std::string size_text(Bytes size) {
   return concat(size, kUnits[unit]);
 }
 
+/// In the fewest digits that read back the same.
+std::string number_text(double number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr};
+}
+
 std::string limit_text(const Settings& settings) {
   if (settings.limit != kUnlimited) return size_text(settings.limit);
-  if (settings.limit_fraction == 1) return "off";
-  std::array<char, 32> text{};
-  return {text.data(),
-          std::to_chars(text.data(), text.data() + text.size(), settings.limit_fraction).ptr};
+  return settings.limit_fraction == 1 ? "off" : number_text(settings.limit_fraction);
+}
+
+/// At least one byte, as 0 may mean "off".
+Bytes percent_of(Bytes whole, double percent) {
+  return std::max<Bytes>(1, static_cast<Bytes>(percent / 100 * static_cast<double>(whole)));
 }
 
 }  // namespace
@@ -191,11 +215,13 @@ std::string Settings::text() const {
   std::string threshold = "auto";
   if (release_threshold)
     threshold = *release_threshold == 0 ? "off" : size_text(*release_threshold);
+  if (threshold_percent > 0) threshold = number_text(threshold_percent) + "%";
+  std::string most_cached = cache_limit == kUnlimited ? "off" : size_text(cache_limit);
+  if (cache_limit_percent > 0) most_cached = number_text(cache_limit_percent) + "%";
   return concat("mode=", word(kModes, mode), ",release_threshold=", threshold,
                 ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
                 ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),
-                ",limit=", limit_text(*this),
-                ",cache_limit=", cache_limit == kUnlimited ? "off" : size_text(cache_limit),
+                ",limit=", limit_text(*this), ",cache_limit=", most_cached,
                 ",streams=", word(kStreams, durable_streams),
                 ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0");
 }
@@ -203,6 +229,15 @@ std::string Settings::text() const {
 Bytes Settings::limit_on(Bytes device_memory) const {
   if (limit_fraction == 1) return limit;
   return static_cast<Bytes>(limit_fraction * static_cast<double>(device_memory));
+}
+
+Bytes Settings::cache_limit_on(Bytes device_memory) const {
+  return cache_limit_percent > 0 ? percent_of(device_memory, cache_limit_percent) : cache_limit;
+}
+
+Bytes Settings::threshold_on(Bytes device_memory) const {
+  return threshold_percent > 0 ? percent_of(device_memory, threshold_percent)
+                               : release_threshold.value_or(0);
 }
 
 }  // namespace tally

@@ -23,6 +23,9 @@ struct Settings {
   Bytes limit = kUnlimited;
   double limit_fraction = 1;  ///< Of each device's memory. At most one of the two limits is set.
   Bytes cache_limit = kUnlimited;  ///< Of idle bytes on each device.
+  /// Of each device's memory. Where one is not 0 it holds, and the size beside it is kUnlimited.
+  double threshold_percent = 0;
+  double cache_limit_percent = 0;
   bool durable_streams = false;
   std::string trace;
   bool log = false;
@@ -42,6 +45,9 @@ struct Settings {
   }
 
   Bytes limit_on(Bytes device_memory) const;
+  Bytes cache_limit_on(Bytes device_memory) const;
+  /// 0 for `auto` and `off`.
+  Bytes threshold_on(Bytes device_memory) const;
 
   bool operator==(const Settings&) const = default;
 };

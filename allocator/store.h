@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <string>
 
 #include "accounting/release_trigger.h"
 #include "accounting/tally.h"
@@ -24,6 +25,8 @@ struct Miss {
   Epoch shareable = 0;
   /// Memory is short: take no more from the device than the request needs.
   bool frugal = false;
+  /// Why the latest try got no pages, if a segment may work all the same. See PagesRefused.
+  std::string refusal;
 
   /// Whether free or draining memory may be handed to this request.
   bool may_take(const Range& range) const {

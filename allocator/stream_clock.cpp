@@ -1,7 +1,11 @@
 #include "allocator/stream_clock.h"
 
 #include <algorithm>
+#include <atomic>
+#include <set>
 #include <utility>
+
+#include "accounting/text.h"
 
 namespace tally {
 namespace {
@@ -15,6 +19,14 @@ constexpr std::size_t kMostMarkers = 256;
 /// A stream that may have been destroyed cannot be asked whether its capture has ended. Nothing
 /// that waits on this is unsafe beside such a capture, so the doubt may lapse.
 constexpr Nanos kCaptureDoubt = 5s;
+
+void tell_of_broken_promise() {
+  static std::atomic_flag told;
+  if (told.test_and_set()) return;
+  tell_user(
+      "a stream has been destroyed under streams=durable, so the driver was given a dead handle, "
+      "which can crash it. Set streams=transient for a job that destroys streams");
+}
 
 }  // namespace
 
@@ -69,17 +81,19 @@ Timeline& StreamClock::present(int device, Stream handle, bool strict, Lifetime 
   if (stream == nullptr) stream = &add(key, device, kind);
   try {
     const StreamInfo info = backend_.describe_stream(device, handle);
-    if (!info.capturing && stream->id.value_or(info.id) != info.id) {
+    if (stream->dead || (!info.capturing && stream->id.value_or(info.id) != info.id)) {
       bury(*stream);
       stream = &add(key, device, kind);
     }
     observe(*stream, info);
-  } catch (const Error&) {
-    stream->unusable = true;
+  } catch (const Error& error) {
+    note_failure(*stream, error);
     if (strict) throw;
   }
-  if (lifetime == Lifetime::kDurable && kind == Kind::kCreated) make_durable(*stream);
-  if (kind == Kind::kCreated && device == device_) recent_ = stream;
+  if (lifetime == Lifetime::kDurable && kind == Kind::kCreated && !stream->dead) {
+    make_durable(*stream);
+  }
+  if (kind == Kind::kCreated && device == device_ && !stream->dead) recent_ = stream;
   return *stream;
 }
 
@@ -90,11 +104,11 @@ bool StreamClock::unchanged(const Timeline& stream) const noexcept {
 }
 
 bool StreamClock::refresh(Timeline& stream) {
-  if (stream.dead) return false;
-  const bool answered = attempt([&] {
+  if (stream.dead || is_host(stream)) return false;
+  try {
     if (out_of_reach(stream)) {
       stream.unusable = backend_.describe_stream(stream.device, Stream::kDefault).capturing;
-      return;
+      return true;
     }
     const StreamInfo info = backend_.describe_stream(stream.device, stream.handle);
     if (!info.capturing && stream.id.value_or(info.id) != info.id) {
@@ -102,9 +116,18 @@ bool StreamClock::refresh(Timeline& stream) {
     } else {
       observe(stream, info);
     }
-  });
-  if (!answered) stream.unusable = true;
-  return answered;
+    return true;
+  } catch (const std::exception& error) {
+    note_failure(stream, error);
+    return false;
+  }
+}
+
+void StreamClock::note_failure(Timeline& stream, const std::exception& error) {
+  stream.unusable = true;
+  if (stream.kind != Kind::kCreated || dynamic_cast<const DeadStream*>(&error) == nullptr) return;
+  stream.debt_is_its_own = true;
+  bury(stream);
 }
 
 bool StreamClock::out_of_reach(const Timeline& stream) {
@@ -113,6 +136,7 @@ bool StreamClock::out_of_reach(const Timeline& stream) {
 
 void StreamClock::observe(Timeline& stream, StreamInfo info) {
   set_capturing(stream, info.capturing);
+  stream.capture_unresolved = info.capturing;
   if (!info.capturing && !stream.id) {
     stream.device = backend_.stream_device(stream.device, stream.handle);
     stream.id = info.id;
@@ -135,14 +159,21 @@ void StreamClock::make_durable(Timeline& stream) {
 }
 
 // A debt that was run up while the id could not be read belongs to the handle's new stream, which
-// is alive and can pay it. Nothing can pay for the dead stream's own blocks, so those stay pending.
+// is alive and can pay it. The dead stream's own blocks have to wait for the whole device.
 void StreamClock::bury(Timeline& stream) {
   if (stream.dead) return;
   set_capturing(stream, false);
+  stream.capture_unresolved = false;
   stream.unusable = stream.debt_is_its_own;
   if (stream.debt != kNoEpoch) mark(stream);
   stream.dead = stream.unusable = true;
-  stream.fenced = stream.durable = false;
+  stream.durable = false;
+  if (recent_ == &stream) recent_ = nullptr;
+  if (!stream.fenced) return;
+  // It may have used any block since its last fence. So it stays fenced, and holds all of those
+  // back, until the whole device has been covered. A green context's streams end with it.
+  mark_later(stream);
+  if (!backend_.has_green_contexts(stream.device)) tell_of_broken_promise();
 }
 
 void StreamClock::mark(Timeline& stream) {
@@ -151,24 +182,84 @@ void StreamClock::mark(Timeline& stream) {
     stream.debt_is_its_own = false;
   } else if (!stream.fenced) {
     stream.debt = std::min(stream.debt, epoch_);
+    stream.latest_debt = epoch_;
   }
 }
 
+void StreamClock::mark_later(Timeline& stream) const {
+  stream.debt = std::min(stream.debt, epoch_);
+  stream.latest_debt = epoch_;
+  stream.debt_is_its_own = stream.may_be_gone = true;
+}
+
+bool StreamClock::may_touch_whole_device() {
+  return !capture_found() && std::ranges::none_of(timelines_, [](const Timeline& it) {
+    return it.kind != Kind::kDefault && it.capture_unresolved;
+  });
+}
+
+// Pinned memory's clock does not know of the captures on its streams' devices.
+void StreamClock::mark_destroyed() {
+  const auto owes = [this](const Timeline& it) {
+    return it.dead && it.debt != kNoEpoch && it.device == device_;
+  };
+  if (std::ranges::none_of(timelines_, owes) || !may_touch_whole_device()) return;
+  for (Timeline& stream : timelines_) {
+    if (!owes(stream)) continue;
+    const Event event = spare_event(stream.device);
+    if (!backend_.record_device(stream.device, event)) return;
+    stream.markers.push_back({stream.debt, epoch_, event});
+    spare_events_[stream.device].pop_back();
+    stream.debt = kNoEpoch;
+    if (!std::exchange(stream.fenced, false)) continue;
+    for (Timeline::Marker& marker : stream.markers) marker.first = stream.done + 1;
+  }
+}
+
+void StreamClock::wait_for_destroyed(Lock& lock) {
+  std::set<int> devices;
+  for (const Timeline& it : timelines_) {
+    if (it.debt != kNoEpoch && (it.dead || it.may_be_gone)) devices.insert(it.device);
+  }
+  for (const int device : devices) {
+    if (!may_touch_whole_device()) return;
+    const Epoch covered = epoch_;
+    tick();
+    {
+      const Unlocked waiting(lock);
+      backend_.synchronize(device);
+    }
+    for (Timeline& it : timelines_) {
+      if (it.device != device || it.debt > covered || !(it.dead || it.may_be_gone)) continue;
+      it.debt = it.latest_debt > covered ? covered + 1 : kNoEpoch;
+      if (it.dead) it.fenced = false;
+    }
+  }
+}
+
+// The event stays among the spare ones until the caller has found a place for it.
+Event StreamClock::spare_event(int device) {
+  std::vector<Event>& spare = spare_events_[device];
+  if (spare.empty()) {
+    spare.reserve(1);
+    spare.push_back(backend_.create_event(device));
+  }
+  return spare.back();
+}
+
 bool StreamClock::record(Timeline& stream, Epoch first, Epoch last) {
+  // Beside green contexts an event may be for the whole device, which would break a capture.
+  if (may_be_capturing() && backend_.has_green_contexts(stream.device)) return false;
   return attempt([&] {
     auto& markers = stream.markers;
     if (markers.size() >= kMostMarkers && may_poll()) poll(stream);
     const Stream handle = out_of_reach(stream) ? Stream::kDefault : stream.handle;
     if (markers.empty() || stream.anonymous ||
         (markers.back().last < last && markers.size() < kMostMarkers)) {
-      std::vector<Event>& spare = spare_events_[stream.device];
-      if (spare.empty()) {
-        spare.reserve(1);
-        spare.push_back(backend_.create_event(stream.device));
-      }
-      backend_.record(stream.device, spare.back(), handle);
-      markers.push_back({first, last, spare.back()});
-      spare.pop_back();
+      const Event event = spare_event(stream.device);
+      backend_.record(stream.device, event, handle);
+      markers.push_back({first, last, event});
+      spare_events_[stream.device].pop_back();
     } else {
       backend_.record(stream.device, markers.back().event, handle);
       markers.back().last = last;
@@ -185,6 +276,7 @@ bool StreamClock::fence(Epoch epoch) {
     if (stream.durable && stream.debt != kNoEpoch) refresh(stream);
     if (!stream.fenced || stream.marked >= epoch) continue;
     refresh(stream);
+    if (backend_.has_green_contexts(stream.device) && capture_found()) return false;
     const Epoch closed = epoch_ - 1;
     // An idle stream needs no marker, and an event on it would take a moment to complete.
     bool idle = false;
@@ -215,7 +307,7 @@ void StreamClock::poll() {
 void StreamClock::poll(Timeline& stream) {
   while (!stream.markers.empty()) {
     const Timeline::Marker oldest = stream.markers.front();
-    const bool vouched_for = oldest.last <= stream.done && !stream.anonymous;
+    const bool vouched_for = oldest.last != 0 && oldest.last <= stream.done && !stream.anonymous;
     if (!vouched_for && !backend_.is_done(stream.device, oldest.event)) return;
     spare_events_[stream.device].push_back(oldest.event);
     stream.markers.pop_front();
@@ -281,6 +373,7 @@ void StreamClock::wait_at_most(Lock& lock, Epoch epoch, Nanos patience) {
 bool StreamClock::all_idle(Timeline* caller) {
   if (capture_seen()) return false;
   for (Timeline& stream : timelines_) {
+    if (is_host(stream)) continue;
     if (stream.durable || &stream == caller) {
       refresh(stream);
       if (stream.unusable || !backend_.is_idle(stream.device, stream.handle)) return false;
@@ -315,6 +408,7 @@ void StreamClock::forget_forks() {
   if (std::none_of(timelines_.begin(), timelines_.end(),
                    [](const Timeline& it) { return it.announced_captures > 0; })) {
     drop_doubts();
+    for (Timeline& stream : timelines_) stream.capture_unresolved = false;
   }
 }
 

@@ -11,7 +11,9 @@
 // A *fenced* stream cannot die, so it is marked only when somebody needs the answer. Any other may
 // be gone by then, so it is marked at each free, and never named again unless a caller presents it.
 // When that marker cannot be recorded, in a capture or after a driver failure, the stream is in
-// *debt* from that epoch until it is next seen.
+// *debt* from that epoch until it is next seen. The same goes for a free whose caller cannot say
+// that the stream still exists. A stream that may never be seen again has its debt covered by an
+// event or a wait for the whole device.
 //
 // Where the driver has no stream ids, one *anonymous* timeline stands for every stream that has had
 // its handle. Nothing orders those, so each of its markers has to be seen to complete, and unless
@@ -51,10 +53,12 @@ struct Timeline {
   Epoch last_free = 0;
   bool fenced = false;
   bool durable = false;        ///< It cannot die, so it may be asked at any time.
-  bool dead = false;           ///< Its handle has come back as another stream's.
+  bool dead = false;           ///< Its handle is unknown to the driver, or another stream's.
   bool unusable = false;       ///< When last seen it was capturing, or the driver would not say.
   bool capturing = false;      ///< When last seen.
   std::uint16_t captures = 0;  ///< Counts those that it has been seen in.
+  /// Like `capturing`, but it is cleared only by evidence, and not by the passing of time.
+  bool capture_unresolved = false;
   int announced_captures = 0;
   Nanos seen_capturing{};
 
@@ -70,10 +74,17 @@ struct Timeline {
   Epoch done = 0;              ///< Fenced streams only: the last epoch passed.
   Epoch durable_since = kNoEpoch;
   Epoch debt = kNoEpoch;
+  Epoch latest_debt = 0;         ///< The last epoch that the debt is for.
   bool debt_is_its_own = false;  ///< The debt is for a block known to be this very stream's.
+  bool may_be_gone = false;      ///< A block of its own has been freed with no word that it exists.
+  int blocks_in_debt = 0;  ///< At most this many of its blocks are pending for the debt alone.
 
   Lanes lanes{this, nullptr};
 
+  /// A default stream is never captured itself. It only stands in for a stream that is not known.
+  bool in_capture() const {
+    return kind != StreamKind::kDefault && (capturing || announced_captures > 0);
+  }
   /// Whether another stream may take its place unnoticed.
   bool changeable() const { return anonymous && !durable; }
   /// Then it cannot reuse its block at once, unless that has only been used in the present capture.
@@ -119,6 +130,16 @@ class StreamClock {
   /// Puts a marker for this epoch on a stream just presented or refreshed, or notes a debt. A
   /// fenced stream's marker vouches for the whole epoch, so tick() must follow before another free.
   void mark(Timeline& stream);
+
+  /// In place of mark(), for a stream whose handle must not be used.
+  void mark_later(Timeline& stream) const;
+
+  /// Covers the debts of destroyed streams with a marker for the whole device, if the driver has
+  /// one and there is no sign of a capture.
+  void mark_destroyed();
+  /// If a stream that may be gone is in debt, and there is no sign of a capture, blocks without the
+  /// lock until the whole device has done the work that it has now.
+  void wait_for_destroyed(Lock& lock);
 
   /// Closes the epoch without marking anything.
   void tick() { ++epoch_; }
@@ -186,6 +207,10 @@ class StreamClock {
   void observe(Timeline& stream, StreamInfo info);
   void make_durable(Timeline& stream);
   void bury(Timeline& stream);
+  void note_failure(Timeline& stream, const std::exception& error);
+  bool is_host(const Timeline& stream) { return !device_ && &stream == &home(); }
+  bool may_touch_whole_device();
+  Event spare_event(int device);
   void set_capturing(Timeline& stream, bool capturing);
   void drop_announcement(Timeline& stream);
   void forget_forks();

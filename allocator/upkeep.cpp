@@ -108,8 +108,8 @@ void Upkeep::keep_to_cache_limit() {
   limit.note_look(tally, staying());
 }
 
-bool Upkeep::put_off_by_capture() {
-  if (!store_.clock.capture_found()) return false;
+bool Upkeep::put_off_by_capture(bool capture_elsewhere) {
+  if (!capture_elsewhere && !store_.clock.capture_found()) return false;
   if (!std::exchange(deferred_, true)) ++store_.tally.releases_deferred;
   attend_soon();
   return true;
@@ -120,9 +120,9 @@ void Upkeep::count_release(Bytes size) {
   store_.journal.note(Journal::Kind::kRelease, size);
 }
 
-bool Upkeep::release(Lock& lock) {
+bool Upkeep::release(Lock& lock, bool capture_elsewhere) {
   requested_ = true;
-  if (put_off_by_capture()) return false;
+  if (put_off_by_capture(capture_elsewhere)) return false;
   release_all(lock, nullptr, Wait::kUntilDone);
   return true;
 }
@@ -146,6 +146,7 @@ void Upkeep::flush(Lock& lock) {
 void Upkeep::return_all(Lock& lock, Timeline* caller, Wait wait) {
   StreamClock& clock = store_.clock;
   if (wait != Wait::kNever) ++store_.census.waits;
+  if (wait == Wait::kUntilDone) clock.wait_for_destroyed(lock);
   shrink(lock, 0);
   // The second round is for blocks that were pending in the first, if their memory has a later
   // epoch.
@@ -226,6 +227,7 @@ void Upkeep::catch_up(Lock& lock, Epoch epoch) {
   epoch = std::max({epoch, newest_in(store_.heap.stale()), newest_in(store_.heap.draining()),
                     sweep_ ? sweep_->epoch : 0, crowded ? clock.epoch() : 0});
   if (epoch > clock.safe()) clock.fence(epoch);
+  attempt([&] { clock.mark_destroyed(); });
   attempt([&] { clock.poll(); });
   if (const Epoch unfenced = pending_.settle()) {
     clock.fence(unfenced);
@@ -269,6 +271,7 @@ void Upkeep::return_pools(Lock& lock) {
   // The second round is for segments that had pending blocks in the first.
   for (int round = 0; round < 2; ++round) {
     if (std::ranges::none_of(store_.pools, dead) || clock.capture_found()) break;
+    clock.wait_for_destroyed(lock);
     clock.wait_for_present(lock);
     pending_.settle();
     free_segments(lock, nullptr, true);

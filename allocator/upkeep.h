@@ -36,8 +36,9 @@ class Upkeep {
   /// whether this call ran a release.
   bool attend(Lock& lock, Timeline& caller);
 
-  /// An explicit release: waits for the streams, or is put off if there is a capture.
-  bool release(Lock& lock);
+  /// An explicit release: waits for the streams, or is put off if there is a capture, here or in
+  /// another device's cache.
+  bool release(Lock& lock, bool capture_elsewhere);
 
   /// Waits for the streams, and returns all idle memory.
   void flush(Lock& lock);
@@ -75,7 +76,7 @@ class Upkeep {
   void keep_to_cache_limit();
   void age_frees();
   void count_release(Bytes size);
-  bool put_off_by_capture();
+  bool put_off_by_capture(bool capture_elsewhere = false);
   void release_all(Lock& lock, Timeline* caller, Wait wait);
   void return_all(Lock& lock, Timeline* caller, Wait wait);
   Bytes staying() const;

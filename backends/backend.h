@@ -2,8 +2,9 @@
 //
 // Every operation is thread-safe, leaves the calling thread's current device as it was, and either
 // succeeds or throws Error having changed nothing. Errc::kOutOfMemory means only that: a smaller
-// request may work. No operation touches a device that it was not given. Only wait(), pause() and
-// the two that free a segment may block.
+// request may work. No operation touches a device that it was not given. Only wait(),
+// synchronize(), pause() and the two that free a segment may block; on HIP also map(), unmap() and
+// destroying the last event.
 #pragma once
 
 #include <cstdint>
@@ -35,6 +36,7 @@ struct Paging {
   bool advised = true;    ///< False where pages work but should be used only on request.
   Nanos move_cost{};      ///< Driver time to give one page a new address and drop the old one.
   std::string note;       ///< Why pages are missing, unadvised or limited.
+  std::string risk;       ///< What whoever insists on pages has to be told, if anything.
 };
 
 enum class StreamKind : std::uint8_t {
@@ -96,6 +98,7 @@ class Backend {
   // Streams, which must be alive. `device` gives meaning to handles such as the default stream's.
   // Only the first two may be given a stream that is capturing.
   virtual StreamKind stream_kind(Stream stream) const noexcept = 0;
+  /// Throws DeadStream if the driver can tell that the stream is gone.
   virtual StreamInfo describe_stream(int device, Stream stream) = 0;
   virtual int stream_device(int device, Stream stream) = 0;
   virtual bool is_idle(int device, Stream stream) = 0;
@@ -103,9 +106,23 @@ class Backend {
   // Events, on the device of the streams that they are recorded on.
   virtual Event create_event(int device) = 0;
   virtual void destroy_event(int device, Event event) = 0;
+  /// An event goes to another stream only once its last record is complete.
   virtual void record(int device, Event event, Stream stream) = 0;
   virtual bool is_done(int device, Event event) = 0;
   virtual void wait(int device, Event event) = 0;
+
+  // All the work that this process has on a device, that of destroyed streams included. Both break
+  // any graph capture on that device.
+  virtual void synchronize(int device) = 0;
+  /// Like record(). False if the driver has no such call.
+  virtual bool record_device(int /*device*/, Event /*event*/) { return false; }
+
+  // CUDA's green contexts. Once a device is known to have one, record() may act as record_device(),
+  // because a green context's streams take no event of ours, and it has a default stream of its
+  // own.
+  /// Whether the calling thread has one of the device's current. Any call that finds one notes it.
+  virtual bool in_green_context(int /*device*/) { return false; }
+  virtual bool has_green_contexts(int /*device*/) const noexcept { return false; }
 
   /// Null if processes cannot share this back end's memory.
   virtual Sharing* sharing() { return nullptr; }

@@ -1,8 +1,10 @@
 // Owns a file descriptor.
 #pragma once
 
+#include <fcntl.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <utility>
 
 namespace tally {
@@ -26,5 +28,11 @@ class Descriptor {
  private:
   int number_ = -1;
 };
+
+/// A driver has no error code of its own for this.
+inline bool out_of_descriptors() {
+  const Descriptor spare(open("/", O_PATH | O_CLOEXEC));
+  return !spare.valid() && (errno == EMFILE || errno == ENFILE);
+}
 
 }  // namespace tally

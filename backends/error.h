@@ -27,6 +27,18 @@ class Error : public std::runtime_error {
   Errc code_;
 };
 
+/// The driver does not know a stream's handle: the stream, or its context, has been destroyed.
+class DeadStream : public Error {
+ public:
+  explicit DeadStream(const std::string& message) : Error(Errc::kDriver, message) {}
+};
+
+/// A shortage that concerns pages alone, so that a plain segment may still be had.
+class PagesRefused : public Error {
+ public:
+  explicit PagesRefused(const std::string& message) : Error(Errc::kOutOfMemory, message) {}
+};
+
 /// Runs a step whose failure the caller can live with or retry later. Says whether it worked.
 template <typename Step>
 bool attempt(Step&& step) {

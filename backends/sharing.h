@@ -25,9 +25,6 @@ class Sharing {
   virtual Descriptor export_page(int device, PageHandle page) = 0;
   /// The page is then mapped and released like any other, and outlives the descriptor.
   virtual PageHandle import_page(int device, const Descriptor& file) = 0;
-
-  /// Waits for all the device's work in this process. Breaks any capture there.
-  virtual void synchronize(int device) = 0;
 };
 
 }  // namespace tally

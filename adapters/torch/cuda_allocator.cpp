@@ -90,6 +90,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 
   void emptyCache(MempoolId_t pool) override {
     const History::Scope scope(blocks_.history, RecordContext::ALL);
+    CudaBlocks::review_settings();
     if (pool == MempoolId_t{}) {
       bridge->release(kGpuType);
     } else {
@@ -241,11 +242,15 @@ class CudaAllocator final : public native::CUDAAllocator {
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t pool,
                                 const std::unordered_set<void*>& expected) override {
-    const std::vector<BlockView> live = bridge->take_checkpoint(known(device), pool).blocks;
-    return live.size() == expected.size() &&
-           std::all_of(live.begin(), live.end(), [&](const BlockView& block) {
-             return expected.contains(pointer_to(block.address));
-           });
+    // By name, since a pool that has been released lives on in its tensors.
+    std::unordered_set<void*> live;
+    for (const SegmentView& segment : bridge->layout(known(device), {})) {
+      if (segment.pool_name != PoolName(pool)) continue;
+      for (const BlockView& block : segment.blocks) {
+        if (block.state == BlockView::State::kLive) live.insert(pointer_to(block.address));
+      }
+    }
+    return live == expected;
   }
 
   // ---- Figures ----
@@ -419,6 +424,9 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     if (dynamic_cast<CudaAllocator*>(native::get()) != nullptr) return;
     TORCH_CHECK(!native::get()->initialized(),
                 "CUDA is in use already. Move tallyalloc.install() ahead of whatever starts it");
+    // PyTorch parses its settings at their first use, and asserts that a `backend` among them is
+    // the name of the allocator then in place.
+    torch_settings();
     auto* const allocator = new CudaAllocator(native::get());
     // torch.accelerator follows the first of these, and tensors and torch.cuda the second.
     c10::SetAllocator(c10::kCUDA, allocator, 1);

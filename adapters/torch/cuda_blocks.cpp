@@ -114,7 +114,9 @@ void CudaBlocks::delete_uncached(void* pointer) {
 
 void CudaBlocks::on_miss() {
   // Programs count on a first allocation to make the device's context current, as cudaMalloc does.
-  C10_CUDA_CHECK(c10::cuda::SetDevice(c10::cuda::current_device(), true));
+  // Setting the device would put its primary context in the place of a green one.
+  const c10::DeviceIndex device = c10::cuda::current_device();
+  if (!bridge->in_green_context(gpu(device))) C10_CUDA_CHECK(c10::cuda::SetDevice(device, true));
   review_settings();
   // Among these is the one that frees the blocks that other processes have finished with.
   auto* const callbacks = c10::FreeCudaMemoryCallbacksRegistry();

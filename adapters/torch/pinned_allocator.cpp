@@ -31,7 +31,7 @@ class PinnedAllocator final : public at::HostAllocator {
   c10::DataPtr allocate(std::size_t size) override {
     const History::Scope scope(pinned_history(), RecordContext::STATE);
     try {
-      void* const pointer = pointer_to(bridge->allocate({size, kPinnedHost}));
+      void* const pointer = pointer_to(bridge->allocate({size, kPinnedHost, kNoStream}));
       return {pointer, pointer, &free, c10::DeviceType::CPU};
     } catch (const Error& error) {
       throw_for_torch(error);

@@ -130,6 +130,7 @@ class CpuBackend final : public Backend {
   void record(int /*device*/, Event /*event*/, Stream /*stream*/) override {}
   bool is_done(int /*device*/, Event /*event*/) override { return true; }
   void wait(int /*device*/, Event /*event*/) override {}
+  void synchronize(int /*device*/) override {}
 
  private:
   struct Page {

@@ -1,5 +1,7 @@
 #include "backends/cuda/cuda_backend.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <array>
 
@@ -69,6 +71,8 @@ class CudaBackend final : public Backend {
         return {.granularity = try_page(device),
                 .move_cost = std::chrono::microseconds(66),
                 .note = note};
+      } catch (const PagesRefused& error) {
+        return {.note = concat("the driver refuses pages: ", error.what())};
       } catch (const Error& error) {
         if (error.code() != Errc::kDriver || driver_.lost()) throw;
         if (!wanted.rdma && !wanted.exportable) {
@@ -193,16 +197,35 @@ class CudaBackend final : public Backend {
     CUcontext context = nullptr;
     driver_.call(&Api::stream_context, native(stream), &context);
     if (context == driver_.context(device)) return device;
+    // A green context can be current on one thread only, so it is never made current here.
+    if (driver_.is_green(native(stream))) {
+      if (!driver_.has(&Api::stream_device)) {
+        throw Error(Errc::kInvalidArgument,
+                    "a green context's stream needs a driver for CUDA 12.8");
+      }
+      CUdevice handle = 0;
+      driver_.call(&Api::stream_device, native(stream), &handle);
+      const int owner = driver_.ordinal_of(handle);
+      driver_.note_green_context(owner);
+      return owner;
+    }
     const int owner = driver_.device_of(context);
     if (context != driver_.context(owner)) {
-      throw Error(Errc::kInvalidArgument, "the stream is not in its device's primary context");
+      throw Error(Errc::kInvalidArgument,
+                  "the stream is in neither its device's primary context nor a green context");
     }
     return owner;
   }
 
   bool is_idle(int device, Stream stream) override {
     const Relaxed scope(driver_, device);
-    return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_stream, native(stream));
+    if (stream_kind(stream) == StreamKind::kCreated || !driver_.has_green_contexts(device)) {
+      return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_stream, native(stream));
+    }
+    const Event event = create_event(device);
+    const absl::Cleanup destroy = [&] { attempt([&] { destroy_event(device, event); }); };
+    record(device, event, stream);
+    return is_done(device, event);
   }
 
   Event create_event(int device) override {
@@ -219,7 +242,13 @@ class CudaBackend final : public Backend {
 
   void record(int device, Event event, Stream stream) override {
     const InContext scope(driver_, device);
-    driver_.call(&Api::record_event, event_of(event), native(stream));
+    // The primary context's activity includes that of all its green contexts.
+    if (driver_.has_green_contexts(device) &&
+        (stream_kind(stream) != StreamKind::kCreated || driver_.is_green(native(stream)))) {
+      driver_.call(&Api::record_context, driver_.context(device), event_of(event));
+    } else {
+      driver_.call(&Api::record_event, event_of(event), native(stream));
+    }
   }
 
   bool is_done(int device, Event event) override {
@@ -230,6 +259,23 @@ class CudaBackend final : public Backend {
   void wait(int device, Event event) override {
     const Relaxed scope(driver_, device);
     driver_.call(&Api::synchronize_event, event_of(event));
+  }
+
+  void synchronize(int device) override {
+    const Relaxed scope(driver_, device);
+    driver_.call(&Api::synchronize_context);
+  }
+
+  bool record_device(int device, Event event) override {
+    if (!driver_.has(&Api::record_context)) return false;
+    const InContext scope(driver_, device);
+    driver_.call(&Api::record_context, driver_.context(device), event_of(event));
+    return true;
+  }
+
+  bool in_green_context(int device) override { return driver_.in_green_context(device); }
+  bool has_green_contexts(int device) const noexcept override {
+    return driver_.has_green_contexts(device);
   }
 
   Sharing* sharing() override { return &sharing_; }

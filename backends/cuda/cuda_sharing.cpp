@@ -45,9 +45,4 @@ PageHandle CudaSharing::import_page(int device, const Descriptor& file) {
   return PageHandle{handle};
 }
 
-void CudaSharing::synchronize(int device) {
-  const Driver::Relaxed scope(driver_, device);
-  driver_.call(&Api::synchronize_context);
-}
-
 }  // namespace tally::cuda

@@ -15,7 +15,6 @@ class CudaSharing final : public Sharing {
   void close_segment(int device, Address base) override;
   Descriptor export_page(int device, PageHandle page) override;
   PageHandle import_page(int device, const Descriptor& file) override;
-  void synchronize(int device) override;
 
  private:
   Driver& driver_;

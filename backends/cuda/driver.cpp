@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 #include "accounting/text.h"
 
 namespace tally::cuda {
@@ -55,6 +57,7 @@ Driver::Driver() : Library(DeviceType::kCuda, require_library()) {
     throw Error(error.code() == Errc::kForked ? Errc::kForked : Errc::kNoDevice, error.what());
   }
   contexts_ = std::vector<std::atomic<CUcontext>>(static_cast<std::size_t>(count));
+  green_ = std::vector<std::atomic<bool>>(contexts_.size());
 }
 
 Driver::~Driver() {
@@ -86,10 +89,34 @@ int Driver::device_of(CUcontext context) {
   const InContext scope(*this, context);
   CUdevice owner = 0;
   call(&Api::context_device, &owner);
-  for (int device = 0; device < device_count(); ++device) {
-    if (handle(device) == owner) return device;
+  return ordinal_of(owner);
+}
+
+int Driver::ordinal_of(CUdevice device) {
+  for (int ordinal = 0; ordinal < device_count(); ++ordinal) {
+    if (handle(ordinal) == device) return ordinal;
   }
   throw Error(Errc::kNoDevice, "a CUDA context belongs to no visible device");
+}
+
+bool Driver::is_green(CUstream stream) {
+  void* green = nullptr;
+  if (has(&Api::stream_green_context)) call(&Api::stream_green_context, stream, &green);
+  return green != nullptr;
+}
+
+bool Driver::in_green_context(int device) {
+  CUcontext current = nullptr;
+  call(&Api::current_context, &current);
+  if (current == nullptr || std::count(contexts_.begin(), contexts_.end(), current) > 0)
+    return false;
+  CUdevice owner = 0;
+  const bool alive = call_unless(CUDA_ERROR_CONTEXT_IS_DESTROYED, &Api::context_device, &owner);
+  if (!alive || owner != handle(device) || current == context(device) || !is_green(nullptr)) {
+    return false;
+  }
+  note_green_context(device);
+  return true;
 }
 
 void Driver::fail_as_missing(const char* name) {
@@ -105,15 +132,23 @@ void Driver::fail(const char* name, CUresult result) {
   } else if (api_.error_name.call != nullptr) {
     api_.error_name.call(result, &text);
   }
-  throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Errc::kOutOfMemory : Errc::kDriver,
-              concat(name, " failed with ", text != nullptr ? text : "error", " (",
-                     static_cast<int>(result), ")"));
+  const std::string message = concat(name, " failed with ", text != nullptr ? text : "error", " (",
+                                     static_cast<int>(result), ")");
+  if (name == api_.is_capturing.name &&
+      (result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_CONTEXT_IS_DESTROYED)) {
+    throw DeadStream(message);
+  }
+  // WSL2 answers so when it cannot make a page resident, even with some memory shown as free.
+  if (name == api_.set_access.name && result == CUDA_ERROR_NOT_READY) throw PagesRefused(message);
+  throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Errc::kOutOfMemory : Errc::kDriver, message);
 }
 
-Driver::InContext::InContext(Driver& driver, CUcontext context) : driver_(driver) {
+Driver::InContext::InContext(Driver& driver, CUcontext context, std::optional<int> device)
+    : driver_(driver) {
   CUcontext current = nullptr;
   driver.call(&Api::current_context, &current);
   if (current == context) return;
+  if (device && current != nullptr) driver.in_green_context(*device);
   driver.call(&Api::push_context, context);
   pushed_ = true;
 }

@@ -5,6 +5,7 @@
 #include <cuda.h>
 
 #include <atomic>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -79,6 +80,23 @@ struct Api {
   TALLY_CUDA_FUNCTION(record_event, cuEventRecord);
   TALLY_CUDA_FUNCTION(query_event, cuEventQuery);
   TALLY_CUDA_FUNCTION(synchronize_event, cuEventSynchronize);
+  // For the probe.
+  TALLY_CUDA_FUNCTION(load_module, cuModuleLoadData);
+  TALLY_CUDA_FUNCTION(module_function, cuModuleGetFunction);
+  TALLY_CUDA_FUNCTION(launch, cuLaunchKernelEx);
+  TALLY_CUDA_FUNCTION(begin_capture, cuStreamBeginCapture);
+  TALLY_CUDA_FUNCTION(end_capture, cuStreamEndCapture);
+  TALLY_CUDA_FUNCTION(instantiate_graph, cuGraphInstantiateWithFlags);
+  TALLY_CUDA_FUNCTION(launch_graph, cuGraphLaunch);
+  TALLY_CUDA_FUNCTION(destroy_graph, cuGraphDestroy);
+  TALLY_CUDA_FUNCTION(destroy_runnable_graph, cuGraphExecDestroy);
+  // Since CUDA 12.4, 12.5 and 12.8.
+  const gpu::Function<CUresult (*)(CUstream, void**)> stream_green_context =
+      gpu::find_function<CUresult(CUstream, void**)>(library, "cuStreamGetGreenCtx");
+  const gpu::Function<CUresult (*)(CUcontext, CUevent)> record_context =
+      gpu::find_function<CUresult(CUcontext, CUevent)>(library, "cuCtxRecordEvent");
+  const gpu::Function<CUresult (*)(CUstream, CUdevice*)> stream_device =
+      gpu::find_function<CUresult(CUstream, CUdevice*)>(library, "cuStreamGetDevice");
 };
 
 #undef TALLY_CUDA_FUNCTION
@@ -99,17 +117,30 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
   CUcontext context(int device);
   bool has_context(int device) const;
   int device_of(CUcontext context);
+  int ordinal_of(CUdevice device);
+
+  /// Whether the stream belongs to a green context. The default stream belongs to the current one.
+  bool is_green(CUstream stream);
+  /// Whether a green context of `device` is current, which is then noted.
+  bool in_green_context(int device);
+  void note_green_context(int device) { green_.at(static_cast<std::size_t>(device)) = true; }
+  bool has_green_contexts(int device) const noexcept {
+    return green_[static_cast<std::size_t>(device)].load(std::memory_order_relaxed);
+  }
 
   /// Makes a context current for its lifetime.
   class InContext {
    public:
-    InContext(Driver& driver, CUcontext context);
-    InContext(Driver& driver, int device) : InContext(driver, driver.context(device)) {}
+    InContext(Driver& driver, CUcontext context) : InContext(driver, context, std::nullopt) {}
+    /// The device's primary context. Notes a green context that it displaces.
+    InContext(Driver& driver, int device) : InContext(driver, driver.context(device), device) {}
     InContext(const InContext&) = delete;
     InContext& operator=(const InContext&) = delete;
     ~InContext();
 
    private:
+    InContext(Driver& driver, CUcontext context, std::optional<int> device);
+
     Driver& driver_;
     bool pushed_ = false;
   };
@@ -136,6 +167,7 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
   static void answered(CUresult /*result*/) {}
 
   std::vector<std::atomic<CUcontext>> contexts_;
+  std::vector<std::atomic<bool>> green_;
 };
 
 }  // namespace tally::cuda

@@ -19,6 +19,10 @@ std::unique_ptr<Executor> make_cuda_executor() {
   refuse();
 }
 
+std::unique_ptr<Probe> make_cuda_probe() {
+  refuse();
+}
+
 VendorVersions cuda_versions() {
   return {};
 }

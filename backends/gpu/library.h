@@ -18,6 +18,12 @@ struct Function {
 
 void* find_symbol(void* library, const char* name);
 
+/// For a function that the oldest supported headers do not declare.
+template <typename Signature>
+Function<Signature*> find_function(void* library, const char* name) {
+  return {name, reinterpret_cast<Signature*>(find_symbol(library, name))};
+}
+
 enum class Process : std::uint8_t { kRunning, kForked, kExiting };
 
 /// Whether one vendor's library may still be called.
@@ -65,6 +71,11 @@ class Library {
     if (result != answer) vendor.fail(name, result);
     vendor.answered(result);
     return false;
+  }
+
+  template <typename Pointer>
+  bool has(Function<Pointer> const Api::* function) const {
+    return (api_.*function).call != nullptr;
   }
 
   /// Whether an error has ended this process's use of the library.

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "accounting/text.h"
+#include "backends/hip/hip_events.h"
 #include "backends/hip/hip_sharing.h"
 #include "backends/hip/page_trial.h"
 #include "backends/hip/runtime.h"
@@ -56,7 +57,12 @@ class HipBackend final : public Backend {
                 .advised = false,
                 .move_cost = std::chrono::microseconds(66),
                 .note = concat("HIP's virtual memory is in beta",
-                               exportable ? "" : ", and its pages cannot be exported")};
+                               exportable ? "" : ", and its pages cannot be exported"),
+                .risk =
+                    "HIP maps and unmaps pages only once the default stream and all blocking "
+                    "streams are idle. An allocation that needs new pages waits for them, and "
+                    "other threads' such allocations wait behind it, which can hang a job whose "
+                    "collectives wait for those threads"};
       }
     } catch (const Error& error) {
       if (error.code() != Errc::kDriver || runtime_.lost()) throw;
@@ -97,15 +103,11 @@ class HipBackend final : public Backend {
   }
 
   Address allocate_pinned(int device, Bytes size) override {
-    const Relaxed scope(runtime_, device);
-    void* base = nullptr;
-    runtime_.call(&Api::allocate_host, &base, size, unsigned{hipHostMallocPortable});
-    return reinterpret_cast<Address>(base);
+    return reinterpret_cast<Address>(runtime_.allocate_pinned(device, size));
   }
 
   void free_pinned(int device, Address base) override {
-    const Relaxed scope(runtime_, device);
-    runtime_.call(&Api::free_host, pointer_to(base));
+    runtime_.free_pinned(device, pointer_to(base));
   }
 
   // Unlike CUDA's, the calls for pages are not known to leave a capture alone, so all are relaxed.
@@ -176,51 +178,25 @@ class HipBackend final : public Backend {
   }
 
   bool is_idle(int device, Stream stream) override {
-    return has_ended(device, &Api::query_stream, native(stream));
+    return runtime_.has_ended(device, &Api::query_stream, native(stream));
   }
 
-  Event create_event(int device) override {
-    const OnDevice scope(runtime_, device);
-    hipEvent_t event = nullptr;
-    runtime_.call(&Api::create_event, &event, unsigned{hipEventDisableTiming});
-    return Event{reinterpret_cast<std::uintptr_t>(event)};
-  }
-
-  void destroy_event(int device, Event event) override {
-    const OnDevice scope(runtime_, device);
-    runtime_.call(&Api::destroy_event, native(event));
-  }
-
+  Event create_event(int device) override { return events_.create(device); }
+  void destroy_event(int device, Event event) override { events_.destroy(device, event); }
   void record(int device, Event event, Stream stream) override {
-    const OnDevice scope(runtime_, device);
-    runtime_.call(&Api::record_event, native(event), native(stream));
+    events_.record(device, event, stream);
   }
+  bool is_done(int device, Event event) override { return events_.is_done(device, event); }
+  void wait(int device, Event event) override { events_.wait(device, event); }
 
-  bool is_done(int device, Event event) override {
-    return has_ended(device, &Api::query_event, native(event));
-  }
-
-  void wait(int device, Event event) override {
+  void synchronize(int device) override {
     const Relaxed scope(runtime_, device);
-    runtime_.call(&Api::synchronize_event, native(event));
+    runtime_.call(&Api::synchronize_device);
   }
 
   Sharing* sharing() override { return &sharing_; }
 
  private:
-  /// Some releases refuse a query beside another thread's global capture, whatever this thread's
-  /// mode. The work is then not known to have ended.
-  template <typename Query, typename Handle>
-  bool has_ended(int device, Query query, Handle handle) {
-    const Relaxed scope(runtime_, device);
-    try {
-      return runtime_.call_unless(hipErrorNotReady, query, handle);
-    } catch (const Error& error) {
-      if (error.code() != Errc::kCapturing) throw;
-      return false;
-    }
-  }
-
   PageHandle create(int device, Bytes size, bool exportable) {
     const Relaxed scope(runtime_, device);
     const PageProperties wanted{
@@ -251,6 +227,7 @@ class HipBackend final : public Backend {
   }
 
   Runtime runtime_;
+  HipEvents events_{runtime_};
   HipSharing sharing_{runtime_};
   std::vector<std::atomic<bool>> exportable_ =
       std::vector<std::atomic<bool>>(static_cast<std::size_t>(runtime_.device_count()));

@@ -53,9 +53,4 @@ PageHandle HipSharing::import_page(int device, const Descriptor& file) {
   return PageHandle{reinterpret_cast<std::uintptr_t>(page)};
 }
 
-void HipSharing::synchronize(int device) {
-  const Runtime::Relaxed scope(runtime_, device);
-  runtime_.call(&Api::synchronize_device);
-}
-
 }  // namespace tally::hip

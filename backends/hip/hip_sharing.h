@@ -15,7 +15,6 @@ class HipSharing final : public Sharing {
   void close_segment(int device, Address base) override;
   Descriptor export_page(int device, PageHandle page) override;
   PageHandle import_page(int device, const Descriptor& file) override;
-  void synchronize(int device) override;
 
  private:
   Runtime& runtime_;

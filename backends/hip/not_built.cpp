@@ -19,6 +19,10 @@ std::unique_ptr<Executor> make_hip_executor() {
   refuse_hip();
 }
 
+std::unique_ptr<Probe> make_hip_probe() {
+  refuse_hip();
+}
+
 VendorVersions hip_versions() {
   return {};
 }

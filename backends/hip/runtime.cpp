@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "accounting/text.h"
+#include "backends/descriptor.h"
 
 namespace tally::hip {
 namespace {
@@ -100,6 +101,20 @@ bool Runtime::has_stream_ids() const {
   return version_ >= kFirstWithStreamIds && api_.stream_id.call != nullptr;
 }
 
+// HIP's pinned memory is always portable. hipHostMallocPortable would only switch coherence off,
+// which the default flags, as PyTorch passes them, have on.
+void* Runtime::allocate_pinned(int device, Bytes size) {
+  const Relaxed scope(*this, device);
+  void* base = nullptr;
+  call(&Api::allocate_host, &base, size, unsigned{hipHostMallocDefault});
+  return base;
+}
+
+void Runtime::free_pinned(int device, void* base) {
+  const Relaxed scope(*this, device);
+  call(&Api::free_host, base);
+}
+
 void Runtime::fail_as_missing(const char* name) {
   throw Error(Errc::kDriver, concat("the HIP runtime has no ", name));
 }
@@ -116,8 +131,18 @@ void Runtime::fail(const char* name, hipError_t result) {
   const Errc code = result == hipErrorOutOfMemory                ? Errc::kOutOfMemory
                     : result == hipErrorStreamCaptureUnsupported ? Errc::kCapturing
                                                                  : Errc::kDriver;
-  throw Error(code, concat(name, " failed with ", text != nullptr ? text : "error", " (",
-                           static_cast<int>(result), ")"));
+  const std::string message = concat(name, " failed with ", text != nullptr ? text : "error", " (",
+                                     static_cast<int>(result), ")");
+  if (name == api_.is_capturing.name &&
+      (result == hipErrorInvalidHandle || result == hipErrorContextIsDestroyed)) {
+    throw DeadStream(message);
+  }
+  // ROCm 7.14 takes a descriptor for each page, and calls a lack of them "out of memory".
+  if (name == api_.create.name && code == Errc::kOutOfMemory && out_of_descriptors()) {
+    throw PagesRefused(concat(
+        message, ", because each page takes a file descriptor and none is left (ulimit -n)"));
+  }
+  throw Error(code, message);
 }
 
 // Left in the thread's last error, a result of ours would pass for the failure of the program's

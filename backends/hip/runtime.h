@@ -4,6 +4,7 @@
 #pragma once
 
 #include <string>
+#include <type_traits>
 
 #include "backends/gpu/library.h"
 #include "backends/hip/abi.h"
@@ -68,8 +69,18 @@ struct Api {
   TALLY_HIP_FUNCTION(record_event, hipEventRecord);
   TALLY_HIP_FUNCTION(query_event, hipEventQuery);
   TALLY_HIP_FUNCTION(synchronize_event, hipEventSynchronize);
-  const gpu::Function<StreamGetId> stream_id{
-      "hipStreamGetId", reinterpret_cast<StreamGetId>(gpu::find_symbol(library, "hipStreamGetId"))};
+  TALLY_HIP_FUNCTION(write_value, hipStreamWriteValue64);
+  // For the probe.
+  TALLY_HIP_FUNCTION(add_callback, hipStreamAddCallback);
+  TALLY_HIP_FUNCTION(begin_capture, hipStreamBeginCapture);
+  TALLY_HIP_FUNCTION(end_capture, hipStreamEndCapture);
+  TALLY_HIP_FUNCTION(instantiate_graph, hipGraphInstantiate);
+  TALLY_HIP_FUNCTION(launch_graph, hipGraphLaunch);
+  TALLY_HIP_FUNCTION(destroy_graph, hipGraphDestroy);
+  TALLY_HIP_FUNCTION(destroy_runnable_graph, hipGraphExecDestroy);
+  // Since HIP 7.1.
+  const gpu::Function<StreamGetId> stream_id =
+      gpu::find_function<std::remove_pointer_t<StreamGetId>>(library, "hipStreamGetId");
 };
 
 #undef TALLY_HIP_FUNCTION
@@ -82,10 +93,6 @@ inline hipStream_t native(Stream stream) {
 
 inline hipMemGenericAllocationHandle_t native(PageHandle page) {
   return reinterpret_cast<hipMemGenericAllocationHandle_t>(page);
-}
-
-inline hipEvent_t native(Event event) {
-  return reinterpret_cast<hipEvent_t>(event);
 }
 
 inline void* pointer_to(Address address) {
@@ -102,6 +109,23 @@ class Runtime : public gpu::Library<Runtime, Api, hipError_t> {
   /// Of a created stream.
   int device_of(Stream stream);
   bool has_stream_ids() const;
+
+  /// Pinned memory that every device can reach, and that is coherent with the host.
+  void* allocate_pinned(int device, Bytes size);
+  void free_pinned(int device, void* base);
+
+  /// Asks a stream or an event. Some releases refuse that beside another thread's global capture,
+  /// whatever this thread's mode, and the work is then not known to have ended.
+  template <typename Query, typename Handle>
+  bool has_ended(int device, Query query, Handle handle) {
+    const Relaxed scope(*this, device);
+    try {
+      return call_unless(hipErrorNotReady, query, handle);
+    } catch (const Error& error) {
+      if (error.code() != Errc::kCapturing) throw;
+      return false;
+    }
+  }
 
   /// Makes a device current for its lifetime.
   class OnDevice {

@@ -14,8 +14,24 @@ using Guard = std::lock_guard<Mutex>;
 constexpr Bytes kGranularity = 2 * kMiB;
 constexpr Bytes kLargestReservation = 64 * kTiB;
 
-/// The calls on pages cost this much for each handle, whatever its size.
-constexpr Nanos cost(Call call) {
+void require(bool holds, std::string_view otherwise) {
+  if (!holds) throw Error(Errc::kDriver, concat("simulated device: ", otherwise));
+}
+
+template <typename Map>
+auto& entry(Map& map, typename Map::key_type key) {
+  const auto found = map.find(key);
+  require(found != map.end(), "unknown handle or address");
+  return found->second;
+}
+
+bool is_granular(Bytes size) {
+  return size > 0 && size % kGranularity == 0;
+}
+
+}  // namespace
+
+Nanos SimBackend::cost(Call call) {
   switch (call) {
     case Call::kCreate:
       return 18us;
@@ -42,23 +58,6 @@ constexpr Nanos cost(Call call) {
       return 0ns;
   }
 }
-
-void require(bool holds, std::string_view otherwise) {
-  if (!holds) throw Error(Errc::kDriver, concat("simulated device: ", otherwise));
-}
-
-template <typename Map>
-auto& entry(Map& map, typename Map::key_type key) {
-  const auto found = map.find(key);
-  require(found != map.end(), "unknown handle or address");
-  return found->second;
-}
-
-bool is_granular(Bytes size) {
-  return size > 0 && size % kGranularity == 0;
-}
-
-}  // namespace
 
 SimBackend::SimBackend(const SimOptions& options)
     : options_(options), held_(static_cast<std::size_t>(options.devices)) {
@@ -337,11 +336,23 @@ Address SimBackend::add_segment(Bytes size, Bytes held) {
   return base;
 }
 
-void SimBackend::remove_segment(int device, Address base) {
-  const Bytes held = entry(segments_, base);
+void SimBackend::synchronize(int device) {
+  const Guard guard(mutex_);
+  for (const Queue& queue : queues_) {
+    require(queue.device != device || !queue.capturing, "a capturing device cannot be waited for");
+  }
+  wait_for_device(device);
+}
+
+void SimBackend::wait_for_device(int device) {
   for (std::size_t queue = 0; queue < queues_.size(); ++queue) {
     if (queues_[queue].device == device) wait_for(tail(queue));
   }
+}
+
+void SimBackend::remove_segment(int device, Address base) {
+  const Bytes held = entry(segments_, base);
+  wait_for_device(device);
   charge(Call::kFree);
   return_memory(device, held);
   segments_.erase(base);

@@ -36,6 +36,9 @@ class SimBackend final : public Backend {
 
   explicit SimBackend(const SimOptions& options = {});
 
+  /// What a call is charged. Those on pages cost this much for each handle, whatever its size.
+  static Nanos cost(Call call);
+
   // The simulated job.
   /// The clock is this time plus all the time for which the host has waited.
   void set_time(Nanos time);
@@ -80,6 +83,7 @@ class SimBackend final : public Backend {
   void record(int device, Event event, Stream stream) override;
   bool is_done(int device, Event event) override;
   void wait(int device, Event event) override;
+  void synchronize(int device) override;
   Nanos now() override;
   void pause(Nanos duration) override;
 
@@ -112,6 +116,7 @@ class SimBackend final : public Backend {
   Work live_tail(int device, Stream stream);
   bool reached(const Work& work) const;
   void wait_for(const Work& work);
+  void wait_for_device(int device);
   Nanos clock() const { return time_ + meter_.waited; }
 
   const SimOptions options_;

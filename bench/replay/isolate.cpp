@@ -50,6 +50,8 @@ struct Letter {
     letter.message = letter.result.out_of_memory.value_or("");
   } catch (const Error& error) {
     letter = {.error = error.code(), .message = error.what()};
+  } catch (const std::bad_alloc&) {
+    letter = {.error = Errc::kDriver, .message = std::string(kOutOfHostMemory)};
   } catch (const std::exception& error) {
     letter = {.error = Errc::kDriver, .message = error.what()};
   } catch (...) {

@@ -104,6 +104,14 @@ void MeteredBackend::wait(int device, Event event) {
   metered(Call::kEventWait, [&] { inner_->wait(device, event); });
 }
 
+void MeteredBackend::synchronize(int device) {
+  metered(Call::kEventWait, [&] { inner_->synchronize(device); });
+}
+
+bool MeteredBackend::record_device(int device, Event event) {
+  return metered(Call::kEventRecord, [&] { return inner_->record_device(device, event); });
+}
+
 void MeteredBackend::pause(Nanos duration) {
   inner_->pause(duration);
   const Guard guard(mutex_);

@@ -49,6 +49,12 @@ class MeteredBackend : public Backend {
   void record(int device, Event event, Stream stream) override;
   bool is_done(int device, Event event) override;
   void wait(int device, Event event) override;
+  void synchronize(int device) override;
+  bool record_device(int device, Event event) override;
+  bool in_green_context(int device) override { return inner_->in_green_context(device); }
+  bool has_green_contexts(int device) const noexcept override {
+    return inner_->has_green_contexts(device);
+  }
   Nanos now() override { return inner_->now(); }
   void pause(Nanos duration) override;
 

@@ -15,6 +15,11 @@
 
 namespace tally {
 
+/// In place of std::bad_alloc's own message.
+inline constexpr std::string_view kOutOfHostMemory =
+    "this machine's memory has run out. A trace is held in memory whole: raise the limit (ulimit "
+    "-v, or the container's), or record a shorter part of the job";
+
 struct ReplayOptions {
   std::string backend = "sim";
   /// A replay's streams outlive it, as PyTorch's do.

@@ -74,8 +74,17 @@ NB_MODULE(_core, module) {
   module.def("cuda_versions", [] { return bridge().cuda_versions(); });
   module.def("bridge", [] { return reinterpret_cast<std::uintptr_t>(&bridge()); });
   module.def("pluggable_hooks", [] { return bridge().pluggable_hooks(); });
-  module.def("review_torch_settings",
-             [](bool pinned) { bridge().review_torch_settings({}, pinned); });
+  module.def(
+      "review_torch_settings",
+      [](const std::optional<std::string>& text, bool pinned) {
+        bridge().review_torch_settings(text, pinned);
+      },
+      nb::arg("text").none(), nb::arg("pinned"), WithoutGil());
+  module.def("assume_nccl_version", [](int version) { bridge().assume_nccl_version(version); });
+  module.def(
+      "notice_green_context",
+      [](int device) { bridge().in_green_context({tally::DeviceType::kCuda, device}); },
+      WithoutGil());
   module.def("configure", configure);
   module.def("report_at_exit",
              [](const nb::bytes& path) { bridge().report_at_exit({path.c_str(), path.size()}); });

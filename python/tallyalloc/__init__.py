@@ -11,8 +11,9 @@ from ._distributed import gather_stats
 from ._errors import InstallError
 from ._flags import flags, get_flags, set_flags, version
 from ._install import install
-from ._ledger import allocated, freed, on_release, release, reserved, stats, summary, tag
+from ._ledger import allocated, freed, on_release, release, reserved, stats, summary
 from ._profiler import profile
+from ._tags import tag
 from ._text import format_bytes
 from ._tracker import MemTracker
 

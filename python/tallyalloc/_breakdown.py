@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
+from ._ledger import warn_unless_in_use
 from ._storages import Storage, storages_of, tensors_in
 from ._text import Table, format_bytes
 
@@ -60,6 +61,7 @@ def breakdown(
     optimizer: "torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None" = None,
 ) -> Breakdown:
     """Groups live memory by device and tag, and the memory of the objects given by role and dtype as well."""
+    warn_unless_in_use()
     claims = list(_claims(model, optimizer)) if model is not None or optimizer is not None else []
     blocks = sorted(
         (address, size, device, "/".join(names))

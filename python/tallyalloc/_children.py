@@ -36,9 +36,10 @@ def pass_on(served: frozenset[str], settings: str) -> None:
     earlier = _configuration().get(_KEY)
     entries = f"{earlier.settings if earlier else ''},{settings}".split(",")
     latest = {entry.partition("=")[0]: entry for entry in entries if entry}
-    # A trace has one writer.
-    if "%p" not in latest.get("trace", ""):
-        latest.pop("trace", None)
+    # A trace has one writer, whether it was named here or in the environment.
+    trace = _settings.apply("")["trace"]
+    if trace != "off" and "%p" not in trace:
+        latest["trace"] = "trace=off"
     _configuration()[_KEY] = _Inheritance(served, ",".join(latest.values()))
 
 

@@ -20,6 +20,8 @@ _GPU, _GPU_NAME = (1, "hip") if runtime.is_hip else (0, "cuda")
 _CPU, _PINNED = 2, 1
 _OUT_OF_MEMORY, _CAPTURING = 1, 5
 _OWN_STREAM = c_void_p(-1)
+#: kNoStream in the library: the block's own stream may have been destroyed.
+_NO_STREAM = c_void_p(-2)
 #: What CuPy means by null: the per-thread stream under CUPY_CUDA_PER_THREAD_DEFAULT_STREAM.
 _NULL_STREAM = runtime.streamPerThread if get_default_stream_ptr() == runtime.streamPerThread else 0
 _ERROR_MEMORY_ALLOCATION = 2  # The same in CUDA and HIP.
@@ -70,10 +72,11 @@ def _check(status: int) -> None:
 class _Block:
     """Owns one block. CuPy reads `ptr` and `size` of pinned memory."""
 
-    __slots__ = ("address", "index", "size", "type")
+    __slots__ = ("address", "freed_on", "index", "size", "type")
 
     def __init__(self, size: int, type: int, index: int) -> None:
         self.address, self.size, self.type, self.index = c_void_p(), size, type, index
+        self.freed_on = _OWN_STREAM
 
     @property
     def ptr(self) -> int:
@@ -86,9 +89,9 @@ class _Block:
         return int(_allocate(_allocator, self.address, self.size, 0, self.type, self.index, stream))
 
     # The module's globals may be gone by the time of the last blocks.
-    def __del__(self, bound: Any = (_deallocate, _allocator, _OWN_STREAM, _stream_of_block, _check)) -> None:
-        deallocate, allocator, own_stream, streams, check = bound
-        status = deallocate(allocator, self.address, self.type, self.index, own_stream) if self.address else 0
+    def __del__(self, bound: Any = (_deallocate, _allocator, _stream_of_block, _check)) -> None:
+        deallocate, allocator, streams, check = bound
+        status = deallocate(allocator, self.address, self.type, self.index, self.freed_on) if self.address else 0
         streams.pop(id(self), None)
         check(status)
 
@@ -112,6 +115,9 @@ def _fill(block: _Block) -> int:
     stream = cupy.cuda.get_current_stream()
     handle = stream.ptr or _NULL_STREAM
     _stream_of_block[id(block)] = stream
+    # Holding an ExternalStream does not keep the stream behind it alive.
+    if isinstance(stream, cupy.cuda.ExternalStream):
+        block.freed_on = _NO_STREAM
     status = block.allocate(handle)
     if status == _CAPTURING:
         status = _allocate_in_capture(block, handle)

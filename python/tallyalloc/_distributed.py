@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from . import _core
+from ._ledger import warn_unless_in_use
 from ._text import Table, format_bytes
 
 if TYPE_CHECKING:
@@ -51,6 +52,7 @@ def gather_stats(group: "torch.distributed.ProcessGroup | None" = None) -> Gathe
     import torch.distributed as dist
 
     # Before the collective, which allocates.
+    warn_unless_in_use()
     own = _core.figures_by_device()
     if not (dist.is_available() and dist.is_initialized()):
         return GatheredStats({0: own})

@@ -6,7 +6,7 @@ import os
 import threading
 from typing import Any, Literal
 
-from . import _adapter, _children, _core, _settings
+from . import _adapter, _children, _core, _settings, _torch_hooks
 from ._errors import InstallError
 from ._toolchain import Torch
 
@@ -61,7 +61,7 @@ def install(
         _settings.apply(text)
         _serve(torch, build, wanted)
         if serves("cuda"):
-            _core.review_torch_settings("pinned" in served)
+            _core.review_torch_settings(None, "pinned" in served)
         _children.pass_on(frozenset(served), text)
 
 
@@ -106,25 +106,17 @@ def _serve(torch: Any, build: Torch, wanted: set[str]) -> None:
     for what, step in steps.items():
         step()
         served.add(what)
+    if wanted & {"adapter", "pluggable"}:
+        _torch_hooks.follow_settings(torch, lambda: "pinned" in served)
+        _torch_hooks.follow_green_contexts(torch)
+        _torch_hooks.name_nccl(torch)
     if "adapter" in wanted and build.release < (2, 11):
-        _keep_pool_plugins_alive(torch)
+        _torch_hooks.keep_pool_plugins_alive(torch)
 
 
 def _plug_in(torch: Any) -> None:
-    pluggable = torch.cuda.memory.CUDAPluggableAllocator(_core.library_path(), "tally_malloc", "tally_free")
+    _torch_hooks.parse_settings_now(torch)
+    pluggable = torch.cuda.memory.CUDAPluggableAllocator(_core.library_path(), "tally_malloc", "tally_private_free")
     for setter, address in _core.pluggable_hooks():
         getattr(pluggable.allocator(), setter)(address)
     torch.cuda.memory.change_current_allocator(pluggable)
-
-
-def _keep_pool_plugins_alive(torch: Any) -> None:
-    """Before 2.11 a MemPool hands over a bare pointer, and its last segment can outlive it."""
-    kept = set()
-    original = torch.cuda.MemPool.__init__
-
-    @functools.wraps(original)
-    def initialise(self: object, allocator: object = None, *args: object, **kwargs: object) -> None:
-        kept.add(allocator)
-        original(self, allocator, *args, **kwargs)
-
-    torch.cuda.MemPool.__init__ = initialise

@@ -1,21 +1,38 @@
-"""The allocator's own ledger, its tags and its releases.
+"""The allocator's own ledger and its releases.
 
 A `device` is None for all of them, a type such as "cuda" for its sum, or one such as "cuda:0" or "cpu:pinned".
 """
 
 import atexit
-import contextlib
+import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import _core
+from . import _core, _install
 from ._devices import Device, as_in_ledger, select
 from ._text import Table, encodable
 
 
+def warn_unless_in_use() -> None:
+    """Zeros from an allocator that serves nothing would pass for the job's figures."""
+    if _install.served or f"{__package__}._cupy_hooks" in sys.modules or _core.figures_by_device():
+        return
+    level, frame = 1, sys._getframe()
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        level, frame = level + 1, frame.f_back
+    warnings.warn(
+        "tallyalloc is not installed, so its ledger is empty: call tallyalloc.install() before CUDA starts, "
+        "or start the job with `tallyalloc run`",
+        RuntimeWarning,
+        stacklevel=level,
+    )
+
+
 def stats(device: Device | None = None) -> dict[str, int]:
     """Every count of the ledger, at one instant. The keys are the fields of the C API's `tally_figures`."""
+    warn_unless_in_use()
     return _core.figures(*as_in_ledger(select(device)))
 
 
@@ -36,27 +53,14 @@ def reserved(device: Device | None = None) -> int:
 
 def summary() -> str:
     """A table of the devices and their types. A notebook shows it as HTML."""
+    warn_unless_in_use()
     return Table.of(_core.summary_rows())
 
 
 def release(device: Device | None = None) -> int:
     """Waits for the streams, returns all idle memory, and says how much. In a graph capture it runs afterwards."""
+    warn_unless_in_use()
     return _core.release(*as_in_ledger(select(device)))
-
-
-class tag(contextlib.ContextDecorator):
-    """Attributes what this thread allocates, in a `with` block or a decorated function, to a name. Tags nest."""
-
-    def __init__(self, name: str) -> None:
-        if not isinstance(name, str):
-            raise TypeError(f"a tag's name is a str, not {type(name).__name__}")
-        self._name = encodable(name).encode()
-
-    def __enter__(self) -> None:
-        _core.push_tag(self._name)
-
-    def __exit__(self, *_: object) -> None:
-        _core.pop_tag()
 
 
 class Release(NamedTuple):

@@ -149,6 +149,8 @@ def flags(torch: Torch, part: str) -> list[str]:
         "-std=c++20",
         "-DNDEBUG",
         "-DTALLY_TORCH={}{:02}".format(*torch.release),
+        # As in PyTorch's own build. Without it, its headers warn that the platform has no expandable segments.
+        "-DPYTORCH_C10_DRIVER_API_SUPPORTED",
         *(["-DUSE_ROCM", "-D__HIP_PLATFORM_AMD__"] if for_rocm else []),
         # Naming the compiler's own folder would upset the order of its search.
         *(f"-isystem{folder}" for folder in dict.fromkeys(folders) if folder != Path("/usr/include")),

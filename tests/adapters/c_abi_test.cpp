@@ -66,6 +66,15 @@ TEST(CAbi, ABadEnvironmentIsNamedAtTheFirstCall) {
   });
 }
 
+TEST(CAbi, PinnedGivenAsATypeIsToldWhereItBelongs) {
+  in_new_process("", [] {
+    setenv("STAND_IN_DEVICES", "0", 1);
+    void* block = nullptr;
+    EXPECT_EQ(tally_allocate(&block, kBlock, 0, TALLY_PINNED, 0, nullptr), TALLY_NO_DEVICE);
+    EXPECT_THAT(tally_last_error(), HasSubstr("For pinned memory, pass TALLY_CPU as the type"));
+  });
+}
+
 TEST(CAbi, ADoubleFreeIsPrintedAndNotThrown) {
   const auto body = [] {
     void* const block = tally_malloc(kBlock, 0, nullptr);

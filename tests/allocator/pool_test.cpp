@@ -1,5 +1,8 @@
+#include <algorithm>
 #include <map>
+#include <random>
 
+#include "accounting/text.h"
 #include "allocator/checkpoint.h"
 #include "allocator/pool_router.h"
 #include "tests/support/sim_fixture.h"
@@ -157,6 +160,39 @@ TEST_F(Pool, TakesItsMemoryFromAUsersAllocatorWithNoLockHeld) {
   allocator->release();
   EXPECT_TRUE(segments.empty());
   EXPECT_TRUE(watched.expired());
+}
+
+// Each rank frees in another order, has other memory beside the pool, and has more or less room.
+TEST_F(Pool, RanksThatMakeTheSameRequestsGetTheSameSegmentsAndOffsets) {
+  const auto layout_of = [&](unsigned rank) {
+    std::map<Address, Bytes> segments;
+    start("");
+    use(rank * kGiB + 1);
+    const PoolId pool =
+        allocator->create_pool(kGpu, std::make_shared<Source>(*allocator, segments));
+    std::mt19937 same(1);
+    std::mt19937 own(rank);
+    std::vector<Address> live;
+    std::vector<std::pair<Address, Bytes>> layout;
+    for (int step = 0; step < 40; ++step) {
+      for (int request = 0; request < 8; ++request) {
+        allocator->configure(concat("limit=", rank % 2 == 0 ? kTiB : tally().reserved + 70 * kMiB));
+        const Bytes size = std::array{4 * kKiB, 3 * kMiB, 12 * kMiB, 32 * kMiB}.at(same() % 4);
+        layout.emplace_back(live.emplace_back(use(size, Stream::kDefault, pool)), size);
+      }
+      std::ranges::shuffle(live, same);
+      std::shuffle(live.end() - 7, live.end(), own);
+      for (int freed = 0; freed < 7; ++freed, live.pop_back()) allocator->deallocate(live.back());
+    }
+    layout.insert(layout.end(), segments.begin(), segments.end());
+    allocator->configure("limit=off");
+    for (const Address block : live) allocator->deallocate(block);
+    allocator->release_pool(kGpu, pool);
+    allocator->release();
+    return layout;
+  };
+  const auto first = layout_of(0);
+  for (unsigned rank = 1; rank < 4; ++rank) EXPECT_EQ(layout_of(rank), first) << rank;
 }
 
 }  // namespace

@@ -1,9 +1,13 @@
 #include "allocator/settings.h"
 
 #include <gtest/gtest.h>
+#include <unistd.h>
 
 #include <cstdlib>
+#include <fstream>
+#include <sstream>
 
+#include "accounting/text.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -41,8 +45,18 @@ TEST(Settings, ALimitIsASizeOrAFractionAndTheLastOneWins) {
   EXPECT_EQ(parsed("limit=0.5,limit=1").limit_on(8 * kGiB), kUnlimited);
 }
 
+TEST(Settings, AThresholdOrACacheLimitMayBeAPercentageOfTheDevice) {
+  EXPECT_EQ(parsed("release_threshold=50%").threshold_on(8 * kGiB), 4 * kGiB);
+  EXPECT_EQ(parsed("release_threshold=50%").policy(), ReleasePolicy::kStrict);
+  EXPECT_EQ(parsed("release_threshold=50%,release_threshold=1G").threshold_on(8 * kGiB), kGiB);
+  EXPECT_EQ(parsed("release_threshold=50%,release_threshold=auto"), parsed(""));
+  EXPECT_EQ(parsed("cache_limit=12.5 %").cache_limit_on(8 * kGiB), kGiB);
+  EXPECT_EQ(parsed("cache_limit=5%,cache_limit=off"), parsed(""));
+}
+
 TEST(Settings, ReadBackFromTheirOwnText) {
-  for (const char* text : {"", "limit=0.3,release_threshold=off,streams=durable",
+  for (const char* text : {"", "release_threshold=33.3%,cache_limit=1%",
+                           "limit=0.3,release_threshold=off,streams=durable",
                            "limit=1B,release_threshold=1.5G,release_policy=adaptive,trace=t.csv"}) {
     EXPECT_EQ(parsed(parsed(text).text()), parsed(text)) << text;
   }
@@ -56,6 +70,10 @@ TEST(Settings, AMistakeIsNamedWithTheNearestValidForm) {
            {"release_threshold=4GiG", "did you mean '4GiB'"},
            {"release_threshold=of", "did you mean 'off'"},
            {"release_threshold=-1", "'-1' for release_threshold"},
+           {"release_threshold=0.5", "did you mean '50%'"},
+           {"release_threshold=150%", "did you mean '100%'"},
+           {"release_threshold=0%", "did you mean 'off'"},
+           {"cache_limit=half%", "did you mean '50%'"},
            {"limit=1.5", "'1.5' for limit"},
            {"limit=150%", "'150%' for limit"},
            {"limit=0", "did you mean 'off'"},
@@ -79,6 +97,61 @@ TEST_F(Configure, ChangesAllTheSettingsOrNone) {
               fails_with(Errc::kBadSetting, "mode cannot change"));
   EXPECT_THAT([&] { allocator->configure("limit=1GiB,oops=1"); }, fails_with(Errc::kBadSetting));
   EXPECT_EQ(allocator->settings(), parsed("mode=segments"));
+}
+
+TEST_F(Configure, APercentageIsOfEachDevicesMemory) {
+  start("release_threshold=25%", {.memory = 64 * kMiB});
+  use_and_free(15 * kMiB);
+  EXPECT_EQ(tally().releases, 0);
+  use_and_free(kMiB);
+  EXPECT_EQ(tally().releases, 1);
+}
+
+TEST_F(Configure, TheFractionIsTheLowerOfTheLimitAndTheDevicesOwn) {
+  start("limit=16MiB", {.memory = 64 * kMiB});
+  EXPECT_EQ(allocator->fraction(kGpu), 0.25);
+  allocator->set_fraction(kGpu, 0.5);
+  EXPECT_EQ(allocator->fraction(kGpu), 0.25);
+  allocator->configure("limit=75%");
+  EXPECT_EQ(allocator->fraction(kGpu), 0.5);
+}
+
+TEST_F(Configure, ATraceFileHasOneWriterAtATime) {
+  const std::string path = concat(testing::TempDir(), "one-writer-", getpid(), ".csv");
+  start(concat("trace=", path));
+  use_and_free(12345);
+  Allocator second(sim, parsed(concat("trace=", path)));
+  EXPECT_THAT([&] { second.allocate({1, kGpu}); },
+              fails_with(Errc::kBadSetting, "another allocator is recording to it"));
+  start("");
+  std::stringstream written;
+  written << std::ifstream(path).rdbuf();
+  EXPECT_THAT(written.str(), testing::ContainsRegex("^#.*alloc,1,12345,.*free,1,"));
+  second.deallocate(second.allocate({1, kGpu}));
+  std::remove(path.c_str());
+}
+
+TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
+  const auto sim = std::make_shared<SimBackend>();
+  Route route;
+  Allocator allocator([&](DeviceType /*only*/) { return sim; }, {}, [&] { return route; });
+  std::vector<Address> blocks;
+  for (const bool pages : {false, true, false, true, false}) {
+    route.exporter = pages ? "" : "an engine";
+    allocator.review_modes();
+    for (const Bytes size : {Bytes{1000}, 8 * kMiB}) {
+      allocator.deallocate(allocator.allocate({size, kGpu}));
+      blocks.push_back(allocator.allocate({size, kGpu}));
+      const Placement where = allocator.locate(blocks.back()).value_or(Placement{});
+      EXPECT_TRUE(where.paged || !pages || size < kMiB);
+      EXPECT_FALSE(where.pooled || (where.paged && !pages));
+    }
+    EXPECT_EQ(allocator.mode(kGpu).pages(), pages);
+    allocator.validate();
+  }
+  for (const Address block : blocks) allocator.deallocate(block);
+  allocator.release();
+  EXPECT_EQ(sim->meter().held, 0);
 }
 
 TEST(ModeChoice, AutoPicksSegmentsWherePagesWouldBreakSomethingAndSaysWhy) {

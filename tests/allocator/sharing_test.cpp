@@ -84,6 +84,20 @@ TEST_P(Sharing, PinnedMemoryWaitsEvenForItsOwnStream) {
   EXPECT_EQ(allocator->ledger().snapshot().sum(DeviceType::kCpu).allocated, 2 * kBlock);
 }
 
+TEST_P(Sharing, PinnedMemoryWithNoStreamWaitsOnlyForThoseRecordedOnIt) {
+  const Request request{8 * kMiB, kPinnedHost, kNoStream};
+  use(512);
+  const Address block = allocator->allocate(request);
+  allocator->deallocate(block);
+  ASSERT_EQ(allocator->allocate(request), block);
+  sim->queue_work(0, kSide);
+  allocator->record_stream(block, kSide, 0);
+  allocator->deallocate(block);
+  EXPECT_NE(allocator->allocate(request), block);
+  sim->finish(0, kSide);
+  EXPECT_EQ(allocator->allocate(request), block);
+}
+
 TEST_P(Sharing, MemoryThatSeveralStreamsHoldPartsOfIsStillReleased) {
   std::vector<Address> blocks;
   for (const Stream stream : {kSide, kThird, Stream::kDefault}) {

@@ -1,6 +1,6 @@
 set(sources conformance_test.cpp cpu_test.cpp)
 if(TARGET stand_in_hip)
-  list(APPEND sources hip_test.cpp)
+  list(APPEND sources hip_hazards_test.cpp hip_test.cpp)
   add_test(NAME HipProcess COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/hip_process_test.py)
   set_tests_properties(HipProcess PROPERTIES ENVIRONMENT TALLY_BUILD=${PROJECT_BINARY_DIR})
 endif()

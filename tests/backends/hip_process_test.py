@@ -157,7 +157,7 @@ class RealLibraryWithoutAGpu(unittest.TestCase):
         tally = Library()
         for _ in range(2):
             tally.allocate(MIB, HIP, 0, NO_DEVICE)
-            self.assertEqual(tally.raw.tally_last_error(), b"HIP finds no device")
+            self.assertRegex(tally.raw.tally_last_error(), b"For HIP: HIP finds no device$")
         self.assertIsNotNone(tally.allocate(MIB, CPU, 0).value)
 
 

@@ -2,72 +2,16 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <optional>
 #include <sstream>
 #include <thread>
 
-#include "accounting/text.h"
-#include "allocator/allocator.h"
-#include "backends/hip/hip_backend.h"
 #include "backends/sharing.h"
-#include "tests/support/errors.h"
-#include "tests/support/hip_job.h"
+#include "tests/support/hip_fixture.h"
 
 namespace tally::test::hip_job {
 namespace {
 
-namespace gpu = stand_in_hip;
 using testing::HasSubstr;
-
-constexpr Device kHip0{DeviceType::kHip, 0};
-constexpr Device kHip1{DeviceType::kHip, 1};
-constexpr Bytes kBlock = 8 * kMiB;
-constexpr int kWithoutIds = 604;
-
-class Hip : public testing::Test {
- protected:
-  void TearDown() override { stop(); }
-
-  void start(std::string_view settings = "", const gpu::Config& config = {}) {
-    stop();
-    gpu::reset(config);
-    backend = make_hip_backend();
-    allocator.emplace(backend, Settings{}.with(settings));
-  }
-
-  void stop() {
-    if (allocator) allocator->validate();
-    allocator.reset();
-    gpu::finish_all();
-    expect_no_violations();
-  }
-
-  /// A block with a kernel queued on it.
-  Address use(Bytes size, Stream stream = Stream::kDefault,
-              Lifetime lifetime = Lifetime::kUnknown) {
-    const Address block = allocator->allocate(
-        {.size = size, .device = kHip0, .stream = stream, .lifetime = lifetime});
-    gpu::launch_touch(native(stream), block, size);
-    return block;
-  }
-
-  Address use_and_free(Bytes size, Stream stream = Stream::kDefault) {
-    const Address block = use(size, stream);
-    allocator->deallocate(block, stream);
-    return block;
-  }
-
-  /// Destroys a stream with its work queued, and gives the handle to a new one.
-  static void recycle(Stream stream) {
-    ok(hipStreamDestroy(native(stream)));
-    ASSERT_EQ(new_stream(), stream);
-  }
-
-  std::string mode() { return allocator->mode(kHip0).text(); }
-
-  std::shared_ptr<Backend> backend;
-  std::optional<Allocator> allocator;
-};
 
 TEST_F(Hip, UsesSegmentsUnlessAskedForPages) {
   start();
@@ -399,7 +343,7 @@ TEST_F(Hip, ImportsAPageInTheWayOfEachRelease) {
     backend->grant(0, base, 2 * size, std::array{0});
     gpu::launch_fill(nullptr, base, size, 9);
     gpu::launch_check(nullptr, base + size, size, 9);
-    sharing.synchronize(0);
+    backend->synchronize(0);
     EXPECT_TRUE(backend->is_idle(0, Stream::kDefault));
   }
 }
@@ -427,7 +371,7 @@ TEST_F(Hip, OpensASegmentOfAnotherProcessWithTheFlagOfEachRelease) {
       start("", {.version = version});
       const Address base = backend->sharing()->open_segment(0, handle);
       gpu::launch_check(nullptr, base, kBlock, 9);
-      backend->sharing()->synchronize(0);
+      backend->synchronize(0);
       backend->sharing()->close_segment(0, base);
       if (!gpu::take_violations().empty()) std::exit(1);
     }

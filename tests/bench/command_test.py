@@ -52,9 +52,10 @@ def churn():
 
 
 class Replay(unittest.TestCase):
-    def figures(self, *arguments, **options):
+    def figures(self, *arguments, says="", **options):
         done = run("replay", "--json", *arguments, **options)
-        self.assertEqual((done.returncode, done.stderr), (0, ""))
+        self.assertEqual(done.returncode, 0)
+        self.assertRegex(done.stderr, rf"\A{says}\Z")
         return json.loads(done.stdout)
 
     def test_json_has_the_agreed_keys(self):
@@ -127,7 +128,8 @@ class Replay(unittest.TestCase):
     def check_verification(self, backend, **environment):
         for mode in ("pages", "segments"):
             arguments = ("-", "--backend", backend, "--verify", "--conf", f"mode={mode}")
-            result = self.figures(*arguments, stdin=churn(), **environment)
+            says = "tallyalloc: mode=pages has a risk here.*\n" if (backend, mode) == ("hip", "pages") else ""
+            result = self.figures(*arguments, says=says, stdin=churn(), **environment)
             self.assertEqual(result["verified_blocks"], 600)
             self.assertEqual(result["pages_moved"] > 0, mode == "pages")
 

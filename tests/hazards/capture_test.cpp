@@ -103,18 +103,55 @@ TEST_P(Capture, AnOrdinaryRequestGetsAClearErrorAndDoesNoHarm) {
   end_valid_capture(stream);
 }
 
-TEST_P(Capture, AnOrdinaryBlockFreedDuringItIsHeldUntilItEnds) {
+TEST_P(Capture, ABlockOfItsStreamThatIsFreedDuringItIsHeldUntilItEnds) {
   start();
   const Stream stream = new_stream();
-  const Address block = use(kBlock);
+  const Address block = use(kBlock, stream);
+  stand_in::finish_all();
   allocator->begin_capture(kCuda0, stream);
   begin(stream);
   allocator->deallocate(block);
   EXPECT_NE(use(kBlock), block);
+  EXPECT_EQ(tally().pending, kBlock);
   end_valid_capture(stream);
   allocator->end_capture(kCuda0, stream);
-  EXPECT_EQ(use(kBlock), block);
+  EXPECT_EQ(use(kBlock, stream), block);
   EXPECT_THAT([&] { allocator->end_capture(kCuda0, stream); }, fails_with(Errc::kInvalidArgument));
+}
+
+TEST_P(Capture, OtherStreamsGoOnReusingTheirBlocks) {
+  for (const char* settings : {"streams=transient", "streams=durable"}) {
+    start(settings);
+    const Stream captured = new_stream();
+    const std::array others{new_stream(), Stream::kDefault};
+    allocator->begin_capture(kCuda0, captured);
+    begin(captured);
+    on_thread([&] {
+      for (const Stream other : others) {
+        const Address first = use_and_free(kBlock, other);
+        for (int round = 0; round < 100; ++round) ASSERT_EQ(use_and_free(kBlock, other), first);
+      }
+    }).join();
+    EXPECT_EQ(stand_in::held_bytes(0), 2 * kBlock);
+    end_valid_capture(captured);
+    allocator->end_capture(kCuda0, captured);
+  }
+}
+
+TEST_P(Capture, AReleaseOfPinnedMemoryIsPutOffWithTheGpus) {
+  start();
+  const Stream stream = new_stream();
+  const Address staging = allocator->allocate({kBlock, kPinnedHost, stream});
+  stand_in::launch_touch(cu(stream), staging, kBlock);
+  allocator->deallocate(staging);
+  allocator->begin_capture(kCuda0, stream);
+  begin(stream);
+  allocator->release();
+  EXPECT_EQ(waits_and_frees() + stand_in::calls("cuMemFreeHost"), 0);
+  end_valid_capture(stream);
+  allocator->end_capture(kCuda0, stream);
+  allocator->release();
+  EXPECT_EQ(stand_in::pinned_bytes(), 0);
 }
 
 TEST_P(Capture, AGraphReplaysOnItsPoolAfterChurnAndARelease) {

@@ -1,6 +1,7 @@
 // Memory that others know of. The numbers are those of the table in docs/testing.md.
 #include <sys/resource.h>
 
+#include <latch>
 #include <set>
 
 #include "tests/support/cuda_fixture.h"
@@ -115,6 +116,32 @@ TEST_P(SharedPages, AnImportThatFailsAndCannotBeUndoneGoesAtTheNextRelease) {
   const stand_in::Outstanding after = stand_in::outstanding();
   EXPECT_EQ(std::tuple(after.handles, after.mappings, after.reservations),
             std::tuple(before.handles, before.mappings, before.reservations));
+}
+
+TEST_P(SharedPages, ASenderThatDoesNotAnswerHoldsUpNoReleaseAndNoOtherImport) {
+  start();
+  const Address block = use(kBlock);
+  const PageRun run = allocator->export_block(block).pages;
+  std::latch waiting(1);
+  std::latch answered(1);
+  Address late = 0;
+  std::jthread receiving = on_thread([&] {
+    late = allocator->import_pages(kCuda0, "key", run.size, [&](const PageSink& sink) {
+      waiting.count_down();
+      answered.wait();
+      allocator->export_pages(run, sink);
+    });
+  });
+  waiting.wait();
+  allocator->release();
+  const Address early = import(run, run.size);
+  answered.count_down();
+  receiving.join();
+  EXPECT_EQ(late, early);
+  for (int user = 0; user < 2; ++user) allocator->drop_import(kCuda0, "key");
+  allocator->deallocate(block);
+  stop();
+  EXPECT_EQ(stand_in::outstanding(), stand_in::Outstanding{});
 }
 
 TEST_P(SharedPages, AnImportOfTheWrongSizeIsRefused) {

@@ -3,7 +3,9 @@
 #include <latch>
 #include <random>
 
+#include "allocator/pool_router.h"
 #include "tests/support/cuda_fixture.h"
+#include "tests/support/forked.h"
 
 namespace tally::test {
 namespace {
@@ -108,6 +110,62 @@ TEST_P(Threads, ManyAtOnceKeepTheirDataAndTheLedgerExactUnderALimit) {
   EXPECT_EQ(tally().frees, 2 * kThreads * kRounds);
   EXPECT_LE(tally().peak_reserved, 200 * kMiB);
   EXPECT_EQ(stand_in::held_bytes(0), 0);
+}
+
+TEST_P(Threads, EachReleaseIsReportedOnceAndNoByteTwice) {
+  start("release_threshold=8MiB,cache_limit=2MiB");
+  std::atomic<std::uint64_t> reports = 0;
+  std::atomic<Bytes> returned = 0;
+  allocator->add_release_listener([&](const Release& it) {
+    ++reports;
+    returned += it.returned;
+  });
+  const auto churn = [&] {
+    for (int round = 0; round < 1000; ++round) {
+      allocator->deallocate(allocator->allocate({4 * kMiB, kCuda0}));
+    }
+  };
+  {
+    const std::array threads{on_thread(churn), on_thread(churn)};
+  }
+  EXPECT_GT(tally().releases, 100);
+  EXPECT_EQ(reports, tally().releases);
+  EXPECT_LE(returned, tally().returned_ever);
+}
+
+TEST_P(Threads, ARecordedStreamDoesNotWaitForAnotherDeviceToOpen) {
+  start("", {.devices = 2});
+  const Address block = use(kBlock);
+  const Stream side = new_stream();
+  std::latch inside(1);
+  std::latch go_on(1);
+  std::atomic_flag stalled;
+  stand_in::before_call("cuDeviceTotalMem", [&] {
+    if (stalled.test_and_set()) return;
+    inside.count_down();
+    go_on.wait();
+  });
+  std::jthread opening = on_thread([&] { allocator->mode(kCuda1); });
+  inside.wait();
+  EXPECT_TRUE(allocator->record_stream(block, side, 0));
+  go_on.count_down();
+  opening.join();
+  stand_in::before_call("cuDeviceTotalMem", {});
+}
+
+TEST_P(Threads, AChildCanUseTheRouterThatAnotherThreadWasUsingAtTheFork) {
+  start();
+  PoolRouter router(*allocator);
+  router.begin(kCuda0, {0, 1}, [](Stream /*any*/) { return false; });
+  const std::jthread making_pools([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      router.retain(kCuda0, {0, 2});
+      router.release(kCuda0, {0, 2});
+    }
+  });
+  for (int child = 0; child < 30; ++child) {
+    ASSERT_TRUE(holds_in_child([&] { return router.references(kCuda0, {0, 1}) == 1; }));
+  }
 }
 
 TALLY_IN_EACH_MODE(Threads);

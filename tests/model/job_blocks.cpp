@@ -178,9 +178,7 @@ void Job::free(const Block& block) {
   }
 
   witness_->block_freed(block.address);
-  if (capture_ && block.pool == PoolId::kNone &&
-      block.device == device_of(capture_->stream.device) &&
-      (capture_->announced || capturing(own))) {
+  if (capturing(own) && block.pool == PoolId::kNone && block.device != kPinnedHost) {
     witness_->keep(kCapture, block.address, block.size, false);
   }
   count_free(block.device, block.size);
@@ -189,6 +187,8 @@ void Job::free(const Block& block) {
   std::optional<Stream> on;
   if (use_other && !unrecorded) on = other.handle;
   if (!on && block.device != kPinnedHost && chance(0.5)) on = own.handle;
+  // The wait for a stream that may be gone is for the whole device, as is that for an import.
+  if (!on && block.device != kPinnedHost && imports_ && chance(0.5)) on = kNoStream;
   if (unrecorded) {
     // No other thread may queue work on `own` between these two.
     allocator().deallocate(block.address, on);

@@ -289,9 +289,4 @@ PageHandle Witness::import_page(int device, const Descriptor& file) {
   return page;
 }
 
-void Witness::synchronize(int device) {
-  before(Call::kEventWait);
-  real_sharing_->synchronize(device);
-}
-
 }  // namespace tally::test

@@ -116,7 +116,6 @@ class Witness final : public MeteredBackend, private Sharing {
   void close_segment(int device, Address base) override;
   Descriptor export_page(int device, PageHandle page) override;
   PageHandle import_page(int device, const Descriptor& file) override;
-  void synchronize(int device) override;
 
   void before(Call call) override;
   bool one_in(std::uint64_t count);

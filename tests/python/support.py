@@ -19,6 +19,15 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--lo
 TORCHRUN += ["--nproc-per-node=2"]
 
 
+def use_this_build():
+    """For this process and its children, and without the settings of whoever runs the tests."""
+    for name in ("TALLYALLOC_CONF", "TALLYALLOC_INSTALL", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "RANK"):
+        os.environ.pop(name, None)
+    os.environ.setdefault("TALLYALLOC_CACHE", str(BUILD / "adapter-cache"))
+    sys.path.insert(0, str(BUILD / "package"))
+    os.environ["PYTHONPATH"] = str(BUILD / "package")
+
+
 def run(command, *, status=0, cwd=None, **variables):
     """Runs a command with more variables, or without those that are None, and checks its status."""
     environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}

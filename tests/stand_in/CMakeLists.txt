@@ -1,7 +1,7 @@
 add_library(stand_in_cuda SHARED
-  arena.cpp c_control.cpp capture.cpp contexts.cpp control.cpp copies.cpp exchange.cpp gate.cpp
-  ipc.cpp memory.cpp runtime_support.cpp segments.cpp streams.cpp timeline.cpp virtual_memory.cpp
-  work.cpp)
+  arena.cpp c_control.cpp capture.cpp contexts.cpp control.cpp copies.cpp entry_points.cpp
+  exchange.cpp gate.cpp green_contexts.cpp ipc.cpp memory.cpp modules.cpp runtime_support.cpp
+  segments.cpp streams.cpp timeline.cpp virtual_memory.cpp work.cpp)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
@@ -21,6 +21,12 @@ add_library(stand_in_plugin SHARED plugin.cpp)
 set_target_properties(stand_in_plugin PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
 target_link_libraries(stand_in_plugin PUBLIC stand_in_cuda)
+
+# In a folder of its own, so that torch does not take it for the real one.
+add_library(stand_in_nccl SHARED nccl.cpp)
+set_target_properties(stand_in_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/nccl)
+target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 
 add_executable(stand_in_test
   fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp sharing_test.cpp)

@@ -25,6 +25,10 @@ void stand_in_launch_touch(void* stream, uint64_t address, size_t bytes) {
   stand_in::launch_touch(static_cast<CUstream>(stream), address, bytes);
 }
 
+void stand_in_launch_read(void* stream, uint64_t address, size_t bytes) {
+  stand_in::launch_read(static_cast<CUstream>(stream), address, bytes);
+}
+
 int64_t stand_in_calls(const char* name) {
   try {
     return static_cast<int64_t>(stand_in::calls(name != nullptr ? name : ""));

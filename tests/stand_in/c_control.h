@@ -17,6 +17,7 @@ void stand_in_finish_all(void);
 void stand_in_launch_fill(void* stream, uint64_t address, size_t bytes, uint8_t value);
 void stand_in_launch_check(void* stream, uint64_t address, size_t bytes, uint8_t value);
 void stand_in_launch_touch(void* stream, uint64_t address, size_t bytes);
+void stand_in_launch_read(void* stream, uint64_t address, size_t bytes);
 
 // Both return -1 for a name that is no function of the driver.
 int64_t stand_in_calls(const char* name);

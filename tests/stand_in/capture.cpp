@@ -175,8 +175,12 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     std::vector<Step> steps = live(state().executables, exec)->steps();
     Stream& on = use_stream(stream);
     forbid_if_capturing(on);
-    for (const Step& step : steps) {
+    for (Step& step : steps) {
       for (const Buffer& was : step.buffers) {
+        if (is_broken(stand_in::Broken::kGraphs) && was.writes &&
+            state().memory.reserved(was.address, 1)) {
+          step.effect = nullptr;
+        }
         if (state().memory.resolve(was.device, was.address, was.size, was.writes) == was) continue;
         misuse(CUDA_ERROR_ILLEGAL_ADDRESS, "graph",
                describe(was.address, was.size) + " are not the memory that was captured");

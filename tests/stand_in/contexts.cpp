@@ -1,4 +1,5 @@
-// Start-up, devices, primary contexts and each thread's stack of them.
+// Start-up, devices, primary contexts and each thread's stack of contexts.
+#include <algorithm>
 #include <cstdio>
 #include <utility>
 
@@ -18,20 +19,37 @@ Device& device_at(int ordinal) {
   return state().devices[static_cast<std::size_t>(ordinal)];
 }
 
-int current_device() {
-  const std::vector<int>& stack = this_thread().contexts;
+Context current_context() {
+  const std::vector<Context>& stack = this_thread().contexts;
   require(!stack.empty(), "context", "no context is current", CUDA_ERROR_INVALID_CONTEXT);
-  require(device_at(stack.back()).retains > 0, "dead-handle", "the current context was destroyed",
-          CUDA_ERROR_CONTEXT_IS_DESTROYED);
-  return stack.back();
+  const Context context = stack.back();
+  require(device_at(context.device).retains > 0 &&
+              (context.green == nullptr || !state().greens.at(context.green).destroyed),
+          "dead-handle", "the current context was destroyed", CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  return context;
+}
+
+int current_device() {
+  return current_context().device;
+}
+
+CUcontext handle_of(const Context& context) {
+  return context.green != nullptr ? context.green : device_at(context.device).context;
+}
+
+Context context_of(CUcontext handle) {
+  for (int ordinal = 0; ordinal < state().config.devices; ++ordinal) {
+    const Device& device = device_at(ordinal);
+    if (device.retains > 0 && device.context == handle) return {ordinal};
+  }
+  const auto green = state().greens.find(handle);
+  require(green != state().greens.end() && !green->second.destroyed, "dead-handle",
+          "the context is not alive", CUDA_ERROR_INVALID_CONTEXT);
+  return {green->second.legacy.device, handle};
 }
 
 int device_of(CUcontext context) {
-  for (int ordinal = 0; ordinal < state().config.devices; ++ordinal) {
-    const Device& device = device_at(ordinal);
-    if (device.retains > 0 && device.context == context) return ordinal;
-  }
-  misuse(CUDA_ERROR_INVALID_CONTEXT, "dead-handle", "the context is not alive");
+  return context_of(context).device;
 }
 
 void retain_context(int ordinal) {
@@ -59,6 +77,17 @@ void destroy_context(int ordinal) {
     all.memory.unmap(mapping.address);
     ++all.abandoned.segments;
   }
+}
+
+Context to_make_current(CUcontext handle) {
+  const Context context = context_of(handle);
+  for (const auto& [id, thread] : state().threads) {
+    require(context.green == nullptr || &thread == &this_thread() ||
+                std::ranges::count(thread.contexts, context) == 0,
+            "context", "the green context is current on another thread",
+            CUDA_ERROR_INVALID_CONTEXT);
+  }
+  return context;
 }
 
 const char* error_name(CUresult error) {
@@ -165,6 +194,10 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice dev) {
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) {
   return enter(__func__, Needs::kInit, [&] {
     device_at(dev);
+    if (attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) {
+      deref(pi) = state().config.compute_major;
+      return;
+    }
     const bool rdma = attrib == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     require(rdma || attrib == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
                 attrib == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
@@ -207,29 +240,30 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned int* flags, int* acti
 
 CUresult cuCtxGetCurrent(CUcontext* ctx) {
   return enter(__func__, Needs::kInit, [&] {
-    const std::vector<int>& stack = this_thread().contexts;
-    deref(ctx) = stack.empty() ? nullptr : device_at(stack.back()).context;
+    const std::vector<Context>& stack = this_thread().contexts;
+    deref(ctx) = stack.empty() ? nullptr : handle_of(stack.back());
   });
 }
 
 CUresult cuCtxSetCurrent(CUcontext ctx) {
   return enter(__func__, Needs::kInit, [&] {
-    const int device = ctx == nullptr ? -1 : device_of(ctx);
-    std::vector<int>& stack = this_thread().contexts;
+    const Context context = ctx == nullptr ? Context{} : to_make_current(ctx);
+    std::vector<Context>& stack = this_thread().contexts;
     if (!stack.empty()) stack.pop_back();
-    if (ctx != nullptr) stack.push_back(device);
+    if (ctx != nullptr) stack.push_back(context);
   });
 }
 
 CUresult cuCtxPushCurrent(CUcontext ctx) {
-  return enter(__func__, Needs::kInit, [&] { this_thread().contexts.push_back(device_of(ctx)); });
+  return enter(__func__, Needs::kInit,
+               [&] { this_thread().contexts.push_back(to_make_current(ctx)); });
 }
 
 CUresult cuCtxPopCurrent(CUcontext* ctx) {
   return enter(__func__, Needs::kInit, [&] {
-    std::vector<int>& stack = this_thread().contexts;
+    std::vector<Context>& stack = this_thread().contexts;
     require(!stack.empty(), "context", "no context is current", CUDA_ERROR_INVALID_CONTEXT);
-    if (ctx != nullptr) *ctx = device_at(stack.back()).context;
+    if (ctx != nullptr) *ctx = handle_of(stack.back());
     stack.pop_back();
   });
 }

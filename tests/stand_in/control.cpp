@@ -59,6 +59,11 @@ void finish_all() {
   control(__func__, [] { state().timeline.finish_all(); });
 }
 
+bool has_finished(CUevent event) {
+  return control(__func__,
+                 [&] { return state().timeline.reached(live(state().events, event).clock); });
+}
+
 void fail_call(std::string_view name, int nth, CUresult error) {
   if (nth < 1) throw std::invalid_argument("the next call is number 1");
   control(__func__, [&] {

@@ -42,6 +42,18 @@ inline constexpr int kViolationStatus = 86;
 // A child forked after cuInit exits with this at its first driver call.
 inline constexpr int kForkStatus = 87;
 
+// A fault of the driver itself, to show that a check or a test can fail.
+enum class Broken {
+  kNothing,
+  kAliases,  // a write is lost if unfinished work uses the same page at another address
+  kOverlap,  // the same, but only for a kernel that may overlap the one before it
+  kQueries,  // streams, events and written values say at once that their work has ended
+  kRelease,  // a released page stays held
+  kGraphs,   // a graph's writes to pages are lost
+  kImports,  // an imported page is a new one
+  kPeers,    // a peer is not given the access to pages that it was granted
+};
+
 struct Config {
   int devices = 1;
   std::uint64_t memory = std::uint64_t{1} << 30;  // of each device
@@ -52,14 +64,19 @@ struct Config {
   bool access_fails = false;       // every set-access returns 999
   std::uint64_t largest_reservation = std::numeric_limits<std::uint64_t>::max();
   bool peers = true;
+  // Set-access returns 600 while the device holds more than this, as under WSL2.
+  std::uint64_t most_resident = std::numeric_limits<std::uint64_t>::max();
   int driver_version = CUDA_VERSION;
+  int compute_major = 9;
+  Broken broken = Broken::kNothing;
   // False: a waiting call finishes the work it waits for. True: another thread has to.
   bool waits_block = false;
 };
 
 // Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
 // Until the first reset, the environment overrides the defaults: STAND_IN_DEVICES=n,
-// STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1 and STAND_IN_NO_VIRTUAL_MEMORY=1.
+// STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1, STAND_IN_NO_VIRTUAL_MEMORY=1,
+// STAND_IN_COMPUTE_MAJOR=n, and STAND_IN_BROKEN=aliases and so on.
 void reset(const Config& config = {});
 void set_waits_block(bool block);
 int blocked_threads();
@@ -69,11 +86,15 @@ void launch_fill(CUstream stream, CUdeviceptr address, std::size_t bytes, std::u
 void launch_check(CUstream stream, CUdeviceptr address, std::size_t bytes, std::uint8_t value);
 // A write as far as races go, but one that changes no byte, so its size costs nothing.
 void launch_touch(CUstream stream, CUdeviceptr address, std::size_t bytes);
+// The same for a read.
+void launch_read(CUstream stream, CUdeviceptr address, std::size_t bytes);
 
 // Each also finishes whatever that work depends on.
 void finish(CUstream stream);
 void finish_one(CUstream stream);  // the oldest kernel, copy or graph launch
 void finish_all();                 // destroyed streams too
+// As a query would say, but outside all rules.
+bool has_finished(CUevent event);
 
 // Calls are named without their version suffix: "cuMemAlloc". An unknown name throws
 // std::invalid_argument, since it would otherwise let a test pass without checking anything.

@@ -64,7 +64,7 @@ void copy(Stream& stream, const End& to, const End& from, std::uint64_t size) {
   if (to.device && from.device) {
     return launch(stream,
                   {{*from.device, from.address, size, false}, {*to.device, to.address, size, true}},
-                  [](const Buffers& buffers) { store(buffers[1], load(buffers[0])); });
+                  copy_first_to_second);
   }
   forbid_if_capturing(stream);
   const auto* source = reinterpret_cast<const std::uint8_t*>(from.address);
@@ -99,6 +99,11 @@ CUresult enter_copy(std::string_view function, CUstream handle, std::size_t size
 }
 
 }  // namespace
+
+void copy_first_to_second(const Buffers& buffers) {
+  store(buffers[1], load(buffers[0]));
+}
+
 }  // namespace stand_in::detail
 
 using namespace stand_in::detail;

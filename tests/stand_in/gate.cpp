@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -22,12 +24,24 @@ bool switched_on(const char* variable) {
   return text != nullptr && *text != '\0' && std::string_view{text} != "0";
 }
 
+Broken broken_named(std::string_view name) {
+  constexpr std::array<std::string_view, 8> kNames{"",        "aliases", "overlap", "queries",
+                                                   "release", "graphs",  "imports", "peers"};
+  const auto* const found = std::ranges::find(kNames, name);
+  if (found == kNames.end()) throw std::invalid_argument("STAND_IN_BROKEN names no fault");
+  return static_cast<Broken>(found - kNames.begin());
+}
+
 Config config_from_environment() {
   Config config;
   if (const char* text = std::getenv("STAND_IN_DEVICES")) config.devices = std::stoi(text);
   if (const char* text = std::getenv("STAND_IN_MEMORY_MIB")) {
     config.memory = std::stoull(text) << 20;
   }
+  if (const char* text = std::getenv("STAND_IN_COMPUTE_MAJOR")) {
+    config.compute_major = std::stoi(text);
+  }
+  if (const char* text = std::getenv("STAND_IN_BROKEN")) config.broken = broken_named(text);
   config.peers = !switched_on("STAND_IN_NO_PEERS");
   config.virtual_memory = !switched_on("STAND_IN_NO_VIRTUAL_MEMORY");
   return config;

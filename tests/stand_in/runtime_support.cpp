@@ -33,9 +33,9 @@ CUresult primary_context(int device, CUcontext& context) {
 
 CUresult bind_context() {
   return enter(__func__, Needs::kInit, [] {
-    std::vector<int>& stack = this_thread().contexts;
-    if (stack.empty()) stack.push_back(0);
-    retain_once(stack.back());
+    std::vector<Context>& stack = this_thread().contexts;
+    if (stack.empty()) stack.emplace_back();
+    retain_once(stack.back().device);
   });
 }
 

@@ -49,6 +49,7 @@ struct Stream {
   std::weak_ptr<Capture> capture;
   Clock captured;  // on the capture's timeline
   int priority = 0;
+  CUcontext green = nullptr;  // the green context that it belongs to, if any
 };
 
 struct Event {
@@ -59,9 +60,22 @@ struct Event {
   unsigned int flags = 0;
   std::chrono::steady_clock::time_point recorded_at;
   std::optional<Remote> remote;  // if opened from an IPC handle; its owner then has the clock
+  CUcontext green = nullptr;
 };
 
-// A device and its primary context, the only kind of context there is.
+// A share of a device. It has the primary context's memory, and a default stream of its own that
+// nothing orders with the primary one.
+struct Green {
+  Stream legacy;
+  bool destroyed = false;
+};
+
+struct Module {
+  int device = 0;
+  std::string text;
+};
+
+// A device and its primary context.
 struct Device {
   CUcontext context = nullptr;  // null until first retained
   int retains = 0;
@@ -72,8 +86,14 @@ struct Device {
   Clock all_work;
 };
 
+struct Context {
+  int device = 0;
+  CUcontext green = nullptr;  // null for the primary context
+  bool operator==(const Context&) const = default;
+};
+
 struct Thread {
-  std::vector<int> contexts;  // a stack of devices
+  std::vector<Context> contexts;  // a stack
   CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
   std::map<int, Stream> streams;  // the per-thread stream of each device
 };
@@ -93,6 +113,8 @@ struct State {
   std::list<std::function<bool()>> blocked;  // for each blocked call, whether it may go on
 
   std::vector<Device> devices;
+  std::map<CUcontext, Green> greens;
+  std::map<CUmodule, Module> modules;
   std::map<std::uint64_t, Thread> threads;
   Memory memory;
   std::map<std::uint64_t, CUdeviceptr> ipc_segments;  // those with an IPC handle, by allocation
@@ -109,14 +131,22 @@ struct State {
 
 State& state();
 
+inline bool is_broken(Broken how) {
+  return state().config.broken == how;
+}
+
 // contexts.cpp
 Thread& this_thread();
 Device& device_at(int ordinal);
+Context current_context();
 int current_device();
+CUcontext handle_of(const Context& context);
+Context context_of(CUcontext handle);
 int device_of(CUcontext context);
 void retain_context(int ordinal);
 
 // streams.cpp
+void create_stream(CUstream& handle, const Context& context, unsigned int flags, int priority);
 Stream& find_stream(CUstream handle);
 // For a record, query, wait or launch, which on the legacy stream is counted and may be illegal.
 Stream& use_stream(CUstream handle);

@@ -9,19 +9,6 @@ namespace {
 
 constexpr int kGreatestPriority = -5;
 
-void create_stream(CUstream& handle, unsigned int flags, int priority) {
-  const int device = current_device();
-  require(flags <= CU_STREAM_NON_BLOCKING, "argument", "unknown flags");
-  std::vector<CUstream>& spare = state().spare_stream_handles;
-  if (spare.empty()) spare.push_back(fresh_handle<CUstream>());
-  handle = spare.back();
-  spare.pop_back();
-  state().streams[handle] = {.id = fresh_id(),
-                             .device = device,
-                             .kind = flags == 0 ? StreamKind::kBlocking : StreamKind::kNonBlocking,
-                             .priority = std::clamp(priority, kGreatestPriority, 0)};
-}
-
 // Wraps anything queued on a stream, a record or a wait too, in the implicit ordering between the
 // legacy stream and the blocking streams of its context.
 template <class Action>
@@ -53,7 +40,8 @@ const Clock& observe(CUevent handle) {
 }
 
 CUresult readiness(const Clock& clock) {
-  return state().timeline.reached(clock) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+  return state().timeline.reached(clock) || is_broken(Broken::kQueries) ? CUDA_SUCCESS
+                                                                        : CUDA_ERROR_NOT_READY;
 }
 
 // Empty while the event is pending.
@@ -95,10 +83,33 @@ void wait_on_captured(Stream& stream, const Event& event) {
 
 }  // namespace
 
+void create_stream(CUstream& handle, const Context& context, unsigned int flags, int priority) {
+  require(flags <= CU_STREAM_NON_BLOCKING, "argument", "unknown flags");
+  std::vector<CUstream>& spare = state().spare_stream_handles;
+  if (spare.empty()) spare.push_back(fresh_handle<CUstream>());
+  handle = spare.back();
+  spare.pop_back();
+  const bool blocking = flags == 0 && context.green == nullptr;
+  state().streams[handle] = {.id = fresh_id(),
+                             .device = context.device,
+                             .kind = blocking ? StreamKind::kBlocking : StreamKind::kNonBlocking,
+                             .priority = std::clamp(priority, kGreatestPriority, 0),
+                             .green = context.green};
+}
+
 Stream& find_stream(CUstream handle) {
   // The entry points without a _ptsz suffix read null as the legacy stream.
-  if (handle == nullptr || handle == CU_STREAM_LEGACY) return device_at(current_device()).legacy;
-  if (handle != CU_STREAM_PER_THREAD) return live(state().streams, handle);
+  if (handle == nullptr || handle == CU_STREAM_LEGACY) {
+    const Context context = current_context();
+    return context.green != nullptr ? state().greens.at(context.green).legacy
+                                    : device_at(context.device).legacy;
+  }
+  if (handle != CU_STREAM_PER_THREAD) {
+    Stream& created = live(state().streams, handle);
+    refuse_if(created.green != nullptr && state().greens.at(created.green).destroyed,
+              CUDA_ERROR_CONTEXT_IS_DESTROYED);
+    return created;
+  }
   const int device = current_device();
   Stream& stream = this_thread().streams[device];
   if (stream.id == 0) stream = {fresh_id(), device, StreamKind::kBlocking, {}, {}, {}};
@@ -132,11 +143,13 @@ void wait_for(const Clock& clock) {
 using namespace stand_in::detail;
 
 CUresult cuStreamCreate(CUstream* stream, unsigned int flags) {
-  return enter(__func__, Needs::kGpu, [&] { create_stream(deref(stream), flags, 0); });
+  return enter(__func__, Needs::kGpu,
+               [&] { create_stream(deref(stream), current_context(), flags, 0); });
 }
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned int flags, int priority) {
-  return enter(__func__, Needs::kGpu, [&] { create_stream(deref(stream), flags, priority); });
+  return enter(__func__, Needs::kGpu,
+               [&] { create_stream(deref(stream), current_context(), flags, priority); });
 }
 
 CUresult cuStreamGetPriority(CUstream stream, int* priority) {
@@ -195,8 +208,10 @@ CUresult cuStreamGetId(CUstream stream, unsigned long long* id) {
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* ctx) {
-  return enter(__func__, Needs::kGpu,
-               [&] { deref(ctx) = device_at(find_stream(stream).device).context; });
+  return enter(__func__, Needs::kGpu, [&] {
+    const Stream& found = find_stream(stream);
+    deref(ctx) = handle_of({found.device, found.green});
+  });
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned int flags) {
@@ -208,7 +223,7 @@ CUresult cuEventCreate(CUevent* event, unsigned int flags) {
     require((flags & CU_EVENT_INTERPROCESS) == 0 || (flags & CU_EVENT_DISABLE_TIMING) != 0,
             "argument", "an event for other processes cannot keep time");
     deref(event) = fresh_handle<CUevent>();
-    state().events[*event] = {.device = device, .flags = flags};
+    state().events[*event] = {.device = device, .flags = flags, .green = current_context().green};
   });
 }
 
@@ -220,8 +235,8 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return enter(__func__, Needs::kGpu, [&] {
     Event& marker = live(state().events, event);
     Stream& on = use_stream(stream);
-    require(marker.device == on.device, "event", "the event and the stream are in two contexts",
-            CUDA_ERROR_INVALID_HANDLE);
+    require(marker.device == on.device && marker.green == on.green, "event",
+            "the event and the stream are in two contexts", CUDA_ERROR_INVALID_HANDLE);
     const bool captured = active_capture(on) != nullptr;
     marker.status = captured ? Event::kCaptured : Event::kRecorded;
     marker.capture = on.capture;

@@ -104,6 +104,15 @@ bool Timeline::uses(const Mapping& mapping) const {
                      [&](const Use& use) { return use.address - use.offset == mapping.address; });
 }
 
+bool Timeline::uses_alias_of(const Buffer& buffer) const {
+  return std::ranges::any_of(buffer.extents, [&](const Extent& extent) {
+    const auto found = uses_.find(extent.allocation->id);
+    return found != uses_.end() && std::ranges::any_of(found->second, [&](const Use& use) {
+             return use.address - use.offset != extent.address - extent.offset;
+           });
+  });
+}
+
 bool Timeline::all_before(const Clock& clock) const {
   return std::all_of(pending_.begin(), pending_.end(), [&](const auto& entry) {
     return entry.first <= last_of(clock, entry.second.stream);

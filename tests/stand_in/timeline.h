@@ -38,6 +38,8 @@ class Timeline {
 
   // Whether work goes through this mapping. Work on an alias of it does not count.
   bool uses(const Mapping& mapping) const;
+  // Whether work uses the buffer's memory at another address.
+  bool uses_alias_of(const Buffer& buffer) const;
   bool all_before(const Clock& clock) const;
   std::vector<Step> steps() const;
 

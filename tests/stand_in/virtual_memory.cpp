@@ -68,9 +68,11 @@ void check_grant(const Allocation& allocation, const CUmemAccessDesc& grant) {
   refuse_if(device != allocation.device && !config.peers, CUDA_ERROR_INVALID_DEVICE);
   refuse_if(config.access_fails || (config.rdma_access_fails && allocation.rdma),
             CUDA_ERROR_UNKNOWN);
+  refuse_if(state().memory.held(allocation.device) > config.most_resident, CUDA_ERROR_NOT_READY);
 }
 
 void apply_grant(Mapping& mapping, const CUmemAccessDesc& grant) {
+  if (is_broken(Broken::kPeers) && grant.location.id != mapping.allocation->device) return;
   CUmemAccess_flags& right = mapping.rights[grant.location.id];
   if (grant.flags < right) check_unused(mapping);
   right = grant.flags;
@@ -140,7 +142,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   return enter_virtual(__func__, 0, [&](Memory& memory) {
-    memory.release(*live(memory.handles, handle));
+    Allocation& allocation = *live(memory.handles, handle);
+    if (!is_broken(stand_in::Broken::kRelease)) memory.release(allocation);
     memory.handles.erase(memory.handles.find(handle));
   });
 }
@@ -228,7 +231,9 @@ CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, vo
     const auto exported = static_cast<int>(reinterpret_cast<std::intptr_t>(osHandle));
     const auto label = Arena::label_of(exported);
     require(label && label->kind == Kind::kVirtual, "ipc", "not an open, exported descriptor");
-    auto allocation = memory.import(exported, *label);
+    auto allocation = is_broken(stand_in::Broken::kImports)
+                          ? memory.allocate(label->kind, label->device, label->size)
+                          : memory.import(exported, *label);
     result = fresh_id();
     memory.handles.emplace(result, std::move(allocation));
   });

@@ -3,12 +3,14 @@
 #include "tests/stand_in/work.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <utility>
 
 namespace stand_in::detail {
 
-void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect) {
+void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, bool overlaps) {
+  const bool incoherent = is_broken(Broken::kAliases) || (overlaps && is_broken(Broken::kOverlap));
   Step step{{}, std::move(effect)};
   for (const Claim& claim : claims) {
     auto buffer = state().memory.resolve(claim.device, claim.address, claim.size, claim.writes);
@@ -17,6 +19,8 @@ void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect) 
              describe(claim.address, claim.size) + " are unmapped or closed to device " +
                  std::to_string(claim.device));
     }
+    if (incoherent && claim.writes && state().timeline.uses_alias_of(*buffer))
+      step.effect = nullptr;
     step.buffers.push_back(std::move(*buffer));
   }
   std::vector<Step> steps;
@@ -86,6 +90,10 @@ void stand_in::launch_touch(CUstream stream, CUdeviceptr address, std::size_t by
   enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, true, nullptr); });
 }
 
+void stand_in::launch_read(CUstream stream, CUdeviceptr address, std::size_t bytes) {
+  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, false, nullptr); });
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char uc, size_t n, CUstream stream) {
   return enter(__func__, Needs::kGpu, [&] {
     current_device();
@@ -102,6 +110,29 @@ CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr addr, cuuint32_t valu
   return enter(__func__, Needs::kGpu, [&] {
     require(flags <= CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER, "argument", "unknown flags");
     fill_words(stream, addr, 1, value);
+  });
+}
+
+CUresult cuStreamWriteValue64(CUstream stream, CUdeviceptr addr, cuuint64_t value,
+                              unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(flags == 0 && addr % sizeof value == 0, "argument", "needs an aligned word, no flags");
+    // The host may be reading the word, so it is stored in one step, and not through the file.
+    const auto store = [addr, value] {
+      std::atomic_ref(*reinterpret_cast<cuuint64_t*>(addr)).store(value);
+    };
+    Stream& on = use_stream(stream);
+    const Device& device = device_at(on.device);
+    Clock ahead = on.clock;
+    if (on.kind == StreamKind::kLegacy) state().timeline.merge(ahead, device.blocking_work);
+    if (on.kind == StreamKind::kBlocking) state().timeline.merge(ahead, device.legacy.clock);
+    const bool idle = active_capture(on) == nullptr && state().timeline.reached(ahead);
+    launch_on(stream, addr, sizeof value, true, [store](const Buffers& buffers) {
+      if (buffers[0].extents[0].allocation->references > 0) store();
+    });
+    // Like an event, it takes no time of its own.
+    if (idle) state().timeline.finish(on.clock);
+    if (is_broken(stand_in::Broken::kQueries)) store();
   });
 }
 

@@ -20,6 +20,10 @@ struct Claim {
   bool writes;
 };
 
-void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect);
+// `overlaps` is for a kernel that may start before the one ahead of it has ended.
+void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect,
+            bool overlaps = false);
+
+void copy_first_to_second(const Buffers& buffers);
 
 }  // namespace stand_in::detail

@@ -40,13 +40,7 @@ class HipRig final : public Rig {
   }
 
   Ticket ticket(int device, Stream stream) override {
-    return [event = record(device, stream)] {
-      hipStreamCaptureMode mode = hipStreamCaptureModeRelaxed;
-      ok(hipThreadExchangeStreamCaptureMode(&mode));
-      const bool done = hipEventQuery(event.get()) == hipSuccess;
-      ok(hipThreadExchangeStreamCaptureMode(&mode));
-      return done;
-    };
+    return [event = record(device, stream)] { return stand_in_hip::has_finished(event.get()); };
   }
 
   void order(int waiter_device, Stream waiter, int device, Stream stream) override {

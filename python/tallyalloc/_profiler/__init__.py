@@ -6,6 +6,7 @@ import warnings
 from typing import TextIO
 
 from .. import _core
+from .._ledger import warn_unless_in_use
 from . import exports
 from .averages import Averages, average
 from .events import Block, Event, History, read
@@ -32,6 +33,7 @@ class profile:
     def start(self) -> None:
         if self._recording is not None:
             raise RuntimeError("this profile has been started already; make another")
+        warn_unless_in_use()
         self._recording = _core.Recording(self._max_events, self._with_stack)
 
     def stop(self) -> None:

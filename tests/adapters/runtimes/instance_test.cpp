@@ -177,6 +177,19 @@ TEST_F(Buffers, HaveOneOwnerAndAreFreedOnce) {
   EXPECT_EQ(allocator.figures().frees, 2);
 }
 
+TEST_F(Buffers, ThatOutliveTheirStreamAreNotLost) {
+  const Allocator allocator;
+  cudaStream_t stream = new_stream();
+  Buffer buffer(kBlock, kGpu, stream, allocator);
+  touch(stream, buffer.data());
+  ok(cudaStreamDestroy(stream));
+  buffer.reset();
+  allocator.release();
+  EXPECT_EQ(stand_in::held_bytes(0), 0);
+  EXPECT_THAT(stand_in::take_violations(),
+              testing::ElementsAre(testing::StartsWith("dead-handle")));
+}
+
 TEST_F(Buffers, AreFreedBehindEveryStreamThatTheyWereToldOf) {
   const Allocator allocator;
   cudaStream_t own = new_stream();

@@ -84,8 +84,8 @@ def test_the_library_has_a_soname_needs_only_the_system_and_exports_only_its_api
     exported = set(run(["nm", "-D", "--defined-only", "--format=just-symbols", library]).stdout.split())
     headers = "".join(it.read_text() for it in prefix.glob("include/tallyalloc/*.h"))
     declared = set(re.findall(r"^TALLY_API [^(]*?(tally_\w+)\(", headers, re.MULTILINE))
-    # That one is for the Python package, and refuses any other build.
-    assert exported == declared | {"tally_private_bridge"}
+    # These two are for the Python package, which works with no other build.
+    assert exported == declared | {"tally_private_bridge", "tally_private_free"}
 
 
 def test_the_command_is_installed(prefix):

@@ -115,7 +115,9 @@ def test_only_an_external_stream_costs_an_event_and_it_may_die():
     handle, library = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
     assert library.cuStreamCreate(ctypes.byref(handle), 1) == 0
     with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
-        keep_busy(torch.cuda.current_stream(), block(8 * MIB))
+        for _ in range(2):
+            keep_busy(torch.cuda.current_stream(), block(8 * MIB))
+    # A free leaves the handle alone, so its event is recorded at the stream's next request.
     assert driver.calls(b"cuEventRecord") == 1
     assert library.cuStreamDestroy_v2(handle) == 0
     torch.cuda.empty_cache()

@@ -238,3 +238,19 @@ def test_pages_are_open_between_the_devices_that_cupy_uses():
 def test_without_cupy_the_error_says_so_and_importing_tallyalloc_needs_none():
     job = "import sys; sys.modules['cupy'] = None; import tallyalloc; tallyalloc.cupy.install()"
     assert "import of cupy halted" in run(python(job), status=1).stderr
+
+
+@ours
+@stand_in_only
+def test_an_array_may_outlive_its_external_stream():
+    tallyalloc.cupy.install()
+    array(1)
+    handle = cupy.cuda.runtime.streamCreateWithFlags(1)
+    with cupy.cuda.ExternalStream(handle):
+        survivor = array()
+        address = touch(survivor)
+    cupy.cuda.runtime.streamDestroy(handle)
+    del survivor
+    assert touch(array()) != address
+    tallyalloc.release()
+    assert tallyalloc.reserved("cuda") == 0

@@ -269,3 +269,31 @@ def test_graph_trees_record_a_second_branch_from_a_checkpoint():
         assert torch.equal(torch.cat([it.cpu() for it in (*results, back)]), pattern(MIB, seed))
         del front, back, results
     assert cudagraph_trees.get_manager(0).debug_checkpointing_counter > 0
+
+
+@everywhere
+def test_another_thread_goes_on_reusing_its_blocks_during_a_capture():
+    side, graph, source = torch.cuda.Stream(), torch.cuda.CUDAGraph(), block(KIB)
+
+    def work():
+        with torch.cuda.stream(side):
+            for _ in range(100):
+                block(64 * MIB)
+
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        block(KIB).copy_(source)
+        thread = threading.Thread(target=work)
+        thread.start()
+        thread.join()
+    assert 64 * MIB < torch.cuda.max_memory_reserved() < 2 * 64 * MIB
+
+
+@everywhere
+def test_the_live_blocks_of_a_released_pool_can_still_be_checked():
+    graph, source = torch.cuda.CUDAGraph(), block(KIB)
+    with torch.cuda.graph(graph):
+        result = block(KIB).copy_(source)
+    pool = graph.pool()
+    del graph
+    assert torch._C._cuda_checkPoolLiveAllocations(0, pool, {result.data_ptr()})
+    assert not torch._C._cuda_checkPoolLiveAllocations(0, pool, set())

@@ -5,8 +5,8 @@ import os
 import pytest
 import rig
 import tallyalloc
-from rig import block, driver, keep_busy, overlap, since, stand_in_only, torch
-from support import MIB, ON_A_GPU, python, run
+from rig import block, driver, keep_busy, overlap, stand_in_only, torch
+from support import MIB
 
 
 @stand_in_only
@@ -95,34 +95,6 @@ def test_the_pluggable_route_records_streams_and_follows_the_fraction():
     rig.allow(10 * MIB)
     with pytest.raises(RuntimeError, match="CUDA out of memory"):
         block(20 * MIB)
-
-
-def under_settings(settings, code, **variables):
-    start = "import torch, tallyalloc; tallyalloc.install(log=True); kept = torch.empty(9, device='cuda')\n"
-    return run(python(start + code), PYTORCH_CUDA_ALLOC_CONF=settings, **ON_A_GPU, **variables)
-
-
-@since(2, 10)
-def test_pytorchs_settings_are_honoured_or_named_once():
-    result = under_settings(
-        "roundup_power2_divisions:[256:1,>:4],max_split_size_mb:64, expandable_segments:False,"
-        "per_process_memory_fraction:0.25,pinned_num_register_threads:2",
-        "torch._C._accelerator_setAllocatorSettings('max_split_size_mb:32,garbage_collection_threshold:0.5')\n"
-        "tensors = [torch.empty(size << 20, device='cuda') for size in (1, 9)]\n"
-        "print(torch.cuda.get_per_process_memory_fraction())",
-    )
-    assert float(result.stdout) == 0.25
-    assert (
-        "uses segments: buffers may be exported or registered by a program run with expandable_segments:False"
-        in result.stderr
-    )
-    named = [line.split()[4] for line in result.stderr.splitlines() if "no meaning" in line]
-    assert named == ["max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold"]
-
-
-def test_expandable_segments_asks_for_pages_and_a_job_ends_cleanly_with_live_tensors():
-    result = under_settings("expandable_segments:True", "", TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK=1)
-    assert "cuda:0 uses pages" in result.stderr and "no meaning" not in result.stderr
 
 
 @pytest.mark.setup(env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})

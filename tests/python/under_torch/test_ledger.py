@@ -3,6 +3,7 @@
 import ctypes
 import platform
 import threading
+import warnings
 
 import pytest
 import rig
@@ -271,3 +272,16 @@ def test_the_helpers_give_the_pluggable_route_its_peak():
     with tag("plugged"):
         kept = block(MIB)
     assert device.max_memory_allocated("cuda") == breakdown().by("tag")["plugged"] == kept.nbytes
+
+
+@pytest.mark.parametrize(
+    "name", ["allocated", "freed", "reserved", "stats", "summary", "release", "breakdown", "gather_stats", "profile"]
+)
+def test_the_ledger_warns_at_the_callers_line_until_something_is_installed(name):
+    call = (lambda: tallyalloc.profile().start()) if name == "profile" else getattr(tallyalloc, name)
+    with pytest.warns(RuntimeWarning, match="not installed, so its ledger is empty") as caught:
+        call()
+    assert [it.filename for it in caught] == [__file__]
+    tallyalloc.install()
+    with warnings.catch_warnings(action="error"):
+        call()

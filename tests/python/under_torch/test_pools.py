@@ -167,6 +167,34 @@ def test_a_pools_segments_do_not_depend_on_what_else_is_held():
     assert segments() == [4 * MIB, 34 * MIB, 2 * MIB]
 
 
+@ours
+@since(2, 10)
+def test_the_order_of_frees_does_not_change_which_block_a_users_pool_gives_next():
+    plugin, chosen = Plugin(), []
+    for order in ((0, 1), (1, 0)):
+        pool = torch.cuda.MemPool(plugin.allocator, no_split=True)
+        with torch.cuda.use_mem_pool(pool):
+            pair = [block(32 * MIB), block(32 * MIB)]
+            addresses = [it.data_ptr() for it in pair]
+            for place in order:
+                pair[place] = None
+            chosen.append(addresses.index(block(32 * MIB).data_ptr()))
+    assert chosen == [0, 0]
+
+
+@everywhere
+@pytest.mark.parametrize("tight", [False, True])
+def test_a_users_allocator_is_asked_for_the_same_segments_however_much_room_there_is(tight):
+    plugin = Plugin()
+    pool = torch.cuda.MemPool(plugin.allocator)
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [block(512 * MIB)]
+        if tight:
+            allow(580 * MIB)
+        tensors += [block(size) for size in (12 * MIB, 12 * MIB, 12 * MIB, 3 * MIB, KIB)]
+    assert [segment_of(it)["total_size"] // MIB for it in tensors] == [512, 12, 12, 12, 20, 2]
+
+
 @everywhere
 @since(2, 13)
 def test_a_block_can_be_put_back_at_its_address():

@@ -74,6 +74,14 @@ def test_a_pinned_block_is_not_reused_under_its_copy(through):
 
 
 @everywhere
+def test_a_pinned_block_does_not_wait_for_a_stream_that_never_used_it():
+    tensor = block(KIB)
+    rig.keep_busy(torch.cuda.default_stream(), tensor)
+    addresses = {torch.empty(16 * MIB, dtype=torch.uint8, pin_memory=True).data_ptr() for _ in range(20)}
+    assert len(addresses) == 1 and not torch.cuda.default_stream().query()
+
+
+@everywhere
 @since(2, 10)
 def test_pinned_memory_is_counted_and_can_be_returned():
     torch.cuda.init()

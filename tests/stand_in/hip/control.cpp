@@ -93,6 +93,23 @@ void finish_all() {
   stand_in::finish_all();
 }
 
+bool has_finished(hipEvent_t event) {
+  return stand_in::has_finished(driver(event));
+}
+
+void set_waits_block(bool block) {
+  stand_in::set_waits_block(block);
+}
+
+int blocked_threads() {
+  return stand_in::blocked_threads();
+}
+
+bool is_coherent(std::uint64_t base) {
+  const auto held = stand_in::detail::lock(__func__);
+  return !stand_in::hip::layer().incoherent.contains(base);
+}
+
 void fail_call(std::string_view name, int nth, hipError_t error) {
   stand_in::fail_call(name, nth, static_cast<CUresult>(error));
 }

@@ -3,7 +3,9 @@
 // It is a thin layer over a private copy of the stand-in driver, so the rules and the violations
 // are those of ../control.h, and a function here does what its namesake there does. On top of them:
 // the granularity is 4 KiB, a misaligned size is out of memory, and `version` decides which
-// functions and handles exist, how descriptors are imported and how the last error behaves.
+// functions and handles exist, how descriptors are imported and how the last error behaves. An
+// event reads the stream that it was recorded on, in a wait from 5.7 on and in a query from 6.2 on:
+// that stream must exist and, before 6.4, not be capturing.
 // Lock: the stand-in's one lock. Any thread may call any function.
 #pragma once
 
@@ -33,6 +35,9 @@ struct Faults {
   bool mappings_read_as_zeros = false;
   // Event queries and waits break another thread's global capture, whatever this thread's mode.
   bool queries_ignore_capture_mode = false;
+  // True of every release, but a switch, because the waiting would hide an early reuse.
+  bool mapping_waits_for_default_stream = false;
+  bool pages_take_descriptors = false;
 };
 
 struct Config {
@@ -53,6 +58,9 @@ void launch_check(hipStream_t stream, std::uint64_t address, std::size_t bytes, 
 void launch_touch(hipStream_t stream, std::uint64_t address, std::size_t bytes);
 void finish(hipStream_t stream);
 void finish_all();
+bool has_finished(hipEvent_t event);
+void set_waits_block(bool block);
+int blocked_threads();
 
 // Calls have HIP's names.
 void fail_call(std::string_view name, int nth, hipError_t error);
@@ -62,6 +70,8 @@ std::uint64_t calls(std::string_view name);
 
 std::uint64_t held_bytes(int device);
 std::uint64_t pinned_bytes();
+// Of pinned memory, by its base: whether the host sees what a device writes while its work goes on.
+bool is_coherent(std::uint64_t base);
 // Whether the device has had memory, a stream or an event. hipSetDevice alone costs nothing.
 bool ever_used(int device);
 stand_in::Outstanding outstanding();

@@ -17,9 +17,20 @@ struct ThreadState {
   hipError_t last_error = hipSuccess;
 };
 
+// Of an event's latest record, if that was not on the default stream.
+struct Origin {
+  hipStream_t handle = nullptr;
+  std::uint64_t stream = 0;
+  // HIP frees a destroyed stream only once its work has ended.
+  bool freed = false;
+};
+
 struct Layer {
   stand_in_hip::Config config;
   std::map<const detail::Thread*, ThreadState> threads;
+  std::map<hipEvent_t, Origin> origins;
+  std::set<CUdeviceptr> incoherent;  // the bases of pinned memory
+  std::map<CUmemGenericAllocationHandle, detail::Descriptor> page_descriptors;
   std::set<CUdeviceptr> broken_reservations;
   std::map<CUmemGenericAllocationHandle, CUdeviceptr> last_reservation;  // that a page was in
   std::multimap<CUdeviceptr, CUmemGenericAllocationHandle> kept_pages;   // by reservation

@@ -1,4 +1,6 @@
 // Segments, pages and their reported faults, sharing, fills and copies.
+#include <fcntl.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -40,6 +42,17 @@ auto read_properties(const char* function, const hipMemAllocationProp* given,
   });
 }
 
+CUresult wait_before_mapping() {
+  if (!config().faults.mapping_waits_for_default_stream) return CUDA_SUCCESS;
+  const CUresult bound = bind_device();
+  return bound != CUDA_SUCCESS ? bound : detail::enter(__func__, detail::Needs::kGpu, [] {
+    const detail::Device& device = detail::device_at(detail::current_device());
+    detail::Clock clock = device.legacy.clock;
+    state().timeline.merge(clock, device.blocking_work);
+    detail::wait_for(clock);
+  });
+}
+
 template <class Result>
 Result* as(auto** pointer) {
   return reinterpret_cast<Result*>(pointer);
@@ -61,7 +74,12 @@ hipError_t hipFree(void* ptr) {
 }
 
 hipError_t hipHostMalloc(void** ptr, size_t size, unsigned int flags) {
-  return call_on_device(__func__, [&] { return cuMemHostAlloc(ptr, size, flags); });
+  constexpr unsigned int kCoherent = hipHostMallocCoherent | hipHostMallocMapped;
+  const auto note_coherence = locked(__func__, [&] {
+    layer().incoherent.erase(driver(*ptr));
+    if (flags != 0 && (flags & kCoherent) == 0) layer().incoherent.insert(driver(*ptr));
+  });
+  return call_on_device(__func__, [&] { return cuMemHostAlloc(ptr, size, 0); }, note_coherence);
 }
 
 hipError_t hipHostFree(void* ptr) {
@@ -102,9 +120,16 @@ hipError_t hipMemAddressFree(void* devPtr, size_t size) {
 hipError_t hipMemCreate(hipMemGenericAllocationHandle_t* handle, size_t size,
                         const hipMemAllocationProp* prop, unsigned long long flags) {
   CUmemAllocationProp read{};
-  return call(__func__, read_properties(__func__, prop, read), granular(__func__, size), [&] {
-    return cuMemCreate(as<CUmemGenericAllocationHandle>(handle), size, &read, flags);
+  stand_in::detail::Descriptor taken;
+  const auto take_descriptor = locked(__func__, [&] {
+    if (!layer().config.faults.pages_take_descriptors) return;
+    taken = stand_in::detail::Descriptor(open("/", O_PATH | O_CLOEXEC));
+    refuse_if(taken.get() < 0, CUDA_ERROR_OUT_OF_MEMORY);
   });
+  return call(
+      __func__, read_properties(__func__, prop, read), granular(__func__, size), take_descriptor,
+      [&] { return cuMemCreate(as<CUmemGenericAllocationHandle>(handle), size, &read, flags); },
+      locked(__func__, [&] { layer().page_descriptors[driver(*handle)] = std::move(taken); }));
 }
 
 hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
@@ -113,6 +138,7 @@ hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
   const auto apply_faults = locked(__func__, [&] {
     const stand_in_hip::Faults& faults = layer().config.faults;
     stand_in::detail::live(state().memory.handles, page);
+    layer().page_descriptors.erase(page);
     const bool mapped = std::ranges::any_of(
         state().memory.mappings, [&](const auto& it) { return it.second.handle == page; });
     const auto was_in = layer().last_reservation.extract(page);
@@ -129,7 +155,8 @@ hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
 hipError_t hipMemMap(void* ptr, size_t size, size_t offset, hipMemGenericAllocationHandle_t handle,
                      unsigned long long flags) {
   return call(
-      __func__, [&] { return cuMemMap(driver(ptr), size, offset, driver(handle), flags); },
+      __func__, wait_before_mapping,
+      [&] { return cuMemMap(driver(ptr), size, offset, driver(handle), flags); },
       locked(__func__,
              [&] { layer().last_reservation[driver(handle)] = reservation_of(driver(ptr)); }));
 }
@@ -142,7 +169,8 @@ hipError_t hipMemUnmap(void* ptr, size_t size) {
       layer().broken_reservations.insert(reservation_of(driver(ptr)));
     }
   });
-  return call(__func__, apply_fault, [&] { return cuMemUnmap(driver(ptr), size); });
+  return call(__func__, apply_fault, wait_before_mapping,
+              [&] { return cuMemUnmap(driver(ptr), size); });
 }
 
 hipError_t hipMemSetAccess(void* ptr, size_t size, const hipMemAccessDesc* desc, size_t count) {

@@ -1,5 +1,6 @@
 // Streams, events and capture.
 #include "tests/stand_in/hip/layer.h"
+#include "tests/stand_in/work.h"
 
 using namespace stand_in::hip;
 
@@ -17,8 +18,21 @@ hipError_t call_on_stream(const char* function, hipStream_t stream, const Step& 
   return call(function, known, [&] { return special ? bind_device() : CUDA_SUCCESS; }, step);
 }
 
+void read_origin(hipEvent_t event, bool waits) {
+  const int version = layer().config.version;
+  const auto origin = layer().origins.find(event);
+  if (origin == layer().origins.end() || version < (waits ? 507 : 602)) return;
+  const auto stream = detail::state().streams.find(driver(origin->second.handle));
+  if (stream == detail::state().streams.end() || stream->second.id != origin->second.stream) {
+    detail::require(waits && !origin->second.freed, "dead-handle",
+                    "the event's stream has been destroyed", CUDA_ERROR_CAPTURED_EVENT);
+  } else if (const auto capture = stream->second.capture.lock(); capture && version < 604) {
+    detail::break_capture(*capture, CUDA_ERROR_CAPTURED_EVENT, "the event's stream is capturing");
+  }
+}
+
 template <class Step>
-hipError_t observe_event(const char* function, const Step& step) {
+hipError_t observe_event(const char* function, hipEvent_t event, bool waits, const Step& step) {
   const auto barred = locked(function, [] {
     if (!layer().config.faults.queries_ignore_capture_mode) return;
     for (const auto& capture : detail::state().captures) {
@@ -29,7 +43,7 @@ hipError_t observe_event(const char* function, const Step& step) {
       }
     }
   });
-  return call(function, barred, step);
+  return call(function, barred, locked(function, [=] { read_origin(event, waits); }), step);
 }
 
 }  // namespace
@@ -41,7 +55,14 @@ hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned int flags) {
 }
 
 hipError_t hipStreamDestroy(hipStream_t stream) {
-  return call(__func__, [&] { return cuStreamDestroy(driver(stream)); });
+  const auto free_if_idle = locked(__func__, [&] {
+    const stand_in::detail::Stream& dying = stand_in::detail::find_stream(driver(stream));
+    for (auto& [event, origin] : layer().origins) {
+      origin.freed |=
+          origin.stream == dying.id && stand_in::detail::state().timeline.reached(dying.clock);
+    }
+  });
+  return call(__func__, free_if_idle, [&] { return cuStreamDestroy(driver(stream)); });
 }
 
 hipError_t hipStreamQuery(hipStream_t stream) {
@@ -83,20 +104,55 @@ hipError_t hipEventCreateWithFlags(hipEvent_t* event, unsigned flags) {
 }
 
 hipError_t hipEventDestroy(hipEvent_t event) {
-  return call(__func__, [&] { return cuEventDestroy(driver(event)); });
+  return call(
+      __func__, [&] { return cuEventDestroy(driver(event)); },
+      locked(__func__, [&] { layer().origins.erase(event); }));
 }
 
 hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
-  return call_on_stream(__func__, stream,
-                        [&] { return cuEventRecord(driver(event), driver(stream)); });
+  const auto note_origin = locked(__func__, [&] {
+    layer().origins.erase(event);
+    if (reinterpret_cast<std::uintptr_t>(stream) <= 2) return;
+    layer().origins[event] = {stream, stand_in::detail::find_stream(driver(stream)).id};
+  });
+  return call_on_stream(__func__, stream, [&] {
+    const CUresult result = cuEventRecord(driver(event), driver(stream));
+    return result == CUDA_SUCCESS ? note_origin() : result;
+  });
+}
+
+hipError_t hipStreamWriteValue64(hipStream_t stream, void* ptr, uint64_t value,
+                                 unsigned int flags) {
+  const auto visible = locked(__func__, [&] {
+    const auto* const mapping = stand_in::detail::state().memory.mapping_at(driver(ptr));
+    stand_in::detail::require(mapping != nullptr && !layer().incoherent.contains(mapping->address),
+                              "access", "the host could not watch this word");
+  });
+  return call_on_stream(__func__, stream, [&] {
+    const CUresult result = visible();
+    return result == CUDA_SUCCESS ? cuStreamWriteValue64(driver(stream), driver(ptr), value, flags)
+                                  : result;
+  });
+}
+
+hipError_t hipStreamAddCallback(hipStream_t stream, hipStreamCallback_t callback, void* userData,
+                                unsigned int) {
+  const auto run = [=](const auto&) {
+    stand_in::detail::run_host_function([=] { callback(stream, hipSuccess, userData); });
+  };
+  return call_on_stream(__func__, stream, locked(__func__, [&] {
+                          auto& on = stand_in::detail::use_stream(driver(stream));
+                          stand_in::detail::forbid_if_capturing(on);
+                          stand_in::detail::launch(on, {}, run);
+                        }));
 }
 
 hipError_t hipEventQuery(hipEvent_t event) {
-  return observe_event(__func__, [&] { return cuEventQuery(driver(event)); });
+  return observe_event(__func__, event, false, [&] { return cuEventQuery(driver(event)); });
 }
 
 hipError_t hipEventSynchronize(hipEvent_t event) {
-  return observe_event(__func__, [&] { return cuEventSynchronize(driver(event)); });
+  return observe_event(__func__, event, true, [&] { return cuEventSynchronize(driver(event)); });
 }
 
 hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
@@ -129,4 +185,23 @@ hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* pGraph) {
 
 hipError_t hipGraphDestroy(hipGraph_t graph) {
   return call(__func__, [&] { return cuGraphDestroy(reinterpret_cast<CUgraph>(graph)); });
+}
+
+hipError_t hipGraphInstantiate(hipGraphExec_t* pGraphExec, hipGraph_t graph, hipGraphNode_t*, char*,
+                               size_t) {
+  return call(__func__, [&] {
+    return cuGraphInstantiateWithFlags(reinterpret_cast<CUgraphExec*>(pGraphExec),
+                                       reinterpret_cast<CUgraph>(graph), 0);
+  });
+}
+
+hipError_t hipGraphLaunch(hipGraphExec_t graphExec, hipStream_t stream) {
+  return call_on_stream(__func__, stream, [&] {
+    return cuGraphLaunch(reinterpret_cast<CUgraphExec>(graphExec), driver(stream));
+  });
+}
+
+hipError_t hipGraphExecDestroy(hipGraphExec_t graphExec) {
+  return call(__func__,
+              [&] { return cuGraphExecDestroy(reinterpret_cast<CUgraphExec>(graphExec)); });
 }
