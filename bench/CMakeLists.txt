@@ -10,6 +10,15 @@ tally_layer(bench
   replay/tallyalloc_contender.cpp replay/verifier.cpp)
 target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB)
 
+# It shares memory with another process by the same code as the library does.
+tally_layer(doctor
+  doctor/checks.cpp doctor/child.cpp doctor/doctor.cpp doctor/fixture.cpp doctor/report_text.cpp
+  doctor/timings.cpp ../adapters/ipc/handles.cpp ../adapters/ipc/page_channel.cpp)
+target_compile_definitions(tally_doctor PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
+# It waits for the GPU nearly all the time, and builds in half the time so.
+target_compile_options(tally_doctor PRIVATE -O1)
+target_link_libraries(tally_doctor PUBLIC tally::allocator PRIVATE nlohmann_json::nlohmann_json)
+
 include(report/page/embed.cmake)
 
 add_executable(tallyalloc_command
@@ -24,7 +33,8 @@ add_executable(tallyalloc_command
 set_target_properties(tallyalloc_command PROPERTIES OUTPUT_NAME tallyalloc ENABLE_EXPORTS ON)
 target_compile_definitions(tallyalloc_command PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tallyalloc_command PRIVATE
-  tally::bench CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+  tally::bench tally::doctor
+  CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
 
 if(TALLY_HAVE_CUDA)
   target_sources(tallyalloc_command PRIVATE peers/malloc_async.cpp)

@@ -7,6 +7,7 @@
 
 #include "bench/cli/info.h"
 #include "bench/cli/progress_bar.h"
+#include "bench/doctor/doctor.h"
 #include "bench/report/csv.h"
 #include "bench/report/page.h"
 #include "bench/report/records.h"
@@ -48,9 +49,14 @@ std::optional<Bytes> device_memory(const Arguments& arguments) {
 
 Trace load(const Arguments& arguments, const std::string& path) {
   if (std::ranges::count(arguments.traces, "-") > 1) reject("standard input can be read only once");
-  Trace trace = read_trace(path);
+  Trace trace;
+  try {
+    trace = read_trace(path);
+  } catch (const std::bad_alloc&) {
+    throw std::runtime_error(concat(printable(path), " is too large to read: ", kOutOfHostMemory));
+  }
   for (const std::string& warning : trace.warnings)
-    complain(concat("warning: ", printable(path), ": ", warning));
+    tell_user(concat("warning: ", printable(path), ": ", warning));
   return trace;
 }
 
@@ -95,8 +101,25 @@ void prepare(std::optional<OutputFile>& file, const std::optional<std::string>& 
 
 }  // namespace
 
-void complain(std::string_view message) {
-  std::fputs(concat("tallyalloc: ", message, "\n").c_str(), stderr);
+int run_doctor(const Arguments& arguments) {
+  doctor::Options options{
+      .settings = settings(arguments, {}), .json = arguments.json, .colour = wants_colour(stdout)};
+  if (arguments.device) {
+    std::string_view number = *arguments.device;
+    for (const DeviceType type : {DeviceType::kCuda, DeviceType::kHip}) {
+      if (options.type || !number.starts_with(concat(to_string(type), ":"))) continue;
+      options.type = type;
+      number.remove_prefix(to_string(type).size() + 1);
+    }
+    options.index = parse_number<int>(number).value_or(-1);
+    if (options.index < 0) {
+      reject(concat("--device takes a GPU such as cuda:1, hip:0 or 1, not ",
+                    quote(*arguments.device)));
+    }
+  }
+  const doctor::Result result = doctor::examine(options);
+  print(result.report);
+  return static_cast<int>(result.verdict);
 }
 
 Status run_replay(const Arguments& arguments) {
@@ -112,7 +135,7 @@ Status run_replay(const Arguments& arguments) {
   Status status = kDone;
   for (const ReplayResult& result : results) {
     if (!result.out_of_memory) continue;
-    complain(concat(printable(result.trace), ": ", *result.out_of_memory));
+    tell_user(concat(printable(result.trace), ": ", *result.out_of_memory));
     status = kOutOfMemory;
   }
   return status;
@@ -139,7 +162,7 @@ Status run_compare(const Arguments& arguments) {
     options.progress = [&bar](double share_done) { bar.show(share_done); };
     const Comparison& comparison = comparisons.emplace_back(compare(trace, field, options));
     if (comparison.dropped) {
-      complain(concat("warning: leaving out ", *comparison.dropped));
+      tell_user(concat("warning: leaving out ", *comparison.dropped));
       field.pop_back();
       for (Comparison& it : comparisons) it.outcomes.resize(field.size());
     }
@@ -154,7 +177,7 @@ Status run_compare(const Arguments& arguments) {
     print((arguments.json ? comparison_json : comparison_csv)(comparisons, arguments.least_cap));
     // A machine without a GPU is the rule, but a peer that the build lacks must not go unnoticed.
     for (const std::string& note : notes) {
-      if (note.starts_with("cub ")) complain(note);
+      if (note.starts_with("cub ")) tell_user(note);
     }
   } else {
     std::string text = comparison_table(comparisons, wants_colour(stdout));
@@ -183,7 +206,7 @@ Status run_convert(const Arguments& arguments) {
   write_trace(trace, file);
   file.commit();
   if (const std::size_t count = trace.failures.size(); count > 0) {
-    complain(concat("warning: the CSV has no place for failed requests, and leaves out ", count));
+    tell_user(concat("warning: the CSV has no place for failed requests, and leaves out ", count));
   }
   return kDone;
 }

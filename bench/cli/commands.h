@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace tally {
@@ -17,6 +16,7 @@ struct Arguments {
   std::vector<std::string> conf;
   std::vector<std::string> allocators;
   std::optional<std::string> backend;
+  std::optional<std::string> device;
   std::optional<std::string> device_memory;
   std::optional<std::string> html;
   std::optional<std::string> timeline;
@@ -28,13 +28,12 @@ struct Arguments {
   bool csv = false;
 };
 
+/// Its statuses are those of doctor::Verdict.
+int run_doctor(const Arguments& arguments);
 Status run_replay(const Arguments& arguments);
 Status run_compare(const Arguments& arguments);
 Status run_explain(const Arguments& arguments);
 Status run_convert(const Arguments& arguments);
 Status run_info(const Arguments& arguments);
-
-/// Prints a line on standard error.
-void complain(std::string_view message);
 
 }  // namespace tally

@@ -3,9 +3,11 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
+#include "accounting/text.h"
 #include "backends/error.h"
 #include "bench/cli/commands.h"
 #include "bench/readers/trace.h"
+#include "bench/replay/replay.h"
 
 namespace tally {
 namespace {
@@ -66,12 +68,22 @@ CLI::App& add_compare(CLI::App& app, Arguments& arguments) {
   return compare;
 }
 
+CLI::App& add_doctor(CLI::App& app, Arguments& arguments) {
+  CLI::App& doctor =
+      *app.add_subcommand("doctor", "Check in under a minute that tallyalloc is sound on this GPU");
+  add_value(doctor, "--device", arguments.device, "DEVICE",
+            "Such as cuda:1 or hip:0; by default the first GPU");
+  doctor.add_flag("--json", arguments.json, "Print a report to attach to a bug");
+  return doctor;
+}
+
 int run(int argc, char** argv) {
   Arguments arguments;
   CLI::App app("A caching device allocator with built-in accounting.", "tallyalloc");
   app.set_version_flag("--version", "tallyalloc " TALLY_VERSION);
   app.require_subcommand(1);
 
+  CLI::App& doctor = add_doctor(app, arguments);
   CLI::App& replay = add_replay(app, arguments);
   CLI::App& compare = add_compare(app, arguments);
 
@@ -89,7 +101,7 @@ int run(int argc, char** argv) {
       ->type_name("FILE");
 
   CLI::App& info = *app.add_subcommand("info", "List the back ends, devices, modes and versions");
-  for (CLI::App* const command : {&replay, &compare, &info}) {
+  for (CLI::App* const command : {&doctor, &replay, &compare, &info}) {
     command
         ->add_option("--conf", arguments.conf,
                      "Settings such as mode=segments,trim=on, on top of TALLYALLOC_CONF")
@@ -109,6 +121,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? kDone : kBadInput;
   }
+  if (doctor) return run_doctor(arguments);
   if (replay) return run_replay(arguments);
   if (compare) return run_compare(arguments);
   if (explain) return run_explain(arguments);
@@ -124,13 +137,16 @@ int main(int argc, char** argv) {
   try {
     return run(argc, argv);
   } catch (const TraceError& error) {
-    complain(error.what());
+    tell_user(error.what());
     return kBadInput;
   } catch (const Error& error) {
-    complain(error.what());
+    tell_user(error.what());
     return error.code() == Errc::kDriver ? kFailure : kBadInput;
+  } catch (const std::bad_alloc&) {
+    tell_user(kOutOfHostMemory);
+    return kFailure;
   } catch (const std::exception& error) {
-    complain(error.what());
+    tell_user(error.what());
     return kFailure;
   }
 }

@@ -44,6 +44,12 @@ def prepare() -> None:
     subprocess.run([sys.executable, "-m", "tallyalloc", "build-adapter"], check=True, stdout=subprocess.DEVNULL)
 
 
+def doctor(settings: str, deadline: float) -> Result:
+    command = [str(PACKAGE / "bin/tallyalloc"), "doctor", "--json", "--conf", settings]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=deadline - time.monotonic())
+    return {"passed": done.returncode == 0, "report": json.loads(done.stdout or "{}"), "errors": done.stderr}
+
+
 def replay(settings: str, deadline: float) -> Result:
     program, traces = PACKAGE / "bin/tallyalloc", sorted(ROOT.glob("bench/traces/**/*.csv.gz"))
     result: Result = {"passed": True, "traces": []}
@@ -76,6 +82,8 @@ def tests(file: Path, deadline: float) -> Result:
 
 def all_parts() -> dict[str, Callable[[float], Result]]:
     parts: dict[str, Callable[[float], Result]] = {
+        "doctor": functools.partial(doctor, ""),
+        "doctor-segments": functools.partial(doctor, "mode=segments"),
         "replay": functools.partial(replay, ""),
         "replay-segments": functools.partial(replay, "mode=segments"),
         "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),

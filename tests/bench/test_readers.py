@@ -5,9 +5,10 @@ import os
 import pickle
 import pickletools
 import random
+import subprocess
 
 import pytest
-from command import HEADER, MIB, TRACES, output, refusal, run
+from command import BUILD, HEADER, MIB, TRACES, output, refusal, run
 
 RMM_HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 
@@ -262,3 +263,11 @@ def test_convert_loses_no_file(tmp_path):
     assert "No such file" in refusal("convert", trace, tmp_path / "missing" / "out.csv")
     assert "No space left" in refusal("convert", trace, "/dev/full", status=3)
     assert (trace.read_text(), earlier.read_text(), len(list(tmp_path.iterdir()))) == (RMM, "precious", 3)
+
+
+def test_a_trace_too_large_for_memory_says_so(tmp_path):
+    trace = tmp_path / "long.csv"
+    trace.write_text(HEADER + "0,alloc,1,512,0\n0,free,1,,\n" * 2_000_000)
+    command = ["prlimit", f"--as={96 * MIB}", BUILD / "bin/tallyalloc", "replay", trace]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 3 and "long.csv is too large to read: this machine's memory has run out" in done.stderr
