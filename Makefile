@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo test test-versions bench soak gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo test real-jobs test-versions bench soak gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -30,6 +30,9 @@ build-tests: configure-tests
 
 test: build-tests
 	ctest --preset test --parallel $$(nproc)
+
+real-jobs: build-tests
+	@$(PYTHON) tests/python/real_jobs/run.py
 
 test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py

@@ -1,0 +1,122 @@
+"""Runs real models on the stand-in driver, under PyTorch's allocator and under tallyalloc, and compares them.
+
+The status is 1 unless all results are the same to the bit, the stand-in reports nothing, and pages have really moved
+and been released. `make real-jobs` runs it.
+"""
+
+import argparse
+import hashlib
+import math
+import multiprocessing
+import os
+import sys
+import traceback
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import support  # noqa: E402
+from support import MIB  # noqa: E402
+
+support.use_this_build()
+
+import host_kernels  # noqa: E402, I001
+import jobs  # noqa: E402
+import tallyalloc  # noqa: E402
+import torch  # noqa: E402
+from tallyalloc import _adapter, _toolchain  # noqa: E402
+
+MODES = ("pages", "segments")
+
+
+def run_here(job, settings):
+    """`settings` are for tallyalloc, or None for PyTorch's allocator."""
+    torch.set_num_threads(1)
+    if settings is not None:
+        tallyalloc.install(pinned=True, **settings)
+    outcome = {"job": job, "settings": settings, "values": None}
+    try:
+        with host_kernels.HostKernels():
+            outcome["values"] = jobs.JOBS[job]()
+    except Exception:
+        traceback.print_exc()
+    outcome["peak"] = torch.cuda.max_memory_reserved()
+    outcome["flushes"] = torch.cuda.memory_stats()["num_alloc_retries"]
+    if settings is not None:
+        outcome |= tallyalloc.stats("cuda:0")
+    return outcome | {"violations": host_kernels.take_violations()}
+
+
+def run_apart(runs):
+    """Each in a process of its own, forked from this one, which never starts CUDA."""
+    with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=1) as pool:
+        # A process that has crashed would otherwise be waited for without end.
+        return pool.starmap_async(run_here, runs, chunksize=1).get(timeout=900)
+
+
+def harder_settings(free_run):
+    """A limit that takes away a quarter of the job's slack, in whole pages, and a threshold that it crosses."""
+    slack = free_run["peak"] - free_run["peak_allocated"]
+    limit = free_run["peak"] - slack // (8 * MIB) * 2 * MIB
+    threshold = free_run["freed_ever"] // 4 - MIB
+    return [free_run["settings"] | it for it in ({"limit": limit}, {"release_threshold": threshold})]
+
+
+def faults_of(outcome, reference):
+    settings, values = outcome["settings"] or {}, outcome["values"]
+    checks = {
+        "it raised an error": values is not None,
+        "its results differ from PyTorch's": values is None or values == reference["values"],
+        "its results mean nothing": values is None or all(map(math.isfinite, values)) and len(set(values)) > 2,
+        "no page moved": settings.get("mode") != "pages" or outcome["pages_moved"] > 0,
+        "it passed its limit": outcome["peak"] <= settings.get("limit", math.inf),
+        "nothing was released": "release_threshold" not in settings
+        or outcome["releases"] > 0 < outcome["returned_ever"],
+    }
+    faults = [fault for fault, holds in checks.items() if not holds]
+    if violations := outcome["violations"]:
+        faults.append(f"the stand-in reports {len(violations)} violations, the first of them {violations[0]}")
+    return faults
+
+
+def row_of(outcome):
+    settings = dict(outcome["settings"] or {"mode": "PyTorch"})
+    allocator = " ".join([settings.pop("mode"), *(f"{key}={size // MIB}MiB" for key, size in settings.items())])
+    digest = hashlib.sha256(repr(outcome["values"]).encode()).hexdigest()[:8]
+    returned = outcome["returned_ever"] // MIB if "returned_ever" in outcome else "-"
+    figures = outcome["peak"] // MIB, outcome.get("pages_moved", "-"), outcome["flushes"], returned
+    return outcome["job"], allocator, digest, *figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--job", action="append", choices=jobs.JOBS, help="may be repeated; by default all")
+    parser.add_argument(
+        "--without-fence", action="store_true", help="have every fence pass at once, to show that the run then fails"
+    )
+    options = parser.parse_args()
+    os.environ.update(support.ON_A_GPU, STAND_IN_MEMORY_MIB="4096")
+    if options.without_fence:
+        os.environ["STAND_IN_BROKEN"] = "queries"
+    _adapter.build_ahead(_toolchain.Torch.of(torch), None)
+
+    names = options.job or list(jobs.JOBS)
+    outcomes = run_apart([(job, it) for job in names for it in (None, *({"mode": mode} for mode in MODES))])
+    ours = [it for it in outcomes if it["settings"] and it["values"]]
+    outcomes += run_apart([(it["job"], settings) for it in ours for settings in harder_settings(it)])
+
+    columns = "{:23}{:38}{:10}{:>9}{:>13}{:>9}{:>14}"
+    print(columns.format("job", "allocator", "results", "peak MiB", "pages moved", "flushes", "returned MiB"))
+    failed = False
+    for job in names:
+        reference, *_ = runs = [it for it in outcomes if it["job"] == job]
+        for outcome in runs:
+            print(columns.format(*row_of(outcome)))
+            for fault in faults_of(outcome, reference):
+                print(f"  FAILED: {fault}")
+                failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

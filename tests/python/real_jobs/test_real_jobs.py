@@ -1,0 +1,21 @@
+"""Real models through the shipped adapter and the CUDA back end. run.py has the checks."""
+
+import sys
+from pathlib import Path
+
+from support import run
+
+COMMAND = [sys.executable, Path(__file__).with_name("run.py")]
+
+
+def test_every_job_gives_the_same_bits_under_every_allocator():
+    rows = run(COMMAND).stdout.splitlines()[1:]
+    assert len(rows) == 4 * 7
+    assert len({(row[:23], row[61:69]) for row in rows}) == 4
+
+
+def test_without_the_fence_the_run_fails():
+    report = run([*COMMAND, "--without-fence", "--job", "offloaded_training"], status=1).stdout
+    lines = report.splitlines()
+    after = [lines[number + 1] for number, line in enumerate(lines[:-1]) if line[23:61].strip() in ("pages", "segments")]
+    assert len(after) == 2 and all("FAILED: the stand-in reports" in line for line in after), report
