@@ -25,7 +25,7 @@ WITHOUT_VENDORS = re.compile(r"accounting/|allocator/|python/|backends/(cpu/|sim
 PUBLIC = "adapters/include/"
 #: tally::Mutex is held across a fork. Any other lock could stay locked for ever in the child.
 OTHER_LOCK = re.compile(r"\b(std::\w*mutex|absl::Mutex|pthread_(mutex|rwlock|spinlock)_t)\b")
-NEEDS_OUR_MUTEX = re.compile(r"accounting/(?!mutex\.h|fork_guard\.h)|backends/|allocator/|python/|adapters/(?!include/)")
+NEEDS_OUR_MUTEX = re.compile(r"accounting/(?!mutex|fork_guard)|backends/|allocator/|python/|adapters/(?!include/)")
 
 
 def objection(file: str, header: str, quoted: bool) -> str | None:

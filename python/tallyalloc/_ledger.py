@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from . import _core, _install
 from ._devices import Device, as_in_ledger, select
-from ._text import Table, encodable
+from ._text import Table
 
 
 def warn_unless_in_use() -> None:

@@ -17,5 +17,7 @@ def test_every_job_gives_the_same_bits_under_every_allocator():
 def test_without_the_fence_the_run_fails():
     report = run([*COMMAND, "--without-fence", "--job", "offloaded_training"], status=1).stdout
     lines = report.splitlines()
-    after = [lines[number + 1] for number, line in enumerate(lines[:-1]) if line[23:61].strip() in ("pages", "segments")]
+    after = [
+        lines[number + 1] for number, line in enumerate(lines[:-1]) if line[23:61].strip() in ("pages", "segments")
+    ]
     assert len(after) == 2 and all("FAILED: the stand-in reports" in line for line in after), report
