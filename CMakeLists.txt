@@ -54,12 +54,14 @@ endfunction()
 
 if(PROJECT_IS_TOP_LEVEL)
   add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
-                      $<$<BOOL:${TALLY_WERROR}>:-Werror>)
+                      $<$<BOOL:${TALLY_WERROR}>:-Werror>
+                      $<$<CXX_COMPILER_ID:Clang>:-Werror=thread-safety>)
 else()
   # An enclosing project's warnings, which may be errors, are for its own code.
   add_compile_options(-w)
 endif()
 
+add_subdirectory(base)
 add_subdirectory(accounting)
 add_subdirectory(backends)
 add_subdirectory(allocator)

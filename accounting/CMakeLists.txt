@@ -1,4 +1,4 @@
 tally_layer(accounting
-  block_counts.cpp bytes.cpp census.cpp device.cpp event_log.cpp ledger.cpp
-  release_trigger.cpp summary.cpp text.cpp tracker.cpp)
-target_link_libraries(tally_accounting PUBLIC Threads::Threads)
+  block_counts.cpp event_reader.cpp event_ring.cpp journal.cpp ledger.cpp release_trigger.cpp
+  statistics.cpp summary.cpp tracker.cpp)
+target_link_libraries(tally_accounting PUBLIC tally::base)

@@ -1,5 +1,5 @@
-// A device's blocks by size band. It stores the least that every figure can be worked out from,
-// because each cache hit writes to it.
+// A device's blocks by size band. Every cache hit writes to it, so it stores only a few counts,
+// and works the other figures out when they are asked for.
 // Lock: the owning Account's mutex.
 #pragma once
 

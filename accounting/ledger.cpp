@@ -1,5 +1,7 @@
 #include "accounting/ledger.h"
 
+#include <absl/cleanup/cleanup.h>
+
 namespace tally {
 namespace {
 
@@ -23,68 +25,110 @@ Tally Snapshot::sum(Selection selection) const {
   return total;
 }
 
+template <typename Self, typename Visit>
+void Ledger::at_one_instant(Self& ledger, Visit visit) {
+  const MutexLock lock(ledger.mutex_);
+  for (const auto& [device, account] : ledger.accounts_) account.mutex.lock();
+  const absl::Cleanup unlock = [&]() TALLY_NO_LOCK_ANALYSIS {
+    for (const auto& [device, account] : ledger.accounts_) account.mutex.unlock();
+  };
+  for (auto& [device, account] : ledger.accounts_) visit(device, account);
+}
+
 Account& Ledger::account(Device device) {
-  const std::lock_guard guard(mutex_);
-  return accounts_[device];
+  const MutexLock lock(mutex_);
+  const auto [entry, added] = accounts_.try_emplace(device);
+  Account& account = entry->second;
+  if (added) {
+    const MutexLock counting(account.mutex);
+    configure_ring(account);
+  }
+  return account;
 }
 
 Snapshot Ledger::snapshot() const {
-  const std::lock_guard guard(*this);
   Snapshot result;
-  for (const auto& [device, account] : accounts_) result.devices.emplace(device, account.tally);
+  at_one_instant(*this, [&](Device device, const Account& account) TALLY_REQUIRES(account.mutex) {
+    result.devices.emplace(device, account.tally);
+  });
   return result;
 }
 
 Snapshot Ledger::whole_run() const {
-  const std::lock_guard guard(*this);
   Snapshot result;
-  for (const auto& [device, account] : accounts_) {
+  at_one_instant(*this, [&](Device device, const Account& account) TALLY_REQUIRES(account.mutex) {
     Tally& tally = result.devices[device] = account.tally;
     keep_peaks(tally, account.before_resets);
     add_totals(tally, account.before_resets);
-  }
+  });
   return result;
 }
 
-Census Ledger::census(Device device) const {
-  const std::lock_guard guard(mutex_);
+Statistics Ledger::statistics(Device device) const {
+  const MutexLock lock(mutex_);
   const auto found = accounts_.find(device);
   if (found == accounts_.end()) return {};
-  const std::lock_guard counting(found->second.mutex);
-  return found->second.census;
+  const Account& account = found->second;
+  const MutexLock counting(account.mutex);
+  return account.statistics;
 }
 
 void Ledger::reset_peaks(Selection selection) {
-  const std::lock_guard guard(*this);
-  for (auto& [device, account] : accounts_) {
-    if (!selection.contains(device)) continue;
+  at_one_instant(*this, [&](Device device, Account& account) TALLY_REQUIRES(account.mutex) {
+    if (!selection.contains(device)) return;
     Tally& tally = account.tally;
     keep_peaks(account.before_resets, tally);
-    account.census.reset_peaks();
+    account.statistics.reset_peaks();
     tally.peak_requested = tally.requested;
     tally.peak_allocated = tally.allocated;
     tally.peak_reserved = tally.reserved;
-  }
+  });
 }
 
 void Ledger::reset_totals(Selection selection) {
-  const std::lock_guard guard(*this);
-  for (auto& [device, account] : accounts_) {
-    if (!selection.contains(device)) continue;
+  at_one_instant(*this, [&](Device device, Account& account) TALLY_REQUIRES(account.mutex) {
+    if (!selection.contains(device)) return;
     add_totals(account.before_resets, account.tally);
-    account.census.reset_totals();
+    account.statistics.reset_totals();
     for (const auto total : kTallyTotals) account.tally.*total = 0;
+  });
+}
+
+void Ledger::configure_ring(Account& account) const noexcept {
+  RingUse all;
+  for (const RingUse* const use : ring_uses_) {
+    all.capacity = std::max(all.capacity, use->capacity);
+    if (use->annotator != nullptr) all.annotator = use->annotator;
+  }
+  account.events.configure(all.capacity, all.annotator);
+}
+
+std::map<Device, std::uint64_t> Ledger::start_rings(const RingUse& use) {
+  const MutexLock lock(mutex_);
+  // Whatever can fail comes before the first ring is changed.
+  std::map<Device, std::uint64_t> counts;
+  for (const auto& entry : accounts_) counts[entry.first];
+  ring_uses_.push_back(&use);
+  for (auto& [device, account] : accounts_) {
+    const MutexLock counting(account.mutex);
+    configure_ring(account);
+    counts.at(device) = account.events.count();
+  }
+  return counts;
+}
+
+void Ledger::stop_rings(const RingUse& use) noexcept {
+  const MutexLock lock(mutex_);
+  std::erase(ring_uses_, &use);
+  for (auto& [device, account] : accounts_) {
+    const MutexLock counting(account.mutex);
+    configure_ring(account);
   }
 }
 
-void Ledger::lock() const {
-  mutex_.lock();
-  for (const auto& [device, account] : accounts_) account.mutex.lock();
-}
-
-void Ledger::unlock() const {
-  for (const auto& [device, account] : accounts_) account.mutex.unlock();
-  mutex_.unlock();
+void Ledger::for_each_ring(const std::function<void(Device, const EventRing&)>& visit) const {
+  at_one_instant(*this, [&](Device device, const Account& account)
+                            TALLY_REQUIRES(account.mutex) { visit(device, account.events); });
 }
 
 }  // namespace tally

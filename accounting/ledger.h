@@ -1,24 +1,29 @@
 // The exact counts of every device.
-// Locks: each account has a mutex, which its owner may use to guard other state too, so that
-// counting costs no second lock. The ledger takes its own mutex, then accounts' in device order.
+// Locks: each account has a mutex, which is also its device's lock. The ledger takes its own mutex
+// first, and then the accounts' in device order.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
+#include <vector>
 
-#include "accounting/census.h"
-#include "accounting/device.h"
-#include "accounting/mutex.h"
+#include "accounting/event_ring.h"
+#include "accounting/statistics.h"
 #include "accounting/tally.h"
+#include "base/device.h"
+#include "base/mutex.h"
 
 namespace tally {
 
 /// Aligned so that threads on two devices share no cache line.
 struct alignas(64) Account {
   mutable Mutex mutex;
-  Tally tally;
-  Census census;
-  Tally before_resets;  ///< The peaks and totals that resets have taken out of `tally`.
+  Tally tally TALLY_GUARDED_BY(mutex);
+  Statistics statistics TALLY_GUARDED_BY(mutex);
+  EventRing events TALLY_GUARDED_BY(mutex);
+  /// The peaks and totals that resets have taken out of `tally`.
+  Tally before_resets TALLY_GUARDED_BY(mutex);
 };
 
 /// All devices, the devices of one type, or one device.
@@ -54,7 +59,7 @@ class Ledger {
   /// The same, with the peaks and totals as they would be had nobody reset them.
   Snapshot whole_run() const;
   /// Empty for a device that has no account.
-  Census census(Device device) const;
+  Statistics statistics(Device device) const;
 
   /// Lowers the peaks to the present levels.
   void reset_peaks(Selection selection = {});
@@ -62,13 +67,26 @@ class Ledger {
   /// Zeroes the totals. Levels stay, and so does the progress toward the next release.
   void reset_totals(Selection selection = {});
 
-  /// Stops all counting, for a snapshot.
-  void lock() const;
-  void unlock() const;
+  // For EventReader.
+  struct RingUse {
+    std::size_t capacity = 0;
+    EventRing::Annotator annotator = nullptr;
+  };
+  /// Keeps every device's ring on until stop_rings() is called with the same object. Gives each
+  /// ring's count() at this moment.
+  std::map<Device, std::uint64_t> start_rings(const RingUse& use);
+  void stop_rings(const RingUse& use) noexcept;
+  void for_each_ring(const std::function<void(Device, const EventRing&)>& visit) const;
 
  private:
+  /// Visits each account while all of them are locked, so that the visits see one instant.
+  template <typename Self, typename Visit>
+  static void at_one_instant(Self& ledger, Visit visit) TALLY_NO_LOCK_ANALYSIS;
+  void configure_ring(Account& account) const noexcept TALLY_REQUIRES(mutex_, account.mutex);
+
   mutable Mutex mutex_;
-  std::map<Device, Account> accounts_;
+  std::map<Device, Account> accounts_ TALLY_GUARDED_BY(mutex_);
+  std::vector<const RingUse*> ring_uses_ TALLY_GUARDED_BY(mutex_);
 };
 
 }  // namespace tally

@@ -1,33 +1,49 @@
-// What happens to a device's memory, for those who keep a history of it.
+// Something that has happened to a device's memory. The Journal is the only source of these.
 #pragma once
 
 #include <cstdint>
 #include <utility>
 
-#include "accounting/bytes.h"
-#include "accounting/device.h"
 #include "accounting/tag.h"
+#include "base/bytes.h"
+#include "base/device.h"
 
 namespace tally {
 
 /// What a framework calls a private pool. Zeros for memory outside the pools, or in a nameless one.
 using PoolName = std::pair<std::uint64_t, std::uint64_t>;
 
+/// The allocator's own number for a private pool.
+enum class PoolId : std::uint64_t { kNone = 0 };
+
 struct MemoryEvent {
   enum class Kind : std::uint8_t {
+    // What the job did, and what it cost. These go to the event ring and to the observers.
     kAllocate,
     kFree,
-    kReusable,    ///< A freed block waits for nothing any more. Follows each kFree, or comes later.
-    kBuySegment,  ///< After the driver's call.
-    kFreeSegment,   ///< Before the driver's call.
-    kMap,           ///< Addresses have got pages, new or moved.
-    kUnmap,         ///< Addresses have lost theirs, to a move or to the driver.
     kRecordStream,  ///< A block is used on the stream given.
-    kMove,          ///< Idle pages of this size have got new addresses.
-    kGrow,          ///< The device has given memory.
-    kReturn,        ///< The device has taken memory back.
+    kMove,          ///< Idle pages of this size have been mapped at new addresses.
+    kGrow,          ///< The driver has given memory.
+    kReturn,        ///< The driver has taken memory back.
     kRelease,       ///< A release begins, and gives up this much of the cache.
     kOutOfMemory,   ///< A request of this size has failed.
+
+    // Details, which go to the observers only.
+    kReusable,         ///< A freed block can be reused. Follows each kFree, at once or later.
+    kAllocateSegment,  ///< After the driver's call.
+    kFreeSegment,      ///< Before the driver's call.
+    kMap,              ///< Addresses have got pages, new or moved.
+    kUnmap,            ///< Addresses have lost their pages, to a move or to the driver.
+    kReleaseRequest,   ///< The program has asked for a release.
+    kPoolCreate,
+    kPoolRelease,  ///< A pool has lost its last reference.
+  };
+
+  /// The stream and the pool as the program named them. A block can end up elsewhere: a pinned one
+  /// belongs to no stream, and an ordinary request can borrow from a pool.
+  struct Named {
+    std::uintptr_t stream = 0;
+    PoolId pool = PoolId::kNone;
   };
 
   Kind kind = Kind::kAllocate;
@@ -40,8 +56,11 @@ struct MemoryEvent {
   Tag tag = nullptr;    ///< A block's.
   Bytes allocated = 0;  ///< On the device, after the event.
   Bytes reserved = 0;
+  Named named;  ///< Only for kAllocate and the two pool events.
 };
 
+/// For those who must act at the moment of each event, as PyTorch's trace trackers do, or must not
+/// miss any, as a trace file. Anything else should use an EventReader, which costs a hit less.
 class Observer {
  public:
   Observer() = default;

@@ -9,22 +9,22 @@ void ReleaseTrigger::configure(Bytes threshold, ReleasePolicy policy) {
   threshold_ = threshold;
   policy_ = policy;
   owed_ = false;
-  arm(0);
+  count_from(0);
 }
 
 void ReleaseTrigger::note_growth(Bytes size, Nanos now) {
-  // Growth after a release shows what the smaller job needs, which ends the trimming.
-  if (std::exchange(just_released_, false)) bought_for_ = recent_peak();
-  if (until_bought_back_ == 0) return;
-  until_bought_back_ = excess(until_bought_back_, size);
-  if (until_bought_back_ > 0) return;
+  // Growth after a release shows what the smaller job needs, so its peak is the new yardstick.
+  if (std::exchange(just_released_, false)) sized_for_ = recent_peak();
+  if (until_half_undone_ == 0) return;
+  until_half_undone_ = excess(until_half_undone_, size);
+  if (until_half_undone_ > 0) return;
   const bool soon = now - released_at_ < kSoonInWindows * window_;
   window_ = std::clamp(soon ? window_ * 2 : window_ / 2, kShortestWindow, kLongestWindow);
 }
 
 std::optional<Bytes> ReleaseTrigger::decide(const Tally& tally, Nanos now) {
   if (policy_ == ReleasePolicy::kStrict) return 0;
-  bought_for_ = std::max(bought_for_, recent_peak());
+  sized_for_ = std::max(sized_for_, recent_peak());
   if (now - window_start_ >= window_) {
     earlier_peak_ = peak_;
     peak_ = tally.allocated;
@@ -33,30 +33,26 @@ std::optional<Bytes> ReleaseTrigger::decide(const Tally& tally, Nanos now) {
   // Comparing peak with peak, rather than with reserved bytes, leaves a steady job alone however
   // much fragmentation or how many streams its cache has to cover.
   const Bytes need = recent_peak();
-  if (need > bought_for_ - bought_for_ / 8) return {};
+  if (need > sized_for_ - sized_for_ / 8) return {};
   return need + need / 32;
 }
 
-void ReleaseTrigger::skip(Tally& tally) {
-  if (!crossed(tally)) return;
-  ++tally.releases_skipped;
+void ReleaseTrigger::note_skip(const Tally& tally) {
   owed_ = true;
-  arm(tally.freed_since_release);
+  count_from(tally.freed_since_release);
 }
 
-void ReleaseTrigger::count_release(Tally& tally, Bytes size, Nanos now) {
-  ++tally.releases;
-  tally.freed_since_release = 0;
-  arm(0);
-  // An adaptive release keeps a peak that may yet age, so there may be more to give back.
+void ReleaseTrigger::note_release(Bytes size, Nanos now) {
+  count_from(0);
+  // An adaptive release keeps enough for the recent peak, which may fall further.
   owed_ = policy_ == ReleasePolicy::kAdaptive && threshold_ > 0;
   just_released_ = true;
   released_at_ = now;
-  until_bought_back_ = size / 2;
+  until_half_undone_ = size / 2;
 }
 
-void ReleaseTrigger::arm(Bytes from) {
-  next_crossing_ = threshold_ == 0 ? kUnlimited : from + std::min(threshold_, kUnlimited - from);
+void ReleaseTrigger::count_from(Bytes freed) {
+  due_at_ = threshold_ == 0 ? kUnlimited : freed + std::min(threshold_, kUnlimited - freed);
 }
 
 }  // namespace tally

@@ -1,13 +1,13 @@
 // Decides when one device's cache goes back to the driver, and how much of it stays.
 //
 // A release is due when the bytes freed since the last one reach the threshold. The strict policy
-// then keeps nothing. The adaptive policy skips the release unless the job's recent peak has fallen
-// clearly below the peak for which the cache was bought, and then keeps what the recent peak needs.
-// A skipped release stays owed and is reviewed as peaks age, so a job that shrinks and then frees
-// little still gets its memory back. "Recent" lengthens whenever released memory is soon bought
-// back.
+// then keeps nothing. The adaptive policy releases only if peak usage over the last 10 to 20 s has
+// fallen 12.5% below the earlier peak, and it keeps enough for the recent peak. Otherwise it skips
+// the release. A skipped release stays *owed* and is reviewed every 10 s, so a job that shrinks and
+// then frees little still gets its memory back. That window doubles whenever the job soon needs
+// the released memory again.
 //
-// Lock: the mutex of the Account whose Tally is passed in.
+// It only reads the counts. Lock: the mutex of the Account whose Tally is passed in.
 #pragma once
 
 #include <algorithm>
@@ -15,8 +15,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "accounting/nanos.h"
 #include "accounting/tally.h"
+#include "base/nanos.h"
 
 namespace tally {
 
@@ -30,36 +30,35 @@ class ReleaseTrigger {
 
   void note_allocation(const Tally& tally) { raise_to(peak_, tally.allocated); }
 
-  /// The cache has taken `size` more bytes from the device.
+  /// The cache has taken `size` more bytes from the driver.
   void note_growth(Bytes size, Nanos now);
 
-  bool crossed(const Tally& tally) const { return tally.freed_since_release >= next_crossing_; }
+  bool threshold_reached(const Tally& tally) const { return tally.freed_since_release >= due_at_; }
 
-  /// Whether a skipped release is owed, so that review_due() is worth a look at the clock.
-  bool owed() const { return owed_; }
   bool review_due(Nanos now) const { return owed_ && now - window_start_ >= window_; }
 
-  /// At a crossing or a review: how many reserved bytes to keep, or nothing to keep them all.
+  /// When the threshold is reached or a review is due: how many reserved bytes to keep. Gives
+  /// nothing if the release should be skipped.
   std::optional<Bytes> decide(const Tally& tally, Nanos now);
 
-  /// The release was skipped. Counts it if the threshold was crossed, and arms the next crossing.
-  void skip(Tally& tally);
+  /// The threshold was reached and the release skipped. The next is due after another threshold.
+  void note_skip(const Tally& tally);
 
   /// A release ran, for whatever reason, and took `size` bytes out of the cache.
-  void count_release(Tally& tally, Bytes size, Nanos now);
+  void note_release(Bytes size, Nanos now);
 
  private:
   static constexpr Nanos kShortestWindow = std::chrono::seconds(10);
   static constexpr Nanos kLongestWindow = std::chrono::seconds(320);
   static constexpr int kSoonInWindows = 8;
 
-  void arm(Bytes from);
+  void count_from(Bytes freed);
   Bytes recent_peak() const { return std::max(peak_, earlier_peak_); }
 
-  Bytes next_crossing_ = kUnlimited;
-  Bytes peak_ = 0;          // of allocated bytes, in this window
-  Bytes earlier_peak_ = 0;  // in the window before
-  Bytes bought_for_ = 0;    // the peak that the present cache was sized by
+  Bytes due_at_ = kUnlimited;  // in bytes freed since the last release
+  Bytes peak_ = 0;             // of allocated bytes, in this window
+  Bytes earlier_peak_ = 0;     // in the window before
+  Bytes sized_for_ = 0;        // the peak that made the cache as large as it is
   Bytes threshold_ = 0;
   ReleasePolicy policy_ = ReleasePolicy::kStrict;
   bool owed_ = false;
@@ -67,7 +66,7 @@ class ReleaseTrigger {
   Nanos window_ = kShortestWindow;
   Nanos window_start_{};
   Nanos released_at_{};
-  Bytes until_bought_back_ = 0;  // growth that would undo half of the last release
+  Bytes until_half_undone_ = 0;  // how much growth would take back half of the last release
 };
 
 }  // namespace tally

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "accounting/ledger.h"
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 

@@ -7,7 +7,7 @@
 #include <array>
 #include <cstdint>
 
-#include "accounting/bytes.h"
+#include "base/bytes.h"
 
 namespace tally {
 
@@ -29,7 +29,7 @@ struct Tally {
   std::uint64_t frees = 0;
   std::uint64_t releases = 0;
   std::uint64_t releases_deferred = 0;  ///< Put off by a capture. They count again when they run.
-  std::uint64_t releases_skipped = 0;   ///< Crossings at which the adaptive policy kept the cache.
+  std::uint64_t releases_skipped = 0;   ///< Due, but the adaptive policy kept the cache.
   std::uint64_t pages_moved = 0;
   std::uint64_t out_of_memory_errors = 0;
 
@@ -58,6 +58,11 @@ struct Tally {
   void count_return(Bytes size) {
     reserved -= size;
     returned_ever += size;
+  }
+
+  void count_release() {
+    ++releases;
+    freed_since_release = 0;
   }
 
   /// Held from the device, and neither live nor pending.

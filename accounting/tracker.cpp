@@ -3,11 +3,9 @@
 #include <algorithm>
 
 #include "accounting/summary.h"
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
-
-using Guard = std::lock_guard<Mutex>;
 
 template <typename Change>
 void Tracker::change(const Amount& amount, Change step) {
@@ -17,17 +15,17 @@ void Tracker::change(const Amount& amount, Change step) {
   ReleaseTrigger& trigger = triggers_[device];
   trigger.configure(threshold_, ReleasePolicy::kStrict);
   Account& account = ledger_.account(device);
-  const std::lock_guard counting(account.mutex);
+  const MutexLock counting(account.mutex);
   step(account.tally, trigger);
 }
 
 void Tracker::set_threshold(Bytes threshold) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   threshold_ = threshold;
 }
 
 void Tracker::allocate(std::span<const Amount> amounts) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   for (const Amount& amount : amounts) {
     change(amount, [&](Tally& tally, ReleaseTrigger& /*trigger*/) {
       tally.count_allocation(amount.size, amount.size);
@@ -36,7 +34,7 @@ void Tracker::allocate(std::span<const Amount> amounts) {
 }
 
 std::vector<Tracker::Amount> Tracker::free(std::span<const Amount> amounts) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Amount> due;
   for (const Amount& amount : amounts) {
     change(amount, [&](Tally& tally, ReleaseTrigger& trigger) {
@@ -45,16 +43,17 @@ std::vector<Tracker::Amount> Tracker::free(std::span<const Amount> amounts) {
       tally.requested += unreported;
       tally.allocated += unreported;
       tally.count_free(amount.size, amount.size);
-      if (!amount.releasable || !trigger.crossed(tally)) return;
+      if (!amount.releasable || !trigger.threshold_reached(tally)) return;
       due.push_back({amount.type, amount.index, tally.freed_since_release, true});
-      trigger.count_release(tally, tally.freed_since_release, {});
+      trigger.note_release(tally.freed_since_release, {});
+      tally.count_release();
     });
   }
   return due;
 }
 
 void Tracker::revoke(const Amount& release) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   change(release, [&](Tally& tally, ReleaseTrigger& /*trigger*/) {
     if (tally.releases == 0) return;  // reset meanwhile
     --tally.releases;
@@ -63,16 +62,17 @@ void Tracker::revoke(const Amount& release) {
 }
 
 Tally Tracker::sum(const std::optional<std::string>& type, std::optional<int> index) const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (!type) return ledger_.snapshot().sum();
   const auto known = static_cast<DeviceType>(std::ranges::find(types_, *type) - types_.begin());
   return ledger_.snapshot().sum(index ? Selection(Device{known, *index}) : Selection(known));
 }
 
 std::string Tracker::summary(bool colour) const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   std::vector<Row> rows{{"device", "allocated", "freed", "releases"}};
-  for_each_line(ledger_.snapshot(), [&](Device device, bool whole_type, const Tally& tally) {
+  for_each_line(ledger_.snapshot(), [&](Device device, bool whole_type,
+                                        const Tally& tally) TALLY_REQUIRES(mutex_) {
     const std::string type = printable(types_[static_cast<std::size_t>(device.type)]);
     rows.push_back({whole_type ? concat("all ", type) : concat(type, ":", device.index),
                     format_bytes(tally.allocated), format_bytes(tally.freed_since_release),
@@ -82,10 +82,10 @@ std::string Tracker::summary(bool colour) const {
 }
 
 void Tracker::reset() {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   for (const auto& [device, trigger] : triggers_) {
     Account& account = ledger_.account(device);
-    const std::lock_guard counting(account.mutex);
+    const MutexLock counting(account.mutex);
     account.tally = {};
   }
 }

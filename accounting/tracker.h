@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "accounting/ledger.h"
-#include "accounting/mutex.h"
 #include "accounting/release_trigger.h"
+#include "base/mutex.h"
 
 namespace tally {
 
@@ -42,13 +42,14 @@ class Tracker {
 
  private:
   template <typename Change>
-  void change(const Amount& amount, Change step);
+  void change(const Amount& amount, Change step) TALLY_REQUIRES(mutex_);
 
   mutable Mutex mutex_;
-  std::vector<std::string> types_;  // a DeviceType here is an index into this
+  std::vector<std::string> types_
+      TALLY_GUARDED_BY(mutex_);  // a DeviceType here is an index into this
   Ledger ledger_;
-  std::map<Device, ReleaseTrigger> triggers_;
-  Bytes threshold_ = 0;
+  std::map<Device, ReleaseTrigger> triggers_ TALLY_GUARDED_BY(mutex_);
+  Bytes threshold_ TALLY_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tally

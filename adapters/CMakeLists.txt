@@ -1,11 +1,14 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
-  accounting/block_counts.h accounting/bytes.h accounting/census.h accounting/device.h
-  accounting/fork_guard.h
-  accounting/gauge.h accounting/ledger.h accounting/memory_event.h accounting/mutex.h
-  accounting/nanos.h accounting/tag.h accounting/tally.h adapters/bridge.h
-  allocator/checkpoint.h allocator/out_of_memory.h allocator/release.h allocator/request.h
-  allocator/views.h backends/backend.h backends/error.h)
+  base/annotations.h base/bytes.h base/device.h base/device_locks.h base/error.h base/fork_guard.h
+  base/mutex.h base/nanos.h
+  accounting/block_counts.h accounting/event_ring.h accounting/gauge.h accounting/ledger.h
+  accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
+  backends/backend.h
+  allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
+  allocator/heap/views.h allocator/memory/segment_source.h allocator/reclaim/release.h
+  allocator/streams/lifetime.h
+  adapters/bridge.h)
 set(stamp "")
 foreach(header IN LISTS bridge_headers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
@@ -17,13 +20,16 @@ set(TALLY_STAMP ${PROJECT_VERSION}+${stamp} CACHE INTERNAL "")
 set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
+tally_layer(host host/host_program.cpp host/torch_conf.cpp)
+target_link_libraries(tally_host PUBLIC tally::allocator)
+
 add_library(tallyalloc SHARED
   attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp exit_report.cpp ipc/handles.cpp
   ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(tallyalloc PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tallyalloc PRIVATE tally::allocator)
+target_link_libraries(tallyalloc PRIVATE tally::host)
 set_target_properties(tallyalloc PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}

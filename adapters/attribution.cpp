@@ -1,6 +1,6 @@
 #include "adapters/attribution.h"
 
-#include "accounting/mutex.h"
+#include "base/mutex.h"
 
 namespace tally {
 namespace {
@@ -18,7 +18,7 @@ Tag child_of(Tag parent, std::string_view name) {
   // Never destroyed: blocks point into the tree during exit.
   static auto* const mutex = new Mutex;
   static auto* const tree = new TagTree;
-  const std::lock_guard guard(*mutex);
+  const MutexLock lock(*mutex);
   return tree->child(parent, name);
 }
 

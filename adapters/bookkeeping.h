@@ -2,7 +2,7 @@
 // no allocator, and so work for devices that tallyalloc does not serve.
 #pragma once
 
-#include "accounting/event_log.h"
+#include "accounting/event_reader.h"
 #include "accounting/summary.h"
-#include "accounting/text.h"
 #include "accounting/tracker.h"
+#include "base/text.h"

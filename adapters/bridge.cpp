@@ -18,7 +18,7 @@ class ProcessBridge final : public Bridge {
  public:
   Address allocate(Request&& request) override {
     attribute(request);
-    return router_.allocate(request);
+    return named_pools_.allocate(request);
   }
   bool deallocate_if_ours(Address address, Device hint) override {
     return allocator_.deallocate_if_ours(address, kNoStream, hint);
@@ -38,22 +38,22 @@ class ProcessBridge final : public Bridge {
 
   void retain_pool(Device device, PoolName name,
                    const std::shared_ptr<SegmentSource>& source) override {
-    router_.retain(device, name, source);
+    named_pools_.retain(device, name, source);
   }
-  void release_pool(Device device, PoolName name) override { router_.release(device, name); }
+  void release_pool(Device device, PoolName name) override { named_pools_.release(device, name); }
   int pool_references(Device device, PoolName name) override {
-    return router_.references(device, name);
+    return named_pools_.references(device, name);
   }
   void set_pool_option(Device device, PoolName name, PoolOption option, bool on) override {
-    allocator_.set_pool_option(device, router_.id(device, name), option, on);
+    allocator_.set_pool_option(device, named_pools_.id(device, name), option, on);
   }
   void return_pools(Selection selection) override { allocator_.return_pools(selection); }
-  void begin_route(Device device, PoolName name, StreamFilter filter,
-                   std::thread::id owner) override {
-    router_.begin(device, name, std::move(filter), owner);
+  void begin_pool_scope(Device device, PoolName name, StreamFilter filter,
+                        std::thread::id owner) override {
+    named_pools_.begin(device, name, std::move(filter), owner);
   }
-  void end_route(Device device, PoolName name, std::thread::id owner) override {
-    router_.end(device, name, owner);
+  void end_pool_scope(Device device, PoolName name, std::thread::id owner) override {
+    named_pools_.end(device, name, owner);
   }
   void expect_capture(Device device, CurrentStream stream) override {
     prepare_for_capture(allocator_, device);
@@ -61,7 +61,7 @@ class ProcessBridge final : public Bridge {
   }
   void end_expected_captures(Device device) override { allocator_.end_expected_captures(device); }
   Checkpoint take_checkpoint(Device device, PoolName name) override {
-    return tally::take_checkpoint(allocator_, device, router_.id(device, name));
+    return tally::take_checkpoint(allocator_, device, named_pools_.id(device, name));
   }
   std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) override {
     return tally::restore_checkpoint(allocator_, checkpoint);
@@ -76,7 +76,8 @@ class ProcessBridge final : public Bridge {
     return ipc::open_handle(allocator_, device, handle);
   }
 
-  Census census(Device device) override { return allocator_.ledger().census(device); }
+  Ledger& ledger() override { return allocator_.ledger(); }
+  Statistics statistics(Device device) override { return allocator_.ledger().statistics(device); }
   Snapshot snapshot() override { return allocator_.ledger().snapshot(); }
   void reset_peaks(Selection selection) override { allocator_.ledger().reset_peaks(selection); }
   void reset_totals(Selection selection) override { allocator_.ledger().reset_totals(selection); }
@@ -119,7 +120,7 @@ class ProcessBridge final : public Bridge {
 
  private:
   Allocator& allocator_ = process_allocator();
-  PoolRouter& router_ = process_router();
+  NamedPools& named_pools_ = process_named_pools();
   std::atomic<bool> imported_ = false;
 };
 

@@ -17,14 +17,14 @@
 #include "accounting/ledger.h"
 #include "accounting/memory_event.h"
 #include "allocator/checkpoint.h"
-#include "allocator/out_of_memory.h"
-#include "allocator/release.h"
-#include "allocator/request.h"
-#include "allocator/views.h"
+#include "allocator/device/out_of_memory.h"
+#include "allocator/device/request.h"
+#include "allocator/heap/views.h"
+#include "allocator/reclaim/release.h"
 
 namespace tally {
 
-/// The stream that is current where a route begins.
+/// The stream that is current where a capture begins.
 struct CurrentStream {
   Stream handle = Stream::kDefault;
   Lifetime lifetime = Lifetime::kUnknown;
@@ -44,7 +44,7 @@ struct TagRelay {
 /// What PyTorch's pluggable allocator takes beside the C ABI, by the name of the hook's setter.
 using PluggableHooks = std::vector<std::pair<std::string, std::uintptr_t>>;
 
-/// Where a method has no comment, see the one of that name in Allocator, PoolRouter, Ledger or
+/// Where a method has no comment, see the one of that name in Allocator, NamedPools, Ledger or
 /// attribution.h.
 class Bridge {
  public:
@@ -54,7 +54,7 @@ class Bridge {
   virtual ~Bridge() = default;
 
   // Blocks.
-  /// Follows the routes, and gives the block the thread's tag.
+  /// Follows the pool scopes, and gives the block the thread's tag.
   virtual Address allocate(Request&& request) = 0;
   /// Does not use the handle of a stream that may have been destroyed.
   virtual bool deallocate_if_ours(Address address, Device hint) = 0;
@@ -76,9 +76,9 @@ class Bridge {
   virtual int pool_references(Device device, PoolName name) = 0;
   virtual void set_pool_option(Device device, PoolName name, PoolOption option, bool on) = 0;
   virtual void return_pools(Selection selection) = 0;
-  virtual void begin_route(Device device, PoolName name, StreamFilter filter,
-                           std::thread::id owner) = 0;
-  virtual void end_route(Device device, PoolName name, std::thread::id owner) = 0;
+  virtual void begin_pool_scope(Device device, PoolName name, StreamFilter filter,
+                                std::thread::id owner) = 0;
+  virtual void end_pool_scope(Device device, PoolName name, std::thread::id owner) = 0;
   virtual void expect_capture(Device device, CurrentStream stream) = 0;
   virtual void end_expected_captures(Device device) = 0;
   virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
@@ -90,7 +90,9 @@ class Bridge {
   virtual std::shared_ptr<void> open_shared(Device device, const std::string& handle) = 0;
 
   // Figures.
-  virtual Census census(Device device) = 0;
+  /// For a caller that links the accounting library, as the Python extension does.
+  virtual Ledger& ledger() = 0;
+  virtual Statistics statistics(Device device) = 0;
   virtual Snapshot snapshot() = 0;
   virtual void reset_peaks(Selection selection) = 0;
   virtual void reset_totals(Selection selection) = 0;

@@ -3,10 +3,10 @@
 #include <cstdio>
 
 #include "accounting/summary.h"
-#include "accounting/text.h"
 #include "adapters/attribution.h"
 #include "adapters/c_calls.h"
 #include "adapters/process_allocator.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -19,7 +19,7 @@ tally_status printed(tally_status status) {
 
 void* allocate(Request&& request) {
   attribute(request);
-  return reinterpret_cast<void*>(process_router().allocate(request));
+  return reinterpret_cast<void*>(process_named_pools().allocate(request));
 }
 
 tally_status deallocate(void* pointer, void* stream, std::optional<Device> hint) {

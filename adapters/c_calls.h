@@ -7,8 +7,8 @@
 #include <string_view>
 
 #include "accounting/ledger.h"
-#include "accounting/text.h"
 #include "backends/backend.h"
+#include "base/text.h"
 
 namespace tally {
 

@@ -1,4 +1,5 @@
-// Lock: a pool's mutex comes before the router's and the allocator's. Allocating takes none here.
+// Lock: a pool's mutex comes before that of NamedPools and the allocator's. Allocating takes none
+// here.
 #include <tallyalloc/instance.h>
 
 #include <atomic>
@@ -7,16 +8,17 @@
 #include <optional>
 #include <thread>
 
-#include "accounting/mutex.h"
 #include "adapters/attribution.h"
 #include "adapters/c_calls.h"
+#include "adapters/host/host_program.h"
 #include "adapters/process_allocator.h"
+#include "base/mutex.h"
 
 using namespace tally;
 
 struct tally_allocator {
   Allocator& allocator;
-  PoolRouter& router;
+  NamedPools& named_pools;
   std::atomic<int> pools = 0;
 };
 
@@ -37,15 +39,16 @@ namespace {
 
 struct OwnParts {
   explicit OwnParts(Settings settings)
-      : own_allocator(backend_of_own_allocator, std::move(settings), route_of_own_allocator) {}
+      : own_allocator(backend_of_own_allocator, std::move(settings), host_of_own_allocator,
+                      guess_gpu) {}
 
   Allocator own_allocator;
-  PoolRouter own_router{own_allocator};
+  NamedPools own_named_pools{own_allocator};
 };
 
 struct OwnInstance : OwnParts, tally_allocator {
   explicit OwnInstance(Settings settings)
-      : OwnParts(std::move(settings)), tally_allocator{own_allocator, own_router} {}
+      : OwnParts(std::move(settings)), tally_allocator{own_allocator, own_named_pools} {}
 };
 
 std::atomic<tally_allocator*> process_instance = nullptr;
@@ -71,7 +74,7 @@ tally_status tally_process_allocator(tally_allocator** allocator) {
   return guarded([&] {
     *not_null(allocator, "allocator") = nullptr;
     static tally_allocator* const instance = process_instance =
-        new tally_allocator{process_allocator(), process_router()};
+        new tally_allocator{process_allocator(), process_named_pools()};
     *allocator = instance;
   });
 }
@@ -104,7 +107,8 @@ tally_status tally_allocator_allocate(tally_allocator* allocator, void** pointer
     *not_null(pointer, "pointer") = nullptr;
     Request request{size, {type_of(type), index}, stream_of(stream), alignment};
     attribute(request);
-    *pointer = reinterpret_cast<void*>(not_null(allocator, "allocator")->router.allocate(request));
+    *pointer =
+        reinterpret_cast<void*>(not_null(allocator, "allocator")->named_pools.allocate(request));
   });
 }
 
@@ -168,7 +172,7 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
     const PoolName name = new_pool_name();
     std::unique_ptr<tally_pool> made(
         new tally_pool{*not_null(allocator, "allocator"), device, name});
-    allocator->router.retain(device, name);
+    allocator->named_pools.retain(device, name);
     ++allocator->pools;
     *pool = made.release();
   });
@@ -177,10 +181,10 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
 tally_status tally_pool_destroy(tally_pool* pool) {
   if (pool == nullptr) return TALLY_OK;
   return guarded([&] {
-    if (const std::lock_guard guard(pool->mutex); pool->capture) {
+    if (const MutexLock lock(pool->mutex); pool->capture) {
       throw Error(Errc::kCapturing, "the pool cannot be destroyed before its capture has ended");
     }
-    pool->owner.router.release(pool->device, pool->name);
+    pool->owner.named_pools.release(pool->device, pool->name);
     --pool->owner.pools;
     delete pool;
   });
@@ -188,21 +192,21 @@ tally_status tally_pool_destroy(tally_pool* pool) {
 
 tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
   return guarded([&] {
-    const std::lock_guard guard(not_null(pool, "pool")->mutex);
+    const MutexLock lock(not_null(pool, "pool")->mutex);
     if (pool->capture) throw Error(Errc::kCapturing, "the pool is already in a capture");
     const tally_pool::Capture capture{stream_of(stream), std::this_thread::get_id()};
     const tally_allocator& owner = pool->owner;
     prepare_for_capture(owner.allocator, pool->device);
-    owner.router.begin(pool->device, pool->name, [capture](Stream other) {
+    owner.named_pools.begin(pool->device, pool->name, [capture](Stream other) {
       return std::this_thread::get_id() == capture.thread ||
              (other == capture.stream && same_for_all_threads(other));
     });
     // The pool's own reference outlasts the route.
-    owner.router.release(pool->device, pool->name);
+    owner.named_pools.release(pool->device, pool->name);
     try {
       owner.allocator.begin_capture(pool->device, capture.stream);
     } catch (const std::exception&) {
-      owner.router.end(pool->device, pool->name);
+      owner.named_pools.end(pool->device, pool->name);
       throw;
     }
     pool->capture = capture;
@@ -218,7 +222,7 @@ tally_status tally_pool_end_capture(tally_pool* pool) {
     Allocator& allocator = pool->owner.allocator;
     const Device device = pool->device;
     const Stream stream = pool->capture->stream;
-    pool->owner.router.end(device, pool->name);
+    pool->owner.named_pools.end(device, pool->name);
     pool->capture.reset();
     // A release that was put off runs now, and calls the user's callbacks.
     lock.unlock();

@@ -11,11 +11,12 @@
 #include <ctime>
 #include <utility>
 
-#include "accounting/mutex.h"
-#include "accounting/text.h"
 #include "adapters/process_allocator.h"
 #include "adapters/service_thread.h"
-#include "backends/descriptor.h"
+#include "base/attempt.h"
+#include "base/descriptor.h"
+#include "base/mutex.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -102,7 +103,7 @@ void after_fork_in_child(Ending& state) {
 void ask_for_exit_report(const std::string& path) {
   process_allocator();
   Ending& state = ending();
-  const std::lock_guard guard(state.mutex);
+  const MutexLock lock(state.mutex);
   state.path = path;
   state.asked = true;
 }
@@ -139,7 +140,7 @@ void watch_for_termination() {
 void finish_process() noexcept {
   attempt([] {
     Ending& state = ending();
-    const std::lock_guard guard(state.mutex);
+    const MutexLock lock(state.mutex);
     if (std::exchange(state.finished, true)) return;
     process_allocator().finish();
     if (state.asked) write_report(state);

@@ -7,8 +7,8 @@
 #include <fstream>
 #include <optional>
 
-#include "accounting/text.h"
-#include "allocator/mode.h"
+#include "adapters/host/host_program.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

@@ -12,8 +12,9 @@ namespace tally {
 /// The version, as ncclGetVersion gives it, of an NCCL that is linked into another library.
 void assume_nccl_version(int version);
 
-/// For Route::object_to_pages. With such an NCCL in the process, switches graph registration off,
-/// unless the user has switched it on: then that is the reason against pages. Says either once.
+/// For HostProgram::object_to_pages. With such an NCCL in the process, switches graph registration
+/// off, unless the user has switched it on: then that is the reason against pages. Says either
+/// once.
 std::string nccl_objection_to_pages();
 
 /// The same when pages are in use already, for an NCCL that has been loaded since.

@@ -31,19 +31,20 @@ void* base_allocation(void* pointer, std::size_t* size) {
 // Graph captures are all that this route has pools for. It is not told which stream will capture.
 void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filter) {
   prepare_for_capture(process_allocator(), process_gpu(device));
-  process_router().begin(process_gpu(device), id, [accepts = std::move(filter)](Stream stream) {
-    return accepts(reinterpret_cast<CUstream_st*>(stream));
-  });
+  process_named_pools().begin(process_gpu(device), id,
+                              [accepts = std::move(filter)](Stream stream) {
+                                return accepts(reinterpret_cast<CUstream_st*>(stream));
+                              });
   process_allocator().expect_capture(process_gpu(device), {}, Lifetime::kUnknown);
 }
 
 void end_pool(int device, MempoolId id) {
-  process_router().end(process_gpu(device), id);
+  process_named_pools().end(process_gpu(device), id);
   process_allocator().end_expected_captures(process_gpu(device));
 }
 
 void release_pool(int device, MempoolId id) {
-  process_router().release(process_gpu(device), id);
+  process_named_pools().release(process_gpu(device), id);
 }
 
 }  // namespace

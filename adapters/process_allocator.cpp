@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "adapters/exit_report.h"
+#include "adapters/host/host_program.h"
 #include "adapters/nccl.h"
 #include "adapters/torch_settings.h"
 #include "backends/cpu/cpu_backend.h"
@@ -24,7 +25,7 @@ std::shared_ptr<Backend> make_backend(DeviceType type) {
   return type == DeviceType::kHip ? make_hip_backend() : make_cpu_backend();
 }
 
-Route on_opening_a_device() {
+HostProgram on_opening_a_device() {
   watch_for_termination();
   return {peers_are_reported, find_exporter(reviewed_expandable_segments()),
           nccl_objection_to_pages};
@@ -32,7 +33,7 @@ Route on_opening_a_device() {
 
 Allocator* start() {
   auto* const allocator =
-      new Allocator(make_backend, Settings{}.with_environment(), on_opening_a_device);
+      new Allocator(make_backend, Settings{}.with_environment(), on_opening_a_device, guess_gpu);
   std::atexit(finish_process);
   return allocator;
 }
@@ -44,14 +45,14 @@ Allocator& process_allocator() {
   return *instance;
 }
 
-PoolRouter& process_router() {
-  static auto* const instance = new PoolRouter(process_allocator());
+NamedPools& process_named_pools() {
+  static auto* const instance = new NamedPools(process_allocator());
   return *instance;
 }
 
 Device process_gpu(int index) {
   if (gpu_type.load(std::memory_order_relaxed) == kUndecided) {
-    gpu_type = choose_gpu_type(make_backend);
+    gpu_type = choose_gpu_type(guess_gpu(), make_backend);
   }
   return {gpu_type.load(std::memory_order_relaxed), index};
 }
@@ -73,7 +74,7 @@ std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
   return make_backend(type);
 }
 
-Route route_of_own_allocator() {
+HostProgram host_of_own_allocator() {
   return {false, find_exporter(reviewed_expandable_segments()), nccl_objection_to_pages};
 }
 

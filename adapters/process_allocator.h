@@ -2,13 +2,13 @@
 #pragma once
 
 #include "allocator/allocator.h"
-#include "allocator/pool_router.h"
+#include "allocator/named_pools.h"
 
 namespace tally {
 
 /// Made at the first call, from TALLYALLOC_CONF, and never destroyed: frees arrive during exit.
 Allocator& process_allocator();
-PoolRouter& process_router();
+NamedPools& process_named_pools();
 
 /// The GPU that a bare index means: CUDA's or HIP's, the same for the life of the process. The
 /// first call starts a driver to find out, and throws if there is no GPU.
@@ -24,6 +24,6 @@ void promise_peer_reports();
 
 /// What any other allocator in the process is made from. Nobody promises to tell it of peer access.
 std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type);
-Route route_of_own_allocator();
+HostProgram host_of_own_allocator();
 
 }  // namespace tally

@@ -6,10 +6,10 @@
 #include <set>
 #include <string>
 
-#include "accounting/mutex.h"
-#include "accounting/text.h"
+#include "adapters/host/torch_conf.h"
 #include "allocator/allocator.h"
-#include "allocator/torch_conf.h"
+#include "base/mutex.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -25,7 +25,7 @@ std::atomic<Said> expandable = Said::kNothing;
 bool first_mention(const std::string& key) {
   static auto* const mutex = new Mutex;
   static auto* const named = new std::set<std::string>;
-  const std::lock_guard guard(*mutex);
+  const MutexLock lock(*mutex);
   return named->insert(key).second;
 }
 

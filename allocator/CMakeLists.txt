@@ -1,10 +1,18 @@
 tally_layer(allocator
-  allocator.cpp allocator_reports.cpp allocator_settings.cpp allocator_sharing.cpp checkpoint.cpp
-  device_cache.cpp device_cache_views.cpp exports.cpp heap.cpp hit.cpp imports.cpp
-  journal.cpp layout.cpp miss_handler.cpp mode.cpp out_of_memory.cpp page_plan.cpp page_table.cpp
-  pager.cpp pending_blocks.cpp pool_router.cpp recorder.cpp segments.cpp settings.cpp
-  stream_clock.cpp torch_conf.cpp upkeep.cpp window.cpp)
-# Packing two counts into a vector costs a hit more than it saves.
-set_source_files_properties(hit.cpp PROPERTIES
+  heap/heap.cpp heap/window.cpp
+  streams/captures.cpp streams/fences.cpp streams/idle_streams.cpp streams/pending_blocks.cpp
+  streams/stream_events.cpp streams/stream_table.cpp
+  memory/budget.cpp memory/page_plan.cpp memory/page_table.cpp memory/pager.cpp memory/pools.cpp
+  memory/segments.cpp
+  reclaim/reclaimer.cpp reclaim/releases.cpp
+  sharing/exports.cpp sharing/imports.cpp
+  device/device_cache.cpp device/device_cache_blocks.cpp device/device_cache_views.cpp
+  device/layout.cpp device/miss_handler.cpp device/out_of_memory.cpp
+  allocator.cpp allocator_hits.cpp allocator_reports.cpp allocator_settings.cpp
+  allocator_sharing.cpp checkpoint.cpp mode.cpp named_pools.cpp recorder.cpp settings.cpp
+  trace_file.cpp)
+# The hit path is compiled alone, so that no slow path is inlined into it. Packing two counts into
+# a vector would cost it more than that saves.
+set_source_files_properties(allocator_hits.cpp PROPERTIES
   COMPILE_OPTIONS -fno-tree-slp-vectorize SKIP_UNITY_BUILD_INCLUSION ON)
-target_link_libraries(tally_allocator PUBLIC tally::accounting tally::backends tally_abseil)
+target_link_libraries(tally_allocator PUBLIC tally::accounting tally::backends)

@@ -1,20 +1,24 @@
 #include "allocator/allocator.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
-#include "accounting/text.h"
-#include "allocator/device_cache.h"
+#include "allocator/device/hit_path.h"
 #include "allocator/recorder.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 
-Allocator::Allocator(BackendSource backends, Settings settings, RouteSource route)
+Allocator::Allocator(BackendSource backends, Settings settings, HostSource host,
+                     GpuGuesser guess_gpu)
     : backend_source_(std::move(backends)),
-      route_source_(std::move(route)),
-      settings_(std::move(settings)),
-      log_(settings_.log) {}
+      host_source_(std::move(host)),
+      guess_gpu_(guess_gpu),
+      settings_(std::move(settings)) {
+  const MutexLock lock(mutex_);
+  set_log(settings_.log);
+}
 
 Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings)
     : Allocator(
@@ -29,7 +33,9 @@ Allocator::~Allocator() {
 
 Backend& Allocator::backend_for(Device device) {
   if (device == kPinnedHost) {
-    return backend_for({choose_gpu_type([this](DeviceType it) { backend_for({it, 0}); }), 0});
+    const auto open = [this](DeviceType it) TALLY_REQUIRES(mutex_) { backend_for({it, 0}); };
+    return backend_for(
+        {choose_gpu_type(guess_gpu_ != nullptr ? guess_gpu_() : GpuGuess{}, open), 0});
   }
   const DeviceType type = device.type;
   std::shared_ptr<Backend>& backend = backends_[slot(type)];
@@ -50,7 +56,7 @@ void Allocator::require_device(Backend& backend, Device device) {
 }
 
 DeviceCache& Allocator::open(Device device) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (DeviceCache* const found = find(device)) return *found;
   Backend& backend = backend_for(device);
   if (recorder_ == nullptr && !settings_.trace.empty()) {
@@ -62,6 +68,7 @@ DeviceCache& Allocator::open(Device device) {
                                               [this](const Release& it) { report_release(it); });
   opened->set_mode(std::move(mode), PoolId::kNone);
   tune(*opened);
+  if (recorder_ != nullptr) opened->add_observer(*recorder_);
   for (Observer* const observer : observers_) opened->add_observer(*observer);
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
   ++cache_count_;
@@ -69,19 +76,16 @@ DeviceCache& Allocator::open(Device device) {
   return result;
 }
 
-Address Allocator::allocate_slowly(const Request& request) {
+Address Allocator::check_and_allocate(const Request& request) {
   if ((request.alignment & (request.alignment - 1)) != 0) {
     throw Error(Errc::kInvalidArgument,
                 concat("the alignment ", request.alignment, " is not a power of two"));
   }
-  if (request.size == 0) return 0;
-  const Address address = cache(request.device).allocate(request);
-  if (recorder_ != nullptr) {
-    recorder_->allocated(address, request.size, request.device,
-                         request.stream != kNoStream ? request.stream : Stream::kDefault,
-                         request.pool);
-  }
-  return address;
+  return request.size > 0 ? cache(request.device).allocate(request) : 0;
+}
+
+void Allocator::write_trace_if_due() {
+  recorder_->write_if_due();
 }
 
 void Allocator::reserve(Device device, Bytes size, Stream stream) {
@@ -97,10 +101,10 @@ void Allocator::reject_foreign(Address address) {
 
 bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType hinted) {
   if (address == 0) return true;
-  if (cache_count_ > 0 && recorder_ != nullptr) recorder_->freeing(address);
   const auto deallocate_in = [&](DeviceCache& it) {
-    if (!Hit::deallocate(it, address, stream)) return false;
+    if (!it.deallocate(address, stream)) return false;
     last_found(hinted) = &it;
+    write_trace();
     return true;
   };
   if (any_cache(deallocate_in)) return true;
@@ -135,10 +139,8 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
                devices |= std::uint64_t{1} << it.backend().current_device();
              }
            }
-           for (; devices != 0; devices &= devices - 1) {
-             it.record_stream(block, std::countr_zero(devices), stream, lifetime);
-           }
-           if (recorder_ != nullptr) recorder_->used(block, stream);
+           it.record_stream(block, devices, stream, lifetime);
+           write_trace();
            return true;
          });
 }
@@ -146,11 +148,11 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
 void Allocator::release(Selection selection) {
   any_cache([&](DeviceCache& it) {
     if (!selection.contains(it.device())) return false;
-    if (recorder_ != nullptr) recorder_->released(it.device());
     // Pinned blocks wait for the GPUs' streams, and a wait for one that is capturing can break it.
     it.release(it.device() == kPinnedHost && any_cache([](DeviceCache& gpu) {
                  return gpu.device().is_gpu() && gpu.capturing();
                }));
+    write_trace();
     return false;
   });
 }
@@ -158,18 +160,17 @@ void Allocator::release(Selection selection) {
 PoolId Allocator::create_pool(Device device, std::shared_ptr<SegmentSource> source, PoolName name) {
   const PoolId pool{++last_pool_};
   cache(device).create_pool(pool, std::move(source), name);
-  if (recorder_ != nullptr) recorder_->pool_event("pool_create", device, pool);
+  write_trace();
   return pool;
 }
 
 void Allocator::retain_pool(Device device, PoolId pool) {
-  cache(device).reference_pool(pool, 1);
+  cache(device).add_pool_references(pool, 1);
 }
 
 void Allocator::release_pool(Device device, PoolId pool) {
-  if (cache(device).reference_pool(pool, -1) == 0 && recorder_ != nullptr) {
-    recorder_->pool_event("pool_release", device, pool);
-  }
+  cache(device).add_pool_references(pool, -1);
+  write_trace();
 }
 
 void Allocator::set_pool_option(Device device, PoolId pool, PoolOption option, bool on) {

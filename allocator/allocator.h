@@ -13,19 +13,20 @@
 #include <vector>
 
 #include "accounting/ledger.h"
-#include "accounting/mutex.h"
-#include "allocator/exchange.h"
-#include "allocator/hit.h"
+#include "allocator/device/out_of_memory.h"
+#include "allocator/device/request.h"
+#include "allocator/heap/views.h"
 #include "allocator/mode.h"
-#include "allocator/out_of_memory.h"
-#include "allocator/release.h"
-#include "allocator/request.h"
+#include "allocator/reclaim/release.h"
 #include "allocator/settings.h"
-#include "allocator/views.h"
+#include "allocator/sharing/exchange.h"
 #include "backends/backend.h"
+#include "base/attempt.h"
+#include "base/mutex.h"
 
 namespace tally {
 
+class DeviceCache;
 class Recorder;
 
 class Allocator {
@@ -33,9 +34,13 @@ class Allocator {
   /// Called at the first use of each device type, so that making an allocator touches no driver.
   using BackendSource = std::function<std::shared_ptr<Backend>(DeviceType)>;
   /// Called whenever a device's mode is chosen.
-  using RouteSource = std::function<Route()>;
+  using HostSource = std::function<HostProgram()>;
 
-  Allocator(BackendSource backends, Settings settings, RouteSource route = {});
+  /// Called when pinned memory is first used, to find the back end for it.
+  using GpuGuesser = GpuGuess (*)();
+
+  Allocator(BackendSource backends, Settings settings, HostSource host = {},
+            GpuGuesser guess_gpu = nullptr);
   Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings);
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
@@ -43,17 +48,9 @@ class Allocator {
   ~Allocator();
 
   /// A size of 0 gives 0. Throws OutOfMemory if the request does not fit.
-  Address allocate(const Request& request) {
-    if (DeviceCache* const open = find(request.device); unrecorded(open) && request.is_plain()) {
-      const Address block = request.stream == Stream::kDefault
-                                ? Hit::try_allocate(*open, request.size, request.tag)
-                                : Hit::try_allocate_on_recent_stream(*open, request);
-      if (block != 0) return block;
-    }
-    return allocate_slowly(request);
-  }
+  Address allocate(const Request& request);
 
-  /// Sees to it that `size` idle bytes lie side by side, ready for `stream`. The adaptive policy
+  /// Makes `size` contiguous idle bytes ready for `stream`. The adaptive policy
   /// keeps that much until the next full release. Throws as allocate() does.
   void reserve(Device device, Bytes size, Stream stream = Stream::kDefault);
 
@@ -68,11 +65,8 @@ class Allocator {
   /// The same, but false for an address that is not in this allocator's memory at all.
   bool deallocate_if_ours(Address address, std::optional<Stream> stream,
                           std::optional<Device> hint) {
-    const Device guess = hint.value_or(Device{DeviceType::kCpu, -1});
-    DeviceCache* const likely = guess.index >= 0 ? find(guess) : last_found(guess.type).load();
-    const Stream handle = stream.value_or(kOwnStream);
-    return (unrecorded(likely) && Hit::deallocate(*likely, address, handle)) ||
-           search_and_deallocate(address, handle, guess.type);
+    return deallocate_near(address, stream.value_or(kOwnStream),
+                           hint.value_or(Device{DeviceType::kCpu, -1}));
   }
 
   /// Delays the reuse of the block that holds `address` until `stream`, which must live that long,
@@ -106,11 +100,6 @@ class Allocator {
   void end_expected_captures(Device device);
   bool capturing(Device device);
 
-  /// While a block is registered or exported its memory is neither moved nor returned, even if the
-  /// block is freed.
-  void begin_registration(Address block);
-  void end_registration(Address block);
-
   /// What another process needs to map the live block that holds `address`.
   Export export_block(Address address);
   void export_pages(const PageRun& run, const PageSink& sink);
@@ -135,7 +124,7 @@ class Allocator {
   /// The largest request that idle memory alone could serve.
   Bytes largest_idle(Device device);
 
-  /// An observer hears of all devices, and of nothing once it has been removed.
+  /// An observer gets the events of all devices, and none once it has been removed.
   void add_observer(Observer& observer);
   void remove_observer(Observer& observer);
 
@@ -158,7 +147,7 @@ class Allocator {
   ModeChoice mode(Device device);
   /// Whether any block of the device may be made of pages. Opens it.
   bool has_pages(Device device);
-  /// Chooses each open GPU's mode again, after a change in what the RouteSource says.
+  /// Chooses each open GPU's mode again, after a change in what the HostSource says.
   void review_modes();
   /// See Backend::in_green_context(). Opens the device.
   bool in_green_context(Device device);
@@ -171,8 +160,6 @@ class Allocator {
   void validate();
 
  private:
-  using Guard = std::lock_guard<Mutex>;
-
   static constexpr int kMostDevices = 64;
   static std::size_t slot(DeviceType type) { return static_cast<std::size_t>(type); }
 
@@ -181,13 +168,20 @@ class Allocator {
     if (index >= kMostDevices) return nullptr;
     return by_device_[slot(device.type)][index].load(std::memory_order_acquire);
   }
-  bool unrecorded(const DeviceCache* open) const { return open != nullptr && recorder_ == nullptr; }
   /// Where this thread's last search ended. Threads may share a slot, which costs only time.
   std::atomic<DeviceCache*>& last_found(DeviceType type) {
     const auto thread = reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer());
     return last_found_[(thread + slot(type)) * 0x9E3779B97F4A7C15 >> 56];
   }
-  Address allocate_slowly(const Request& request);
+  Address check_and_allocate(const Request& request);
+  bool deallocate_near(Address address, Stream stream, Device hint);
+  /// Follows each call that may have added to the trace, once that call has unlocked the device.
+  void write_trace() {
+    if (recorder_ != nullptr) [[unlikely]] {
+      write_trace_if_due();
+    }
+  }
+  void write_trace_if_due();
   bool search_and_deallocate(Address address, Stream stream, DeviceType hinted);
   [[noreturn]] static void reject_foreign(Address address);
   DeviceCache& cache(Device device) {
@@ -196,15 +190,17 @@ class Allocator {
   }
   DeviceCache& open(Device device);
   Placement require_live(Address address);
-  Backend& backend_for(Device device);
+  Backend& backend_for(Device device) TALLY_REQUIRES(mutex_);
   static void require_device(Backend& backend, Device device);
-  ModeChoice pick_mode(Backend& backend, Device device, const std::optional<Paging>& known);
-  void tune(DeviceCache& cache);
-  void drop_observer(Observer& observer) noexcept;
+  ModeChoice pick_mode(Backend& backend, Device device, const std::optional<Paging>& known)
+      TALLY_REQUIRES(mutex_);
+  void tune(DeviceCache& cache) TALLY_REQUIRES(mutex_);
+  void drop_observer(Observer& observer) noexcept TALLY_REQUIRES(mutex_);
   void report_release(const Release& release);
+  void set_log(bool on) TALLY_REQUIRES(mutex_);
   void log_summary();
   template <typename Visit>
-  bool any_cache(Visit visit) const {
+  bool any_cache(Visit visit) const TALLY_NO_LOCK_ANALYSIS {
     const std::size_t count = cache_count_;
     for (std::size_t i = 0; i < count; ++i) {
       if (visit(*caches_[i])) return true;
@@ -216,15 +212,16 @@ class Allocator {
 
   mutable Mutex mutex_;
   const BackendSource backend_source_;
-  const RouteSource route_source_;
-  Settings settings_;
-  std::map<Device, double> fractions_;
-  std::vector<Observer*> observers_;
-  std::map<ListenerId, ReleaseListener> listeners_;
-  std::uint64_t listeners_ever_ = 0;
+  const HostSource host_source_;
+  const GpuGuesser guess_gpu_;
+  Settings settings_ TALLY_GUARDED_BY(mutex_);
+  std::map<Device, double> fractions_ TALLY_GUARDED_BY(mutex_);
+  std::vector<Observer*> observers_ TALLY_GUARDED_BY(mutex_);
+  std::map<ListenerId, ReleaseListener> listeners_ TALLY_GUARDED_BY(mutex_);
+  std::uint64_t listeners_ever_ TALLY_GUARDED_BY(mutex_) = 0;
   Ledger ledger_;
-  std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_;
-  std::array<Bytes, kDeviceTypes> smallest_gpu_{};
+  std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_ TALLY_GUARDED_BY(mutex_);
+  std::array<Bytes, kDeviceTypes> smallest_gpu_ TALLY_GUARDED_BY(mutex_){};
   std::unique_ptr<Recorder> recorder_;  // set before the first device is published
 
   // Both only grow, and are read without the mutex.
@@ -237,7 +234,8 @@ class Allocator {
   std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};
   std::atomic<std::uint64_t> last_pool_ = 0;
   std::atomic<bool> log_ = false;
-  // Last, so that a child runs it only on an allocator that is whole.
+  std::optional<ToleratedErrorLog> error_log_ TALLY_GUARDED_BY(mutex_);
+  // The last member, so that a child never runs it on a partly constructed allocator.
   ForkGuard::Entry in_child_{[this] { after_fork(); }};
 };
 

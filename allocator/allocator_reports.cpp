@@ -6,7 +6,8 @@
 
 #include "accounting/summary.h"
 #include "allocator/allocator.h"
-#include "allocator/device_cache.h"
+#include "allocator/device/device_cache.h"
+#include "base/attempt.h"
 
 namespace tally {
 
@@ -34,16 +35,16 @@ Bytes Allocator::largest_idle(Device device) {
 }
 
 void Allocator::add_observer(Observer& observer) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (std::ranges::count(observers_, &observer) > 0) return;
-  absl::Cleanup undo = [&] { drop_observer(observer); };
+  absl::Cleanup undo = [&]() TALLY_REQUIRES(mutex_) { drop_observer(observer); };
   observers_.push_back(&observer);
   for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->add_observer(observer);
   std::move(undo).Cancel();
 }
 
 void Allocator::remove_observer(Observer& observer) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   drop_observer(observer);
 }
 
@@ -53,12 +54,12 @@ void Allocator::drop_observer(Observer& observer) noexcept {
 }
 
 ListenerId Allocator::add_release_listener(ReleaseListener listener) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return listeners_.emplace(ListenerId{++listeners_ever_}, std::move(listener)).first->first;
 }
 
 bool Allocator::remove_release_listener(ListenerId id) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return listeners_.erase(id) > 0;
 }
 
@@ -66,16 +67,28 @@ void Allocator::report_release(const Release& release) {
   log_summary();
   thread_local bool reporting = false;
   if (reporting) return;
-  std::unique_lock lock(mutex_);
-  const auto listeners = listeners_;
-  lock.unlock();
+  std::map<ListenerId, ReleaseListener> listeners;
+  {
+    const MutexLock lock(mutex_);
+    listeners = listeners_;
+  }
   reporting = true;
   for (const auto& entry : listeners) attempt([&] { entry.second(release); });
   reporting = false;
 }
 
+void Allocator::set_log(bool on) {
+  log_ = on;
+  if (!on) error_log_.reset();
+  if (on && !error_log_) error_log_.emplace();
+}
+
 void Allocator::log_summary() {
-  if (log_) std::fputs(format_summary(ledger_.snapshot(), wants_colour(stderr)).c_str(), stderr);
+  if (!log_) return;
+  std::fputs(format_summary(ledger_.snapshot(), wants_colour(stderr)).c_str(), stderr);
+  if (const std::uint64_t count = tolerated_errors(); count > 0) {
+    tell_user(concat("has carried on after ", count_of(count, "error"), " in this process"));
+  }
 }
 
 void Allocator::validate() {

@@ -2,17 +2,17 @@
 #include <algorithm>
 #include <cmath>
 
-#include "accounting/text.h"
 #include "allocator/allocator.h"
-#include "allocator/device_cache.h"
+#include "allocator/device/device_cache.h"
 #include "allocator/recorder.h"
+#include "base/text.h"
 
 namespace tally {
 
 ModeChoice Allocator::pick_mode(Backend& backend, Device device,
                                 const std::optional<Paging>& known) {
-  const Route route = route_source_ ? route_source_() : Route{};
-  ModeChoice mode = choose_mode(backend, device, settings_.mode, route, known);
+  const HostProgram host = host_source_ ? host_source_() : HostProgram{};
+  ModeChoice mode = choose_mode(backend, device, settings_.mode, host, known);
   if (log_) tell_user(concat(to_string(device), " uses ", mode.text()));
   static std::atomic_flag told_of_risk;
   if (!mode.paging.risk.empty() && !told_of_risk.test_and_set()) {
@@ -30,8 +30,8 @@ bool Allocator::has_pages(Device device) {
 }
 
 void Allocator::review_modes() {
-  const Guard guard(mutex_);
-  any_cache([this](DeviceCache& it) {
+  const MutexLock lock(mutex_);
+  any_cache([this](DeviceCache& it) TALLY_REQUIRES(mutex_) {
     if (!it.device().is_gpu() || it.forked()) return false;
     it.set_mode(pick_mode(it.backend(), it.device(), it.paging()), PoolId{++last_pool_});
     return false;
@@ -71,14 +71,14 @@ void Allocator::set_fraction(Device device, double fraction) {
     throw Error(Errc::kInvalidArgument,
                 concat("invalid fraction ", fixed(fraction, 3), ": it has to be from 0 to 1"));
   }
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   fractions_[device] = fraction;
   if (fraction == 1) fractions_.erase(device);
   if (DeviceCache* const found = find(device)) tune(*found);
 }
 
 double Allocator::fraction(Device device) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   double share = settings_.limit_fraction;
   if (settings_.limit != kUnlimited) {
     share = static_cast<double>(settings_.limit) /
@@ -89,12 +89,12 @@ double Allocator::fraction(Device device) {
 }
 
 Settings Allocator::settings() const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return settings_;
 }
 
 Settings Allocator::configure(std::string_view text) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   Settings wanted = settings_.with(text);
   const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
                              : wanted.durable_streams != settings_.durable_streams ? "streams"
@@ -107,8 +107,8 @@ Settings Allocator::configure(std::string_view text) {
   }
   if (wanted.trace != settings_.trace) recorder_.reset();
   std::swap(settings_, wanted);
-  log_ = settings_.log;
-  any_cache([this](DeviceCache& it) {
+  set_log(settings_.log);
+  any_cache([this](DeviceCache& it) TALLY_REQUIRES(mutex_) {
     tune(it);
     return false;
   });

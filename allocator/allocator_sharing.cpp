@@ -1,7 +1,7 @@
-// The Allocator's part in memory that peers, other processes and network libraries reach.
-#include "accounting/text.h"
+// The Allocator's part in memory that peers and other processes reach.
 #include "allocator/allocator.h"
-#include "allocator/device_cache.h"
+#include "allocator/device/device_cache.h"
+#include "base/text.h"
 
 namespace tally {
 
@@ -12,7 +12,7 @@ void Allocator::enable_peer(Device device, Device peer) {
                        " cannot be peers: that takes two GPUs of one type"));
   }
   {
-    const Guard guard(mutex_);
+    const MutexLock lock(mutex_);
     backend_for(device);
   }
   if (device == peer) return;
@@ -21,19 +21,6 @@ void Allocator::enable_peer(Device device, Device peer) {
   owner.open_to(device.index);
   accessors_[slot(peer.type)][static_cast<std::size_t>(peer.index)] |= std::uint64_t{1}
                                                                        << device.index;
-}
-
-void Allocator::begin_registration(Address block) {
-  if (!any_cache([block](DeviceCache& it) { return it.begin_registration(block); })) {
-    throw Error(Errc::kInvalidPointer,
-                concat("cannot register ", hex(block), ": not a live block"));
-  }
-}
-
-void Allocator::end_registration(Address block) {
-  if (!any_cache([block](DeviceCache& it) { return it.end_registration(block); })) {
-    throw Error(Errc::kInvalidPointer, concat(hex(block), " is not registered"));
-  }
 }
 
 Export Allocator::export_block(Address address) {

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "allocator/views.h"
+#include "allocator/heap/views.h"
 
 namespace tally {
 

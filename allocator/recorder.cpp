@@ -1,196 +1,102 @@
 #include "allocator/recorder.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <array>
 #include <cerrno>
-#include <csignal>
-#include <cstdio>
-#include <cstdlib>
-#include <cstring>
-#include <system_error>
 
-#include "accounting/text.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
 
-using Guard = std::lock_guard<Mutex>;
-
 constexpr std::size_t kBufferSize = 64 * kKiB;
-
-std::uint64_t rank() {
-  for (const char* name : {"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}) {
-    const char* const value = std::getenv(name);
-    if (const auto number = parse_number<std::uint64_t>(value != nullptr ? value : ""))
-      return *number;
-  }
-  return 0;
-}
-
-std::string expand(std::string_view pattern) {
-  std::string path;
-  for (std::size_t i = 0; i < pattern.size(); ++i) {
-    const std::string_view code = pattern.substr(i, 2);
-    if (code == "%p") {
-      path += concat(getpid());
-    } else if (code == "%r") {
-      path += concat(rank());
-    } else {
-      path += pattern[i];
-      if (code != "%%") continue;
-    }
-    ++i;
-  }
-  return path;
-}
-
-/// A write past `ulimit -f`, or into a pipe that nobody reads, also raises a signal that would end
-/// the job. Gives the bytes written, or minus the error number.
-ssize_t write_without_signals(int file, std::string_view bytes) {
-  sigset_t fatal;
-  sigset_t before;
-  sigemptyset(&fatal);
-  for (const int signal : {SIGPIPE, SIGXFSZ}) sigaddset(&fatal, signal);
-  pthread_sigmask(SIG_BLOCK, &fatal, &before);
-  const ssize_t count = TEMP_FAILURE_RETRY(write(file, bytes.data(), bytes.size()));
-  const int error = count < 0 ? errno : ENOSPC;
-  // A write that is cut short can raise one too. Those that the job has blocked are left to it.
-  for (const int signal : {SIGPIPE, SIGXFSZ}) {
-    if (sigismember(&before, signal) == 1) sigdelset(&fatal, signal);
-  }
-  constexpr timespec kNow{};
-  if (count < std::ssize(bytes)) sigtimedwait(&fatal, nullptr, &kNow);
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  return count > 0 ? count : -error;
-}
 
 }  // namespace
 
-Recorder::Recorder(std::string_view pattern)
-    : quoted_path_(quote(expand(pattern))),
-      buffer_(
-          concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n")) {
-  const std::string path = expand(pattern);
-  const auto refuse = [this](std::string_view cause) {
-    close();
-    throw Error(Errc::kBadSetting, concat("trace: cannot write ", quoted_path_, ": ", cause));
-  };
-  file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-  struct stat status{};
-  if (file_ < 0 || fstat(file_, &status) != 0) refuse(std::generic_category().message(errno));
-  if (S_ISREG(status.st_mode)) {
-    // The file is emptied only once it is ours. Where a file system has no locks, it goes
-    // unguarded.
-    if (flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      refuse(
-          "another allocator is recording to it; give each instance a file of its own, and each "
-          "process too, with %p or %r in the name");
-    }
-    if (ftruncate(file_, 0) != 0) refuse(std::generic_category().message(errno));
-  }
-  flush();
+Recorder::Recorder(std::string_view pattern) : file_(pattern) {
+  file_.write(
+      concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n"));
 }
 
 Recorder::~Recorder() {
-  flush();
-  close();
+  write();
 }
 
-template <typename Step>
-void Recorder::record(Step step) noexcept {
-  const Guard guard(mutex_);
-  if (file_ < 0 || attempt(step)) return;
-  flush();
-  if (file_ >= 0) give_up(ENOMEM);
+void Recorder::observe(const MemoryEvent& event) noexcept {
+  const MutexLock lock(buffer_mutex_);
+  if (ended_) return;
+  if (!attempt([&]() TALLY_REQUIRES(buffer_mutex_) { add_line_for(event); })) ended_ = true;
+  if (ended_ || finished_ || buffer_.size() >= kBufferSize) write_due_ = true;
 }
 
-void Recorder::allocated(Address address, Bytes size, Device device, Stream stream, PoolId pool) {
-  record([&] {
-    blocks_[address] = {++last_id_, device};
-    write("alloc", concat(last_id_, ",", size, ",", stream_number(stream)), device, pool);
-  });
+void Recorder::add_line_for(const MemoryEvent& event) {
+  using Kind = MemoryEvent::Kind;
+  switch (event.kind) {
+    case Kind::kAllocate:
+      ids_by_address_[event.address] = ++last_id_;
+      return add_line("alloc",
+                      concat(last_id_, ",", event.requested, ",", number_of(event.named.stream)),
+                      event);
+    case Kind::kFree:
+      return add_line("free", concat(ids_by_address_.extract(event.address).mapped(), ",,"), event);
+    case Kind::kRecordStream:
+      return add_line("record_stream",
+                      concat(ids_by_address_.at(event.address), ",,", number_of(event.stream)),
+                      event);
+    case Kind::kReleaseRequest:
+      return add_line("release", ",,", event);
+    case Kind::kPoolCreate:
+      return add_line("pool_create", ",,", event);
+    case Kind::kPoolRelease:
+      return add_line("pool_release", ",,", event);
+    default:
+      return;
+  }
 }
 
-void Recorder::freeing(Address address) {
-  record([&] {
-    if (const auto block = blocks_.extract(address)) {
-      write("free", concat(block.mapped().id, ",,"), block.mapped().device, PoolId::kNone);
-    }
-  });
+std::size_t Recorder::number_of(std::uintptr_t stream) {
+  return streams_.try_emplace(stream, streams_.size()).first->second;
 }
 
-void Recorder::used(Address address, Stream stream) {
-  record([&] {
-    const auto block = blocks_.find(address);
-    if (block == blocks_.end()) return;
-    write("record_stream", concat(block->second.id, ",,", stream_number(stream)),
-          block->second.device, PoolId::kNone);
-  });
-}
-
-void Recorder::released(Device device) {
-  pool_event("release", device, PoolId::kNone);
-}
-
-void Recorder::pool_event(std::string_view op, Device device, PoolId pool) {
-  record([&] { write(op, ",,", device, pool); });
-}
-
-void Recorder::finish() {
-  const Guard guard(mutex_);
-  finished_ = true;
-  flush();
-}
-
-void Recorder::after_fork() {
-  close();
-}
-
-std::string Recorder::stream_number(Stream stream) {
-  return concat(streams_.try_emplace(stream, streams_.size()).first->second);
-}
-
-void Recorder::write(std::string_view op, const std::string& id_size_stream, Device device,
-                     PoolId pool) {
+void Recorder::add_line(std::string_view op, const std::string& id_size_stream,
+                        const MemoryEvent& event) {
   const auto time = std::chrono::duration_cast<std::chrono::microseconds>(
       std::chrono::steady_clock::now() - start_);
   const std::size_t thread =
       threads_.try_emplace(std::this_thread::get_id(), threads_.size()).first->second;
+  const PoolId pool = event.named.pool;
   buffer_ +=
-      concat(time.count(), ",", op, ",", id_size_stream, ",", to_string(device), ",", thread, ",",
-             pool == PoolId::kNone ? "" : concat(static_cast<std::uint64_t>(pool)), "\n");
-  if (finished_ || buffer_.size() >= kBufferSize) flush();
+      concat(time.count(), ",", op, ",", id_size_stream, ",", to_string(event.device), ",", thread,
+             ",", pool == PoolId::kNone ? "" : concat(static_cast<std::uint64_t>(pool)), "\n");
 }
 
-void Recorder::flush() {
-  for (std::string_view rest = buffer_; file_ >= 0 && !rest.empty();) {
-    const ssize_t count = write_without_signals(file_, rest);
-    if (count < 0) return give_up(static_cast<int>(-count));
-    rest.remove_prefix(static_cast<std::size_t>(count));
+void Recorder::write() noexcept {
+  const MutexLock writing(file_mutex_);
+  bool ended = false;
+  {
+    const MutexLock lock(buffer_mutex_);
+    being_written_.swap(buffer_);
+    write_due_ = false;
+    ended = ended_;
   }
-  written_ += buffer_.size();
-  buffer_.clear();
+  file_.write(being_written_);
+  being_written_.clear();
+  // If the trace has ended with its file still open, the host had no memory for a line.
+  if (ended) file_.give_up(ENOMEM);
+  if (!file_.is_open()) ended_ = true;
 }
 
-// Cuts the file back to whole lines. Takes no memory, as that may be what has run out.
-void Recorder::give_up(int error) noexcept {
-  const bool whole = ftruncate(file_, static_cast<off_t>(written_)) == 0;
-  close();
-  std::array<char, 128> cause{};
-  std::array<char, 640> message{};
-  std::snprintf(message.data(), message.size(), "tallyalloc: the trace %s ends here%s: %s\n",
-                quoted_path_.c_str(), whole ? "" : ", perhaps in mid-line",
-                strerror_r(error, cause.data(), cause.size()));
-  write_without_signals(STDERR_FILENO, message.data());
+void Recorder::finish() noexcept {
+  {
+    const MutexLock lock(buffer_mutex_);
+    finished_ = true;
+  }
+  write();
 }
 
-void Recorder::close() {
-  if (file_ >= 0) ::close(file_);
-  file_ = -1;
+void Recorder::after_fork() noexcept {
+  const MutexLock writing(file_mutex_);
+  file_.close();
+  ended_ = true;
 }
 
 }  // namespace tally

@@ -1,71 +1,66 @@
-// Writes what the allocator is asked to do as a trace of format version 2 (docs/traces.md).
-// The job matters more than its trace: once that has begun, a failure ends it and throws nothing.
-// Lock: its own, taken with no other held.
+// Writes what the program asks of the allocator as a trace of format version 2 (docs/traces.md).
+//
+// As an observer it only adds lines to a buffer, because a device's lock is held then. They go to
+// the file in write_if_due(), which the Allocator calls with no lock held.
+// Locks: the file's, and then the buffer's. Only the buffer's is taken inside a device lock.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
-#include <map>
 #include <string>
 #include <string_view>
 #include <thread>
 #include <unordered_map>
 
-#include "accounting/mutex.h"
-#include "allocator/request.h"
-#include "backends/backend.h"
+#include "accounting/memory_event.h"
+#include "allocator/trace_file.h"
+#include "base/device_locks.h"
 
 namespace tally {
 
 inline constexpr std::string_view kTraceMark = "# tallyalloc trace ";
 inline constexpr int kTraceVersion = 2;
 
-class Recorder {
+class Recorder final : public Observer {
  public:
-  /// In `pattern`, %p is the process id, %r the rank and %% a percent sign. Throws
-  /// Errc::kBadSetting.
+  /// See TraceFile.
   explicit Recorder(std::string_view pattern);
-  Recorder(const Recorder&) = delete;
-  Recorder& operator=(const Recorder&) = delete;
-  ~Recorder();
+  ~Recorder() override;
 
-  void allocated(Address address, Bytes size, Device device, Stream stream, PoolId pool);
-  /// Comes before the free itself, as another thread may get the address right after that.
-  void freeing(Address address);
-  void used(Address address, Stream stream);
-  void released(Device device);
-  void pool_event(std::string_view op, Device device, PoolId pool);
+  void observe(const MemoryEvent& event) noexcept override;
 
+  void write_if_due() noexcept TALLY_EXCLUDES(device_lock) {
+    if (write_due_.load(std::memory_order_relaxed)) write();
+  }
   /// Writes out what is buffered, and from now on each line at once.
-  void finish();
+  void finish() noexcept;
 
   /// Called in a forked child. The file is the parent's.
-  void after_fork();
+  void after_fork() noexcept;
 
  private:
-  struct Block {
-    std::uint64_t id = 0;
-    Device device;
-  };
+  void add_line_for(const MemoryEvent& event) TALLY_REQUIRES(buffer_mutex_);
+  void add_line(std::string_view op, const std::string& id_size_stream, const MemoryEvent& event)
+      TALLY_REQUIRES(buffer_mutex_);
+  std::size_t number_of(std::uintptr_t stream) TALLY_REQUIRES(buffer_mutex_);
+  void write() noexcept;
 
-  template <typename Step>
-  void record(Step step) noexcept;
-  std::string stream_number(Stream stream);
-  void write(std::string_view op, const std::string& id_size_stream, Device device, PoolId pool);
-  void flush();
-  void give_up(int error) noexcept;
-  void close();
+  Mutex file_mutex_;
+  TraceFile file_ TALLY_GUARDED_BY(file_mutex_);
+  std::string being_written_ TALLY_GUARDED_BY(file_mutex_);
 
-  Mutex mutex_;
-  const std::string quoted_path_;
-  int file_ = -1;
-  std::string buffer_;
-  Bytes written_ = 0;
-  bool finished_ = false;
+  std::atomic<bool> write_due_ = false;
+  std::atomic<bool> ended_ = false;  // by a failure, or by a fork
   const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
-  std::uint64_t last_id_ = 0;
-  std::unordered_map<Address, Block> blocks_;
-  std::unordered_map<Stream, std::size_t> streams_{{Stream::kDefault, 0}};
-  std::unordered_map<std::thread::id, std::size_t> threads_;
+
+  Mutex buffer_mutex_;
+  std::string buffer_ TALLY_GUARDED_BY(buffer_mutex_);
+  bool finished_ TALLY_GUARDED_BY(buffer_mutex_) = false;
+  std::uint64_t last_id_ TALLY_GUARDED_BY(buffer_mutex_) = 0;
+  std::unordered_map<std::uint64_t, std::uint64_t> ids_by_address_ TALLY_GUARDED_BY(buffer_mutex_);
+  std::unordered_map<std::uintptr_t, std::size_t> streams_ TALLY_GUARDED_BY(buffer_mutex_){{0, 0}};
+  std::unordered_map<std::thread::id, std::size_t> threads_ TALLY_GUARDED_BY(buffer_mutex_);
 };
 
 }  // namespace tally

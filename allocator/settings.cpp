@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "accounting/text.h"
-#include "backends/error.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

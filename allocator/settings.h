@@ -6,13 +6,13 @@
 #include <string>
 #include <string_view>
 
-#include "accounting/bytes.h"
 #include "accounting/release_trigger.h"
+#include "allocator/memory/moves.h"
+#include "base/bytes.h"
 
 namespace tally {
 
 enum class Mode : std::uint8_t { kAuto, kPages, kSegments };
-enum class Moves : std::uint8_t { kOn, kCompleted, kOff };
 
 struct Settings {
   Mode mode = Mode::kAuto;

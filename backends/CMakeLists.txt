@@ -1,6 +1,6 @@
 tally_layer(backends backend.cpp cpu/cpu_backend.cpp gpu/library.cpp gpu/trial_range.cpp
   sim/sim_backend.cpp)
-target_link_libraries(tally_backends PUBLIC tally::accounting PRIVATE tally_abseil ${CMAKE_DL_LIBS})
+target_link_libraries(tally_backends PUBLIC tally::base PRIVATE ${CMAKE_DL_LIBS})
 if(TALLY_HAVE_CUDA)
   target_sources(tally_backends PRIVATE
     cuda/cuda_backend.cpp cuda/cuda_executor.cpp cuda/cuda_probe.cpp cuda/cuda_sharing.cpp

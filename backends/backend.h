@@ -11,10 +11,11 @@
 #include <span>
 #include <string>
 
-#include "accounting/bytes.h"
-#include "accounting/device.h"
-#include "accounting/nanos.h"
-#include "backends/error.h"
+#include "base/bytes.h"
+#include "base/device.h"
+#include "base/device_locks.h"
+#include "base/error.h"
+#include "base/nanos.h"
 
 namespace tally {
 
@@ -35,8 +36,8 @@ struct Paging {
   Bytes granularity = 0;  ///< A power of two, or 0 if only segments work.
   bool advised = true;    ///< False where pages work but should be used only on request.
   Nanos move_cost{};      ///< Driver time to give one page a new address and drop the old one.
-  std::string note;       ///< Why pages are missing, unadvised or limited.
-  std::string risk;       ///< What whoever insists on pages has to be told, if anything.
+  std::string note;       ///< Why pages are missing, not advised or limited.
+  std::string risk;       ///< A warning for the user who sets mode=pages, if there is one.
 };
 
 enum class StreamKind : std::uint8_t {
@@ -52,6 +53,18 @@ struct StreamInfo {
   std::uint64_t id = 0;
   /// The driver has no ids, so an earlier stream with this handle may have had this `id` after all.
   bool anonymous = false;
+};
+
+/// The driver does not know a stream's handle: the stream, or its context, has been destroyed.
+class DestroyedStream : public Error {
+ public:
+  explicit DestroyedStream(const std::string& message) : Error(Errc::kDriver, message) {}
+};
+
+/// The driver has no more pages or mappings to give, though it may still have a plain segment.
+class PagesRefused : public Error {
+ public:
+  explicit PagesRefused(const std::string& message) : Error(Errc::kOutOfMemory, message) {}
 };
 
 class Sharing;
@@ -77,28 +90,31 @@ class Backend {
 
   // Segments, aligned to at least 256 bytes. Freeing one may wait for the whole device, and yet
   // protects no work: the caller makes sure that none is left.
-  virtual Address allocate_segment(int device, Bytes size) = 0;
-  virtual void free_segment(int device, Address base) = 0;
-  virtual Address allocate_pinned(int device, Bytes size) = 0;
-  virtual void free_pinned(int device, Address base) = 0;
+  virtual Address allocate_segment(int device, Bytes size) TALLY_EXCLUDES(device_lock) = 0;
+  virtual void free_segment(int device, Address base) TALLY_EXCLUDES(device_lock, mapping_lock) = 0;
+  virtual Address allocate_pinned(int device, Bytes size) TALLY_EXCLUDES(device_lock) = 0;
+  virtual void free_pinned(int device, Address base) TALLY_EXCLUDES(device_lock, mapping_lock) = 0;
 
   // Pages. Sizes and addresses are multiples of the granularity. A page is mapped whole, perhaps at
   // several addresses, and has no rights until granted. Its contents need not survive a map().
   // For the sake of the strictest driver, callers unmap one mapping at a time, release a page only
   // once it is unmapped, and give a reservation back only when it is empty.
-  virtual Address reserve(int device, Bytes size) = 0;
-  virtual void unreserve(int device, Address base, Bytes size) = 0;
-  virtual PageHandle create_page(int device, Bytes size) = 0;
-  virtual void release_page(int device, PageHandle page) = 0;
-  virtual void map(int device, Address address, Bytes size, PageHandle page) = 0;
+  virtual Address reserve(int device, Bytes size) TALLY_EXCLUDES(device_lock) = 0;
+  virtual void unreserve(int device, Address base, Bytes size) TALLY_EXCLUDES(device_lock) = 0;
+  virtual PageHandle create_page(int device, Bytes size) TALLY_EXCLUDES(device_lock) = 0;
+  virtual void release_page(int device, PageHandle page) TALLY_EXCLUDES(device_lock) = 0;
+  virtual void map(int device, Address address, Bytes size, PageHandle page)
+      TALLY_EXCLUDES(device_lock) = 0;
   /// Opens a run of whole mappings to the devices in `accessors`.
-  virtual void grant(int device, Address address, Bytes size, std::span<const int> accessors) = 0;
-  virtual void unmap(int device, Address address, Bytes size, PageHandle page) = 0;
+  virtual void grant(int device, Address address, Bytes size, std::span<const int> accessors)
+      TALLY_EXCLUDES(device_lock) = 0;
+  virtual void unmap(int device, Address address, Bytes size, PageHandle page)
+      TALLY_EXCLUDES(device_lock) = 0;
 
   // Streams, which must be alive. `device` gives meaning to handles such as the default stream's.
   // Only the first two may be given a stream that is capturing.
   virtual StreamKind stream_kind(Stream stream) const noexcept = 0;
-  /// Throws DeadStream if the driver can tell that the stream is gone.
+  /// Throws DestroyedStream if the driver can tell that the stream is gone.
   virtual StreamInfo describe_stream(int device, Stream stream) = 0;
   virtual int stream_device(int device, Stream stream) = 0;
   virtual bool is_idle(int device, Stream stream) = 0;
@@ -109,11 +125,11 @@ class Backend {
   /// An event goes to another stream only once its last record is complete.
   virtual void record(int device, Event event, Stream stream) = 0;
   virtual bool is_done(int device, Event event) = 0;
-  virtual void wait(int device, Event event) = 0;
+  virtual void wait(int device, Event event) TALLY_EXCLUDES(device_lock, mapping_lock) = 0;
 
   // All the work that this process has on a device, that of destroyed streams included. Both break
   // any graph capture on that device.
-  virtual void synchronize(int device) = 0;
+  virtual void synchronize(int device) TALLY_EXCLUDES(device_lock, mapping_lock) = 0;
   /// Like record(). False if the driver has no such call.
   virtual bool record_device(int /*device*/, Event /*event*/) { return false; }
 
@@ -129,7 +145,7 @@ class Backend {
 
   // Time, which a simulation may supply.
   virtual Nanos now();
-  virtual void pause(Nanos duration);
+  virtual void pause(Nanos duration) TALLY_EXCLUDES(device_lock, mapping_lock);
 };
 
 }  // namespace tally

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "backends/backend.h"
-#include "backends/descriptor.h"
+#include "base/descriptor.h"
 
 namespace tally {
 

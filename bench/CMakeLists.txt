@@ -6,8 +6,8 @@ tally_layer(bench
   readers/csv_table.cpp readers/csv_trace.cpp readers/input.cpp readers/minimalloc.cpp
   readers/pickle.cpp readers/rmm_log.cpp readers/snapshot.cpp readers/snapshot_file.cpp
   readers/trace.cpp readers/trace_builder.cpp
-  replay/layout.cpp replay/metered_backend.cpp replay/replay.cpp replay/stage.cpp
-  replay/tallyalloc_contender.cpp replay/verifier.cpp)
+  replay/layout.cpp replay/metered_backend.cpp replay/replay.cpp replay/replay_machine.cpp
+  replay/tallyalloc_allocator.cpp replay/verifier.cpp)
 target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB)
 
 # It shares memory with another process by the same code as the library does.
@@ -17,7 +17,7 @@ tally_layer(doctor
 target_compile_definitions(tally_doctor PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
 # It waits for the GPU nearly all the time, and builds in half the time so.
 target_compile_options(tally_doctor PRIVATE -O1)
-target_link_libraries(tally_doctor PUBLIC tally::allocator PRIVATE nlohmann_json::nlohmann_json)
+target_link_libraries(tally_doctor PUBLIC tally::host PRIVATE nlohmann_json::nlohmann_json)
 
 include(report/page/embed.cmake)
 
@@ -25,7 +25,7 @@ add_executable(tallyalloc_command
   analysis/comparison.cpp analysis/explain.cpp analysis/least_cap.cpp analysis/profile.cpp
   analysis/recorded.cpp
   cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp
-  peers/entrant.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
+  peers/allocator_spec.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
   replay/isolate.cpp
   report/csv.cpp report/output_file.cpp report/page.cpp report/records.cpp report/tables.cpp
   ${page_template})
@@ -39,7 +39,7 @@ target_link_libraries(tallyalloc_command PRIVATE
 if(TALLY_HAVE_CUDA)
   target_sources(tallyalloc_command PRIVATE peers/malloc_async.cpp)
   target_link_libraries(tallyalloc_command PRIVATE tally_cuda_headers)
-  set_property(SOURCE peers/entrant.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUDA)
+  set_property(SOURCE peers/allocator_spec.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUDA)
   # CUB is used through its headers alone. They have to be of the same toolkit as cuda.h, which
   # NVIDIA's CUDA 12 wheels spread over neighbouring folders.
   set(toolkit ${TALLY_CUDA_INCLUDE} ${TALLY_CUDA_INCLUDE}/cccl
@@ -52,7 +52,7 @@ if(cub_include AND crt_include)
   # It sees the runtime's own declarations of what peers/runtime.cpp defines.
   set_property(SOURCE peers/cub/cub_allocator.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(tallyalloc_command SYSTEM PRIVATE ${cub_include} ${crt_include})
-  set_property(SOURCE peers/entrant.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUB)
+  set_property(SOURCE peers/allocator_spec.cpp APPEND PROPERTY COMPILE_DEFINITIONS TALLY_HAVE_CUB)
 else()
   message(NOTICE "tallyalloc: `compare` will lack the peer cub, which takes the CUDA toolkit's "
                  "runtime, crt and CCCL headers.")

@@ -2,8 +2,9 @@
 
 #include <cstring>
 
-#include "accounting/text.h"
 #include "adapters/ipc/page_channel.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally::ipc {
 namespace {

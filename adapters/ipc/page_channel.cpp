@@ -10,9 +10,10 @@
 #include <system_error>
 #include <type_traits>
 
-#include "accounting/fork_guard.h"
-#include "accounting/text.h"
 #include "adapters/service_thread.h"
+#include "base/attempt.h"
+#include "base/fork_guard.h"
+#include "base/text.h"
 
 namespace tally::ipc {
 namespace {

@@ -165,12 +165,12 @@ class CudaAllocator final : public native::CUDAAllocator {
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {
     const Device owner = known(device);
-    begin_route(owner, pool, c10::cuda::getCurrentCUDAStream(device),
-                [accepts = std::move(filter)](Stream it) { return accepts(cuda_stream(it)); });
+    begin_pool_scope(owner, pool, c10::cuda::getCurrentCUDAStream(device),
+                     [accepts = std::move(filter)](Stream it) { return accepts(cuda_stream(it)); });
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    end_route(known(device), pool);
+    end_pool_scope(known(device), pool);
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {

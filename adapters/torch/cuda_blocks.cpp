@@ -91,14 +91,14 @@ void* CudaBlocks::allocate_uncached(std::size_t size) {
   void* pointer = nullptr;
   C10_CUDA_CHECK(cudaMalloc(&pointer, size));
   tell_sanitizer(pointer, true);
-  const std::lock_guard guard(mutex_);
+  const MutexLock lock(mutex_);
   uncached_.insert(pointer);
   return pointer;
 }
 
 bool CudaBlocks::free_uncached(void* pointer) {
   {
-    const std::lock_guard guard(mutex_);
+    const MutexLock lock(mutex_);
     if (uncached_.erase(pointer) == 0) return false;
   }
   C10_CUDA_CHECK(cudaFree(pointer));
@@ -129,12 +129,12 @@ void CudaBlocks::review_settings() {
 }
 
 void CudaBlocks::add_oom_observer(native::OutOfMemoryObserver observer) {
-  const std::lock_guard guard(mutex_);
+  const MutexLock lock(mutex_);
   oom_observers_.push_back(std::move(observer));
 }
 
 void CudaBlocks::add_rejection_observer(native::OutOfMemoryObserver observer) {
-  const std::lock_guard guard(mutex_);
+  const MutexLock lock(mutex_);
   rejection_observers_.push_back(std::move(observer));
 }
 

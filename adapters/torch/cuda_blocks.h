@@ -9,8 +9,8 @@
 #include <unordered_set>
 #include <vector>
 
-#include "accounting/mutex.h"
 #include "adapters/torch/history.h"
+#include "base/mutex.h"
 
 namespace tally::torch {
 

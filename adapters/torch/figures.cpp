@@ -61,27 +61,27 @@ Stat stat_of(const Gauge& gauge) {
 }
 
 native::DeviceStats stats_of(Device device) {
-  const Census census = bridge->census(device);
+  const Statistics statistics = bridge->statistics(device);
   native::DeviceStats stats;
-  stats.allocation = array_of(census.blocks.live(Unit::kBlocks));
-  stats.allocated_bytes = array_of(census.blocks.live(Unit::kBytes));
-  stats.active = array_of(census.blocks.active(Unit::kBlocks));
-  stats.active_bytes = array_of(census.blocks.active(Unit::kBytes));
-  stats.requested_bytes = array_of(census.blocks.active(Unit::kRequested));
-  stats.inactive_split = array_of(census.gaps);
-  stats.inactive_split_bytes = array_of(census.gap_bytes);
-  stats.segment = array_of(census.segments);
-  stats.reserved_bytes = array_of(census.reserved);
+  stats.allocation = array_of(statistics.blocks.live(Unit::kBlocks));
+  stats.allocated_bytes = array_of(statistics.blocks.live(Unit::kBytes));
+  stats.active = array_of(statistics.blocks.active(Unit::kBlocks));
+  stats.active_bytes = array_of(statistics.blocks.active(Unit::kBytes));
+  stats.requested_bytes = array_of(statistics.blocks.active(Unit::kRequested));
+  stats.inactive_split = array_of(statistics.gaps);
+  stats.inactive_split_bytes = array_of(statistics.gap_bytes);
+  stats.segment = array_of(statistics.segments);
+  stats.reserved_bytes = array_of(statistics.reserved);
 #if TALLY_TORCH >= 213
-  for (const auto& [name, gauges] : census.reserved_by_pool) {
+  for (const auto& [name, gauges] : statistics.reserved_by_pool) {
     if (gauges.all.current() > 0) stats.reserved_bytes_by_private_pools[name] = array_of(gauges);
   }
 #endif
-  stats.num_alloc_retries = signed_count(census.retries);
+  stats.num_alloc_retries = signed_count(statistics.retries);
   stats.num_ooms = signed_count(bridge->snapshot().devices[device].out_of_memory_errors);
-  stats.num_sync_all_streams = signed_count(census.waits);
-  stats.num_device_alloc = signed_count(census.purchases.count);
-  stats.num_device_free = signed_count(census.returns.count);
+  stats.num_sync_all_streams = signed_count(statistics.waits);
+  stats.num_device_alloc = signed_count(statistics.driver_allocations.count);
+  stats.num_device_free = signed_count(statistics.driver_frees.count);
   stats.max_split_size = -1;  // as PyTorch gives "no limit"
   return stats;
 }

@@ -25,7 +25,7 @@ std::optional<TraceEntry::Action> action_of(Kind kind) {
       return TraceEntry::FREE_REQUESTED;
     case Kind::kReusable:
       return TraceEntry::FREE_COMPLETED;
-    case Kind::kBuySegment:
+    case Kind::kAllocateSegment:
       return TraceEntry::SEGMENT_ALLOC;
     case Kind::kFreeSegment:
       return TraceEntry::SEGMENT_FREE;
@@ -73,7 +73,7 @@ void History::configure(const Options& options, bool clear) {
   recorder_ = options.recorder;
   when_ = options.enabled ? options.when : RecordContext::NEVER;
   for (Log& log : logs_) {
-    const std::lock_guard guard(log.mutex);
+    const MutexLock lock(log.mutex);
     log.options = options;
     if (clear || !options.enabled) {
       log.entries.clear();
@@ -87,7 +87,7 @@ void History::configure(const Options& options, bool clear) {
 
 void History::add_tracker(const native::AllocatorTraceTracker& tracker) {
   for (Log& log : logs_) {
-    const std::lock_guard guard(log.mutex);
+    const MutexLock lock(log.mutex);
     log.trackers.push_back(tracker);
     log.review_use();
   }
@@ -118,9 +118,9 @@ void History::observe(const MemoryEvent& event) noexcept {
   const std::optional<TraceEntry::Action> action = action_of(event.kind);
   if (!log.in_use || !action) return;
   print_failure([&] {
-    const std::lock_guard guard(log.mutex);
+    const MutexLock lock(log.mutex);
     Context stack = stack_in_scope();
-    if (event.kind == Kind::kAllocate || event.kind == Kind::kBuySegment) {
+    if (event.kind == Kind::kAllocate || event.kind == Kind::kAllocateSegment) {
       auto& stacks = event.kind == Kind::kAllocate ? log.block_stacks : log.segment_stacks;
       if (stack != nullptr) stacks[event.address] = stack;
     } else if (event.kind == Kind::kFreeSegment) {
@@ -140,23 +140,23 @@ void History::note(TraceEntry::Action action, const MemoryEvent& subject,
                    const std::string* metadata) {
   Log& log = log_of(subject.device);
   if (!log.in_use) return;
-  const std::lock_guard guard(log.mutex);
+  const MutexLock lock(log.mutex);
   log.enter(action, subject, stack_in_scope(), metadata);
 }
 
 void History::annotate(Annotation annotation) {
-  const std::lock_guard guard(logs_[0].mutex);
+  const MutexLock lock(logs_[0].mutex);
   add_to_ring(annotations_, std::move(annotation), logs_[0].options.most_entries);
 }
 
 std::vector<Annotation> History::annotations() {
-  const std::lock_guard guard(logs_[0].mutex);
+  const MutexLock lock(logs_[0].mutex);
   return {annotations_.begin(), annotations_.end()};
 }
 
 Context History::stack_of(Device device, Address block) {
   Log& log = log_of(device);
-  const std::lock_guard guard(log.mutex);
+  const MutexLock lock(log.mutex);
   const auto found = log.block_stacks.find(block);
   return found != log.block_stacks.end() ? found->second : nullptr;
 }
@@ -166,7 +166,7 @@ History::Moment History::capture(Device device, bool with_entries) {
   Moment moment;
   Log& log = log_of(device);
   moment.segments = bridge->layout(device, [&] {
-    const std::lock_guard guard(log.mutex);
+    const MutexLock lock(log.mutex);
     if (with_entries) moment.entries.assign(log.entries.begin(), log.entries.end());
     moment.block_stacks = log.block_stacks;
     moment.segment_stacks = log.segment_stacks;

@@ -9,8 +9,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "accounting/mutex.h"
 #include "adapters/torch/cuda_common.h"
+#include "base/mutex.h"
 
 namespace tally::torch {
 

@@ -6,9 +6,9 @@
 #include <set>
 #include <thread>
 
-#include "accounting/mutex.h"
 #include "adapters/torch/cuda_blocks.h"
 #include "adapters/torch/figures.h"
+#include "base/mutex.h"
 
 namespace tally::torch {
 namespace {
@@ -60,21 +60,21 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   at::HostStats get_stats() override {
-    const Census census = bridge->census(kPinnedHost);
+    const Statistics statistics = bridge->statistics(kPinnedHost);
     at::HostStats stats;
 #if TALLY_TORCH >= 210
-    stats.active_requests = stat_of(census.blocks.active(Unit::kBlocks).all);
-    stats.active_bytes = stat_of(census.blocks.active(Unit::kBytes).all);
-    stats.allocations = stat_of(census.segments.all);
-    stats.allocated_bytes = stat_of(census.reserved.all);
+    stats.active_requests = stat_of(statistics.blocks.active(Unit::kBlocks).all);
+    stats.active_bytes = stat_of(statistics.blocks.active(Unit::kBytes).all);
+    stats.allocations = stat_of(statistics.segments.all);
+    stats.allocated_bytes = stat_of(statistics.reserved.all);
 #else
-    stats.allocation = stat_of(census.blocks.active(Unit::kBlocks).all);
-    stats.allocated_bytes = stat_of(census.blocks.active(Unit::kBytes).all);
-    stats.segment = stat_of(census.segments.all);
-    stats.reserved_bytes = stat_of(census.reserved.all);
+    stats.allocation = stat_of(statistics.blocks.active(Unit::kBlocks).all);
+    stats.allocated_bytes = stat_of(statistics.blocks.active(Unit::kBytes).all);
+    stats.segment = stat_of(statistics.segments.all);
+    stats.reserved_bytes = stat_of(statistics.reserved.all);
 #endif
-    stats.host_alloc_time = microseconds_of(census.purchases);
-    stats.host_free_time = microseconds_of(census.returns);
+    stats.host_alloc_time = microseconds_of(statistics.driver_allocations);
+    stats.host_free_time = microseconds_of(statistics.driver_frees);
     stats.num_host_alloc = stats.host_alloc_time.count;
     stats.num_host_free = stats.host_free_time.count;
     return stats;
@@ -86,13 +86,13 @@ class PinnedAllocator final : public at::HostAllocator {
 #if TALLY_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> filter) override {
-    begin_route(kPinnedHost, pool, c10::cuda::getCurrentCUDAStream(),
-                [accepts = std::move(filter)](Stream /*unnamed*/) {
-                  return accepts(c10::cuda::getCurrentCUDAStream());
-                });
+    begin_pool_scope(kPinnedHost, pool, c10::cuda::getCurrentCUDAStream(),
+                     [accepts = std::move(filter)](Stream /*unnamed*/) {
+                       return accepts(c10::cuda::getCurrentCUDAStream());
+                     });
   }
 
-  void end_allocate_to_pool(c10::MempoolId_t pool) override { end_route(kPinnedHost, pool); }
+  void end_allocate_to_pool(c10::MempoolId_t pool) override { end_pool_scope(kPinnedHost, pool); }
 
   void release_pool(c10::MempoolId_t pool) override {
     if (bridge->pool_references(kPinnedHost, pool) == 0) {
@@ -159,12 +159,12 @@ class PinnedAllocator final : public at::HostAllocator {
 #if TALLY_TORCH >= 216
   void create_pool(c10::MempoolId_t pool) override {
     bridge->retain_pool(kPinnedHost, pool, nullptr);
-    const std::lock_guard guard(mutex_);
+    const MutexLock lock(mutex_);
     user_pools_.insert(pool);
   }
 
   bool is_host_mem_pool(c10::MempoolId_t pool) override {
-    const std::lock_guard guard(mutex_);
+    const MutexLock lock(mutex_);
     return user_pools_.contains(pool);
   }
 
@@ -181,7 +181,7 @@ class PinnedAllocator final : public at::HostAllocator {
   void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
     TORCH_CHECK(is_live_user_pool(pool),
                 "the host memory pool does not exist, or has been released");
-    bridge->begin_route(
+    bridge->begin_pool_scope(
         kPinnedHost, pool, [](Stream /*any*/) { return true; }, std::this_thread::get_id());
     thread_routes().push_back(pool);
   }
@@ -210,7 +210,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   void end_thread_route(c10::MempoolId_t pool) {
-    bridge->end_route(kPinnedHost, pool, std::this_thread::get_id());
+    bridge->end_pool_scope(kPinnedHost, pool, std::this_thread::get_id());
     release_pool(pool);
   }
 

@@ -10,8 +10,8 @@
 #include <cstring>
 #include <system_error>
 
-#include "accounting/text.h"
-#include "backends/host_memory.h"
+#include "base/host_memory.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

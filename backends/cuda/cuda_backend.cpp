@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <array>
 
-#include "accounting/text.h"
 #include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
 #include "backends/gpu/trial_range.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 namespace cuda {

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/cuda_backend.h"
 #include "backends/cuda/driver.h"
+#include "base/attempt.h"
 
 namespace tally {
 namespace cuda {

@@ -1,6 +1,6 @@
 #include "backends/cuda/cuda_sharing.h"
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally::cuda {
 

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "accounting/text.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally::cuda {
 namespace {
@@ -136,7 +137,7 @@ void Driver::fail(const char* name, CUresult result) {
                                      static_cast<int>(result), ")");
   if (name == api_.is_capturing.name &&
       (result == CUDA_ERROR_INVALID_HANDLE || result == CUDA_ERROR_CONTEXT_IS_DESTROYED)) {
-    throw DeadStream(message);
+    throw DestroyedStream(message);
   }
   // WSL2 answers so when it cannot make a page resident, even with some memory shown as free.
   if (name == api_.set_access.name && result == CUDA_ERROR_NOT_READY) throw PagesRefused(message);

@@ -5,7 +5,7 @@
 
 #include <cstdlib>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally::gpu {
 namespace {

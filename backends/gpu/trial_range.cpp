@@ -1,5 +1,7 @@
 #include "backends/gpu/trial_range.h"
 
+#include "base/attempt.h"
+
 namespace tally::gpu {
 
 TrialRange::TrialRange(Backend& backend, int device, Bytes size)

@@ -4,11 +4,12 @@
 #include <array>
 #include <vector>
 
-#include "accounting/text.h"
 #include "backends/hip/hip_events.h"
 #include "backends/hip/hip_sharing.h"
 #include "backends/hip/page_trial.h"
 #include "backends/hip/runtime.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 namespace hip {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/attempt.h"
+
 namespace tally::hip {
 namespace {
 
@@ -11,7 +13,7 @@ constexpr std::size_t kWordsInSlab = 512;
 
 Event HipEvents::create(int device) {
   const Runtime::OnDevice scope(runtime_, device);
-  const std::lock_guard guard(mutex_);
+  const MutexLock lock(mutex_);
   auto quiet = std::ranges::find_if(
       spare_, [](const Marker* it) { return it->has_reached(it->last_serial); });
   if (quiet == spare_.end()) {
@@ -42,7 +44,7 @@ void HipEvents::destroy(int device, Event event) {
 }
 
 std::uint64_t* HipEvents::new_word(int device) {
-  const std::lock_guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (words_left_ == 0) {
     slabs_.reserve(slabs_.size() + 1);
     void* const slab = runtime_.allocate_pinned(device, kWordsInSlab * sizeof(std::uint64_t));

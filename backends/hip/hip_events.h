@@ -17,8 +17,8 @@
 #include <utility>
 #include <vector>
 
-#include "accounting/mutex.h"
 #include "backends/hip/runtime.h"
+#include "base/mutex.h"
 
 namespace tally::hip {
 

@@ -2,6 +2,7 @@
 
 #include "backends/hip/hip_backend.h"
 #include "backends/hip/runtime.h"
+#include "base/attempt.h"
 
 namespace tally {
 namespace hip {

@@ -5,8 +5,8 @@
 #include <array>
 #include <cstdlib>
 
-#include "accounting/text.h"
-#include "backends/descriptor.h"
+#include "base/descriptor.h"
+#include "base/text.h"
 
 namespace tally::hip {
 namespace {
@@ -135,7 +135,7 @@ void Runtime::fail(const char* name, hipError_t result) {
                                      static_cast<int>(result), ")");
   if (name == api_.is_capturing.name &&
       (result == hipErrorInvalidHandle || result == hipErrorContextIsDestroyed)) {
-    throw DeadStream(message);
+    throw DestroyedStream(message);
   }
   // ROCm 7.14 takes a descriptor for each page, and calls a lack of them "out of memory".
   if (name == api_.create.name && code == Errc::kOutOfMemory && out_of_descriptors()) {

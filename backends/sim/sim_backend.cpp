@@ -3,14 +3,12 @@
 #include <algorithm>
 #include <iterator>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
 
 using namespace std::chrono_literals;
-using Guard = std::lock_guard<Mutex>;
-
 constexpr Bytes kGranularity = 2 * kMiB;
 constexpr Bytes kLargestReservation = 64 * kTiB;
 
@@ -65,31 +63,31 @@ SimBackend::SimBackend(const SimOptions& options)
 }
 
 void SimBackend::set_time(Nanos time) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   time_ = std::max(time_, time);
 }
 
 SimBackend::Work SimBackend::queue_work(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   const std::size_t queue = queue_of(device, stream);
   queues_[queue].due = clock() + options_.work_time;
   return tail(queue);
 }
 
 bool SimBackend::finished(const Work& work) const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return reached(work);
 }
 
 void SimBackend::finish(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   Queue& queue = queues_[queue_of(device, stream)];
   ++queue.batch;
   queue.due = {};
 }
 
 void SimBackend::finish_all() {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   for (Queue& queue : queues_) {
     ++queue.batch;
     queue.due = {};
@@ -97,22 +95,22 @@ void SimBackend::finish_all() {
 }
 
 void SimBackend::set_capturing(int device, Stream stream, bool capturing) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   queues_[queue_of(device, stream)].capturing = capturing;
 }
 
 void SimBackend::destroy_stream(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   if (const auto gone = streams_.extract({device, stream})) orphans_.push_back(gone.mapped());
 }
 
 Meter SimBackend::meter() const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return meter_;
 }
 
 Nanos SimBackend::owed_time() const {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   Nanos owed{};
   for (const auto& [handle, page] : pages_) {
     owed += std::max(page.mappings - 1, 0) * cost(Call::kUnmap);
@@ -134,7 +132,7 @@ Paging SimBackend::open(int /*device*/) {
 }
 
 Bytes SimBackend::free_memory(int device) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return options_.memory - held_.at(static_cast<std::size_t>(device));
 }
 
@@ -143,19 +141,19 @@ void SimBackend::enable_peer(int device, int peer) {
 }
 
 Address SimBackend::allocate_segment(int device, Bytes size) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   const Bytes held = round_up(size, kGranularity);
   take_memory(device, held);
   return add_segment(size, held);
 }
 
 void SimBackend::free_segment(int device, Address base) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   remove_segment(device, base);
 }
 
 Address SimBackend::allocate_pinned(int /*device*/, Bytes size) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return add_segment(size, 0);
 }
 
@@ -164,7 +162,7 @@ void SimBackend::free_pinned(int device, Address base) {
 }
 
 Address SimBackend::reserve(int /*device*/, Bytes size) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   require(is_granular(size), "a reservation is a multiple of the granularity");
   if (size > kLargestReservation) throw Error(Errc::kOutOfMemory, "out of simulated addresses");
   charge(Call::kReserve);
@@ -174,7 +172,7 @@ Address SimBackend::reserve(int /*device*/, Bytes size) {
 }
 
 void SimBackend::unreserve(int device, Address base, Bytes size) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   const Reservation reservation = entry(reservations_, base);
   require(reservation.size == size, "a reservation is freed whole");
   require(mappings_.lower_bound(base) == mappings_.lower_bound(base + size),
@@ -185,7 +183,7 @@ void SimBackend::unreserve(int device, Address base, Bytes size) {
 }
 
 PageHandle SimBackend::create_page(int device, Bytes size) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   require(is_granular(size), "a page is a multiple of the granularity");
   take_memory(device, size);
   charge(Call::kCreate);
@@ -195,7 +193,7 @@ PageHandle SimBackend::create_page(int device, Bytes size) {
 }
 
 void SimBackend::release_page(int device, PageHandle page) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   const Page released = entry(pages_, page);
   require(released.mappings == 0, "the page is still mapped");
   charge(Call::kRelease);
@@ -209,7 +207,7 @@ void SimBackend::release_page(int device, PageHandle page) {
 }
 
 void SimBackend::map(int /*device*/, Address address, Bytes size, PageHandle page) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   Page& mapped = entry(pages_, page);
   require(mapped.size == size && is_granular(address), "a page is mapped whole and aligned");
   auto home = reservations_.upper_bound(address);
@@ -228,7 +226,7 @@ void SimBackend::map(int /*device*/, Address address, Bytes size, PageHandle pag
 
 void SimBackend::grant(int /*device*/, Address address, Bytes size,
                        std::span<const int> /*accessors*/) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   Address at = address;
   int handles = 0;
   for (; at < address + size; ++handles) at += pages_[entry(mappings_, at)].size;
@@ -237,7 +235,7 @@ void SimBackend::grant(int /*device*/, Address address, Bytes size,
 }
 
 void SimBackend::unmap(int /*device*/, Address address, Bytes size, PageHandle page) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   require(entry(mappings_, address) == page && pages_[page].size == size,
           "a mapping is removed whole");
   charge(Call::kUnmap);
@@ -250,7 +248,7 @@ StreamKind SimBackend::stream_kind(Stream stream) const noexcept {
 }
 
 StreamInfo SimBackend::describe_stream(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   charge(Call::kStreamIdentify);
   const std::size_t queue = queue_of(device, stream);
   if (stream == Stream::kDefault) return {};
@@ -259,53 +257,53 @@ StreamInfo SimBackend::describe_stream(int device, Stream stream) {
 }
 
 int SimBackend::stream_device(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return queues_[queue_of(device, stream)].device;
 }
 
 bool SimBackend::is_idle(int device, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   charge(Call::kStreamQuery);
   return reached(live_tail(device, stream));
 }
 
 Event SimBackend::create_event(int /*device*/) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   const Event event{next_handle_++};
   events_[event] = {};
   return event;
 }
 
 void SimBackend::destroy_event(int /*device*/, Event event) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   require(events_.erase(event) == 1, "unknown event");
 }
 
 void SimBackend::record(int device, Event event, Stream stream) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   entry(events_, event) = live_tail(device, stream);
   charge(Call::kEventRecord);
 }
 
 bool SimBackend::is_done(int /*device*/, Event event) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   charge(Call::kEventQuery);
   return reached(entry(events_, event));
 }
 
 void SimBackend::wait(int /*device*/, Event event) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   charge(Call::kEventWait);
   wait_for(entry(events_, event));
 }
 
 Nanos SimBackend::now() {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   return clock();
 }
 
 void SimBackend::pause(Nanos duration) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   meter_.waited += duration;
 }
 
@@ -337,7 +335,7 @@ Address SimBackend::add_segment(Bytes size, Bytes held) {
 }
 
 void SimBackend::synchronize(int device) {
-  const Guard guard(mutex_);
+  const MutexLock lock(mutex_);
   for (const Queue& queue : queues_) {
     require(queue.device != device || !queue.capturing, "a capturing device cannot be waited for");
   }

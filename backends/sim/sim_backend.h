@@ -10,9 +10,9 @@
 #include <utility>
 #include <vector>
 
-#include "accounting/mutex.h"
 #include "backends/backend.h"
 #include "backends/meter.h"
+#include "base/mutex.h"
 
 namespace tally {
 

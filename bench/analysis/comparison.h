@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "bench/analysis/least_cap.h"
-#include "bench/peers/entrant.h"
+#include "bench/peers/allocator_spec.h"
 #include "bench/replay/replay.h"
 
 namespace tally {
@@ -22,13 +22,13 @@ struct Outcome {
 struct Comparison {
   std::string trace;
   Bytes peak_live = 0;
-  std::vector<Outcome> outcomes;  ///< In the order of the entrants.
+  std::vector<Outcome> outcomes;  ///< In the order of the specs.
   /// What PyTorch's allocator really did, if the trace is a snapshot.
   std::optional<Outcome> recorded;
   Bytes device_memory = 0;
   std::size_t failed_requests = 0;
   bool starts_mid_run = false;
-  /// Why the optional entrant has no outcome.
+  /// Why the optional spec has no outcome.
   std::optional<std::string> dropped;
 };
 
@@ -42,7 +42,7 @@ struct CompareOptions {
   std::function<void(double share_done)> progress;
 };
 
-Comparison compare(const Trace& trace, std::span<const Entrant> entrants,
+Comparison compare(const Trace& trace, std::span<const AllocatorSpec> specs,
                    const CompareOptions& options);
 
 }  // namespace tally

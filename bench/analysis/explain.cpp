@@ -33,14 +33,14 @@ constexpr std::array<Candidate, 6> kCandidates{{
     {"tallyalloc-segments", "tallyalloc with mode=segments"},
 }};
 
-std::vector<Entrant> candidates(std::size_t count, Bytes limit) {
+std::vector<AllocatorSpec> candidates(std::size_t count, Bytes limit) {
   std::vector<std::string> names;
   for (const Candidate& it : std::span(kCandidates).first(count)) names.emplace_back(it.allocator);
-  Field field;
-  field.backend = "sim";
-  std::vector<Entrant> entrants = parse_entrants(names, field);
-  for (Entrant& entrant : entrants) entrant.limit = limit;
-  return entrants;
+  SpecDefaults defaults;
+  defaults.backend = "sim";
+  std::vector<AllocatorSpec> specs = parse_specs(names, defaults);
+  for (AllocatorSpec& spec : specs) spec.limit = limit;
+  return specs;
 }
 
 /// The job up to its last failed request, and that request.

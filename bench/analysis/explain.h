@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/trace.h"
 
 namespace tally {

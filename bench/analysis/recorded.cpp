@@ -57,7 +57,7 @@ ReplayResult recorded_result(const Trace& trace, const FailedRequest* failure) {
     return std::pair(block.address, block.size + (gap <= kMiB ? gap : 0));
   };
   result.layout =
-      describe_layout({trace, played, held, held.bytes(), place, Contender::Sharing::kNever,
+      describe_layout({trace, played, held, held.bytes(), place, ReplayAllocator::Sharing::kNever,
                        failure ? &failure->request : nullptr});
   return result;
 }

@@ -76,21 +76,21 @@ ReplayOptions replay_options(const Arguments& arguments) {
   return options;
 }
 
-/// `notes` gets what the reader of the results should know about the entrants.
-std::vector<Entrant> entrants(const Arguments& arguments, std::vector<std::string>& notes) {
-  Field field;
-  field.backend = arguments.backend.value_or("");
-  if (arguments.backend && field.backend != "sim" && field.backend != "cuda") {
-    reject(concat("compare runs on the back end sim or cuda, not ", quote(field.backend)));
+/// `notes` gets what the reader of the results should know about the specs.
+std::vector<AllocatorSpec> specs(const Arguments& arguments, std::vector<std::string>& notes) {
+  SpecDefaults defaults;
+  defaults.backend = arguments.backend.value_or("");
+  if (arguments.backend && defaults.backend != "sim" && defaults.backend != "cuda") {
+    reject(concat("compare runs on the back end sim or cuda, not ", quote(defaults.backend)));
   }
-  if (arguments.least_cap && field.backend == "cuda") reject("--least-cap is for sim");
-  field.settings = settings(arguments, field.settings);
-  if (field.settings != Field{}.settings) {
+  if (arguments.least_cap && defaults.backend == "cuda") reject("--least-cap is for sim");
+  defaults.settings = settings(arguments, defaults.settings);
+  if (defaults.settings != SpecDefaults{}.settings) {
     notes.push_back(
-        concat("tallyalloc starts from the settings ", printable(field.settings.text()), "."));
+        concat("tallyalloc starts from the settings ", printable(defaults.settings.text()), "."));
   }
-  return arguments.allocators.empty() ? default_entrants(field, notes)
-                                      : parse_entrants(arguments.allocators, field);
+  return arguments.allocators.empty() ? default_specs(defaults, notes)
+                                      : parse_specs(arguments.allocators, defaults);
 }
 
 void prepare(std::optional<OutputFile>& file, const std::optional<std::string>& path,
@@ -151,7 +151,7 @@ Status run_compare(const Arguments& arguments) {
   }
   CompareOptions options{device_memory(arguments), arguments.least_cap, page.has_value()};
   std::vector<std::string> notes;
-  std::vector<Entrant> field = entrants(arguments, notes);
+  std::vector<AllocatorSpec> allocators = specs(arguments, notes);
 
   std::vector<Comparison> comparisons;
   std::vector<std::string> sections;
@@ -160,11 +160,11 @@ Status run_compare(const Arguments& arguments) {
     ProgressBar bar(trace.name);
     bar.show(0);
     options.progress = [&bar](double share_done) { bar.show(share_done); };
-    const Comparison& comparison = comparisons.emplace_back(compare(trace, field, options));
+    const Comparison& comparison = comparisons.emplace_back(compare(trace, allocators, options));
     if (comparison.dropped) {
       tell_user(concat("warning: leaving out ", *comparison.dropped));
-      field.pop_back();
-      for (Comparison& it : comparisons) it.outcomes.resize(field.size());
+      allocators.pop_back();
+      for (Comparison& it : comparisons) it.outcomes.resize(allocators.size());
     }
     if (timeline && comparisons.size() == 1) timeline->write(kTimelineHeader);
     if (timeline) write_timeline(trace, comparison, *timeline);

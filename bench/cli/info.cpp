@@ -4,12 +4,13 @@
 
 #include <functional>
 
-#include "accounting/text.h"
+#include "adapters/host/host_program.h"
 #include "allocator/mode.h"
 #include "backends/cpu/cpu_backend.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/hip/hip_backend.h"
 #include "backends/sim/sim_backend.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

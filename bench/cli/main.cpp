@@ -3,8 +3,8 @@
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
 
-#include "accounting/text.h"
-#include "backends/error.h"
+#include "base/error.h"
+#include "base/text.h"
 #include "bench/cli/commands.h"
 #include "bench/readers/trace.h"
 #include "bench/replay/replay.h"

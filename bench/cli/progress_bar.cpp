@@ -4,7 +4,7 @@
 
 #include <cstdio>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

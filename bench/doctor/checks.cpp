@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "accounting/text.h"
 #include "adapters/ipc/handles.h"
+#include "base/text.h"
 #include "bench/doctor/fixture.h"
 
 namespace tally::doctor {

@@ -5,8 +5,8 @@
 #include <string>
 #include <string_view>
 
-#include "accounting/device.h"
 #include "allocator/settings.h"
+#include "base/device.h"
 #include "bench/doctor/child.h"
 
 namespace tally::doctor {

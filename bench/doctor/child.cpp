@@ -11,8 +11,8 @@
 #include <cstring>
 #include <thread>
 
-#include "accounting/text.h"
-#include "backends/error.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace tally::doctor {
 namespace {

@@ -8,7 +8,7 @@
 #include <functional>
 #include <nlohmann/json.hpp>
 
-#include "backends/descriptor.h"
+#include "base/descriptor.h"
 
 namespace tally::doctor {
 

@@ -6,9 +6,10 @@
 #include <array>
 #include <csignal>
 
-#include "accounting/text.h"
+#include "adapters/host/host_program.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/hip/hip_backend.h"
+#include "base/text.h"
 #include "bench/doctor/checks.h"
 #include "bench/doctor/fixture.h"
 #include "bench/doctor/report_text.h"
@@ -32,7 +33,7 @@ void describe_device(const Options& options, const Channel& parent, Clock::time_
   std::shared_ptr<Backend> backend;
   const auto open = [&](DeviceType type) { backend = make_gpu_backend(type); };
   try {
-    options.type ? open(*options.type) : static_cast<void>(choose_gpu_type(open));
+    options.type ? open(*options.type) : static_cast<void>(choose_gpu_type(guess_gpu(), open));
     if (options.index >= backend->device_count()) {
       throw Error(Errc::kNoDevice,
                   concat("there is no device ", options.index, " among the ",

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "accounting/device.h"
 #include "allocator/settings.h"
+#include "base/device.h"
 
 namespace tally::doctor {
 

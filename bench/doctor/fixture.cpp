@@ -6,9 +6,10 @@
 #include <cstring>
 #include <span>
 
-#include "accounting/text.h"
+#include "adapters/host/host_program.h"
 #include "backends/cuda/cuda_backend.h"
 #include "backends/hip/hip_backend.h"
+#include "base/text.h"
 
 namespace tally::doctor {
 namespace {
@@ -27,7 +28,7 @@ Fixture::Fixture(Device device, const Settings& settings)
       executor_(device.type == DeviceType::kCuda ? make_cuda_executor() : make_hip_executor()),
       probe_(device.type == DeviceType::kCuda ? make_cuda_probe() : make_hip_probe()),
       allocator_([this](DeviceType /*only*/) { return backend_; }, settings,
-                 [] { return Route{.exporter = find_exporter()}; }),
+                 [] { return HostProgram{.exporter = find_exporter()}; }),
       staging_(backend_->allocate_pinned(device.index, kStaging)) {
   probe_->prepare(device.index);
 }

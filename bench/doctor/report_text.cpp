@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "accounting/bytes.h"
-#include "accounting/text.h"
+#include "base/bytes.h"
+#include "base/text.h"
 
 namespace tally::doctor {
 namespace {

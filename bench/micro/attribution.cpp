@@ -1,11 +1,11 @@
-// What tags and the profiler add to a cache hit through the C ABI, as ratios to a plain hit.
+// What tags and the event history add to a cache hit through the C ABI, as ratios to a plain hit.
 #include <tallyalloc/tag.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 
-#include "accounting/event_log.h"
+#include "accounting/event_reader.h"
 #include "adapters/bridge.h"
 #include "bench/micro/script.h"
 
@@ -33,11 +33,6 @@ class Fastest {
   Nanos best_ = Nanos::max();
 };
 
-struct Recording final : Observer {
-  void observe(const MemoryEvent& event) noexcept override { log.add(event, 0); }
-  EventLog log{100'000};
-};
-
 void compare(benchmark::State& state) {
   Bridge& bridge = *tally_private_bridge(TALLY_STAMP);
   Fastest plain;
@@ -51,11 +46,11 @@ void compare(benchmark::State& state) {
     const TagScope inner("inner");
     tagged.take_a_turn();
   }
-  Recording recording;
-  while (state.KeepRunning()) {
-    bridge.add_observer(recording);
-    profiling.take_a_turn();
-    bridge.remove_observer(recording);
+  {
+    const EventReader reader(bridge.ledger(), 100'000);
+    while (state.KeepRunning()) profiling.take_a_turn();
+  }
+  for (benchmark::IterationCount turn = 0; turn < state.max_iterations; ++turn) {
     profiled_before.take_a_turn();
   }
   state.counters["plain_ns"] = plain.nanos_per_call();

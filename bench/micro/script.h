@@ -1,4 +1,4 @@
-// A trace as bare calls, and the timing of contenders that take turns at it.
+// A trace as bare calls, and the timing of allocators that take turns at it.
 #pragma once
 
 #include <benchmark/benchmark.h>
@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "accounting/bytes.h"
+#include "base/bytes.h"
 
 namespace tally::micro {
 

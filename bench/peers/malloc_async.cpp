@@ -1,14 +1,14 @@
 // The driver's stream-ordered allocator, which is what cudaMallocAsync calls, with its release
 // threshold at the maximum as PyTorch sets it.
-#include "accounting/text.h"
 #include "backends/cuda/driver.h"
+#include "base/text.h"
 #include "bench/peers/outside_meter.h"
 #include "bench/peers/peers.h"
 
 namespace tally {
 namespace {
 
-class MallocAsync final : public Contender {
+class MallocAsync final : public ReplayAllocator {
  public:
   explicit MallocAsync(Bytes threshold) : threshold_(threshold) {}
 
@@ -96,9 +96,9 @@ class MallocAsync final : public Contender {
 
 }  // namespace
 
-ContenderSource malloc_async(PeerSettings& settings) {
+AllocatorFactory malloc_async(PeerSettings& settings) {
   const Bytes threshold = settings.take_size("release_threshold").value_or(kUnlimited);
-  return [threshold](Stage& /*stage*/, Bytes /*limit*/) {
+  return [threshold](ReplayMachine& /*machine*/, Bytes /*limit*/) {
     return std::make_unique<MallocAsync>(threshold);
   };
 }

@@ -1,4 +1,4 @@
-// Counts for an allocator that calls a real driver itself, where the stage cannot see it.
+// Counts for an allocator that calls a real driver itself, where the machine cannot see it.
 #pragma once
 
 #include <chrono>

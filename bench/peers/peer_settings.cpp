@@ -1,7 +1,7 @@
 #include "bench/peers/peer_settings.h"
 
-#include "accounting/text.h"
-#include "backends/error.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace tally {
 

@@ -4,22 +4,22 @@
 #include <string>
 
 #include "bench/peers/peer_settings.h"
-#include "bench/replay/contender.h"
+#include "bench/replay/replay_allocator.h"
 
 namespace tally {
 
 /// A model of PyTorch's caching allocator. The keys are those of PYTORCH_CUDA_ALLOC_CONF.
-ContenderSource torch_model(PeerSettings& settings, bool expandable);
+AllocatorFactory torch_model(PeerSettings& settings, bool expandable);
 
-/// A library with PyTorch's two pluggable functions. It is loaded by the contender, and its state
-/// cannot be reset, so each contender needs a process of its own.
-ContenderSource plugin(const std::string& path, PeerSettings& settings);
+/// A library with PyTorch's two pluggable functions. The factory loads it. Its state
+/// cannot be reset, so each replay needs a process of its own.
+AllocatorFactory plugin(const std::string& path, PeerSettings& settings);
 
 // These two are in a build only if their headers were found.
 
 /// CUB's CachingDeviceAllocator itself.
-ContenderSource cub_allocator(PeerSettings& settings);
+AllocatorFactory cub_allocator(PeerSettings& settings);
 /// The driver's stream-ordered allocator, on the `cuda` back end only.
-ContenderSource malloc_async(PeerSettings& settings);
+AllocatorFactory malloc_async(PeerSettings& settings);
 
 }  // namespace tally

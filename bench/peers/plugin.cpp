@@ -10,7 +10,7 @@
 #include <cstdio>
 #include <cstring>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/peers/outside_meter.h"
 #include "bench/peers/peers.h"
 #include "bench/peers/runtime.h"
@@ -93,13 +93,14 @@ void make_current(int device) {
   }
 }
 
-class Plugin final : public Contender {
+class Plugin final : public ReplayAllocator {
  public:
-  Plugin(Stage& stage, Bytes limit, Names names) : backend_(*stage.backend()), path_(names.path) {
-    if (stage.simulated()) {
-      runtime_.emplace(stage, limit);
+  Plugin(ReplayMachine& machine, Bytes limit, Names names)
+      : backend_(*machine.backend()), path_(names.path) {
+    if (machine.simulated()) {
+      runtime_.emplace(machine, limit);
     } else {
-      for (int device = 0; device < stage.devices(); ++device) {
+      for (int device = 0; device < machine.devices(); ++device) {
         free_at_start_.push_back(backend_.free_memory(device));
       }
     }
@@ -200,11 +201,13 @@ class Plugin final : public Contender {
 
 }  // namespace
 
-ContenderSource plugin(const std::string& path, PeerSettings& settings) {
+AllocatorFactory plugin(const std::string& path, PeerSettings& settings) {
   if (path.empty())
     throw Error(Errc::kInvalidArgument, "plugin needs a library, as in plugin:lib.so");
   return [names = Names{path, settings.take("alloc"), settings.take("free")}](
-             Stage& stage, Bytes limit) { return std::make_unique<Plugin>(stage, limit, names); };
+             ReplayMachine& machine, Bytes limit) {
+    return std::make_unique<Plugin>(machine, limit, names);
+  };
 }
 
 }  // namespace tally

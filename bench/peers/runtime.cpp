@@ -51,7 +51,8 @@ int query(bool done) {
 
 }  // namespace
 
-Runtime::Runtime(Stage& on, Bytes limit) : stage(on), backend(*on.backend()), limit_(limit) {
+Runtime::Runtime(ReplayMachine& on, Bytes limit)
+    : machine(on), backend(*on.backend()), limit_(limit) {
   current = this;
 }
 
@@ -69,7 +70,7 @@ Bytes Runtime::room() const {
 
 Address Runtime::allocate(Bytes size) {
   if (size == 0) return 0;
-  if (size < kChunk && stage.simulated()) return pack(round_up(size, 512));
+  if (size < kChunk && machine.simulated()) return pack(round_up(size, 512));
   const Address base = buy(size);
   segments_[base].blocks = 1;
   return base;
@@ -77,11 +78,11 @@ Address Runtime::allocate(Bytes size) {
 
 Address Runtime::buy(Bytes size) {
   ++refusals_;
-  const Bytes held = stage.simulated() && size <= room() ? round_up(size, kChunk) : size;
+  const Bytes held = machine.simulated() && size <= room() ? round_up(size, kChunk) : size;
   if (held > room()) throw Error(Errc::kOutOfMemory, "over the limit");
-  const Nanos before = stage.meter().driver_time;
+  const Nanos before = machine.meter().driver_time;
   const Address base = backend.allocate_segment(device, held);
-  call_cost_ = stage.meter().driver_time - before;
+  call_cost_ = machine.meter().driver_time - before;
   --refusals_;
   held_[device] += held;
   segments_[base] = {device, held};
@@ -252,7 +253,7 @@ int cudaStreamSynchronize(Stream stream) {
 }
 
 int cudaDeviceSynchronize() {
-  return serve(__func__, [](Runtime& it) { it.stage.finish_work(); });
+  return serve(__func__, [](Runtime& it) { it.machine.finish_work(); });
 }
 
 }  // extern "C"

@@ -1,4 +1,4 @@
-// The few CUDA runtime functions that an allocator needs, served by a replay's stage. The command
+// The few CUDA runtime functions that an allocator needs, served by a replay's machine. The command
 // defines them under their own names, so CUB is linked to them, and a plugin that was linked to a
 // shared libcudart gets them in its place. With no Runtime they pass on to that libcudart.
 // Lock: none. A Runtime serves the thread that made it.
@@ -8,13 +8,13 @@
 #include <set>
 #include <tuple>
 
-#include "bench/replay/stage.h"
+#include "bench/replay/replay_machine.h"
 
 namespace tally {
 
 class Runtime {
  public:
-  Runtime(Stage& on, Bytes limit);
+  Runtime(ReplayMachine& on, Bytes limit);
   Runtime(const Runtime&) = delete;
   Runtime& operator=(const Runtime&) = delete;
   ~Runtime();
@@ -30,7 +30,7 @@ class Runtime {
   /// How often memory was refused.
   std::uint64_t refusals() const { return refusals_; }
 
-  Stage& stage;
+  ReplayMachine& machine;
   Backend& backend;
   int device = 0;
   int last_error = 0;

@@ -9,7 +9,7 @@
 #include "bench/peers/address_order.h"
 #include "bench/peers/peers.h"
 #include "bench/peers/torch_rules.h"
-#include "bench/replay/stage.h"
+#include "bench/replay/replay_machine.h"
 
 namespace tally {
 namespace {
@@ -43,9 +43,9 @@ struct Lane {
 
 class TorchDevice {
  public:
-  TorchDevice(Stage& stage, int device, const TorchRules& rules, Bytes limit)
-      : backend_(*stage.backend()),
-        simulated_(stage.simulated()),
+  TorchDevice(ReplayMachine& machine, int device, const TorchRules& rules, Bytes limit)
+      : backend_(*machine.backend()),
+        simulated_(machine.simulated()),
         device_(device),
         rules_(rules),
         memory_(backend_.describe(device).memory),
@@ -374,10 +374,10 @@ class TorchDevice {
   std::vector<Event> spare_events_;
 };
 
-class TorchModel final : public Contender {
+class TorchModel final : public ReplayAllocator {
  public:
-  TorchModel(Stage& stage, const TorchRules& rules, Bytes limit)
-      : stage_(stage), rules_(rules), limit_(limit) {}
+  TorchModel(ReplayMachine& machine, const TorchRules& rules, Bytes limit)
+      : machine_(machine), rules_(rules), limit_(limit) {}
 
   Address allocate(const Block& block, PoolId pool) override {
     return on(block.device).allocate(block.size, block.stream, pool);
@@ -406,10 +406,10 @@ class TorchModel final : public Contender {
 
  private:
   TorchDevice& on(int device) {
-    return devices_.try_emplace(device, stage_, device, rules_, limit_).first->second;
+    return devices_.try_emplace(device, machine_, device, rules_, limit_).first->second;
   }
 
-  Stage& stage_;
+  ReplayMachine& machine_;
   const TorchRules rules_;
   const Bytes limit_;
   std::map<int, TorchDevice> devices_;
@@ -419,9 +419,9 @@ class TorchModel final : public Contender {
 
 }  // namespace
 
-ContenderSource torch_model(PeerSettings& settings, bool expandable) {
-  return [rules = TorchRules(settings, expandable)](Stage& stage, Bytes limit) {
-    return std::make_unique<TorchModel>(stage, rules, limit);
+AllocatorFactory torch_model(PeerSettings& settings, bool expandable) {
+  return [rules = TorchRules(settings, expandable)](ReplayMachine& machine, Bytes limit) {
+    return std::make_unique<TorchModel>(machine, rules, limit);
   };
 }
 

@@ -5,7 +5,7 @@
 #include <array>
 #include <bit>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/peers/peer_settings.h"
 
 namespace tally {

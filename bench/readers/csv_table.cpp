@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "accounting/bytes.h"
-#include "accounting/text.h"
+#include "base/bytes.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

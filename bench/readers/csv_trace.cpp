@@ -2,8 +2,8 @@
 #include <map>
 #include <unordered_map>
 
-#include "accounting/text.h"
 #include "allocator/recorder.h"
+#include "base/text.h"
 #include "bench/readers/formats.h"
 #include "bench/readers/trace_builder.h"
 

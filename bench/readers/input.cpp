@@ -9,8 +9,8 @@
 #include <cstring>
 #include <utility>
 
-#include "accounting/text.h"
-#include "backends/descriptor.h"
+#include "base/descriptor.h"
+#include "base/text.h"
 #include "bench/readers/trace.h"
 
 namespace tally {

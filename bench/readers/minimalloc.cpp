@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/formats.h"
 #include "bench/readers/trace_builder.h"
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "accounting/bytes.h"
-#include "accounting/text.h"
+#include "base/bytes.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

@@ -1,7 +1,7 @@
 // Reads the log of RMM's logging_resource_adaptor.
 #include <unordered_map>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/formats.h"
 #include "bench/readers/trace_builder.h"
 

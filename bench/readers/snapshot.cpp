@@ -4,7 +4,7 @@
 #include <ranges>
 #include <unordered_map>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/formats.h"
 #include "bench/readers/snapshot_file.h"
 #include "bench/readers/trace_builder.h"

@@ -4,7 +4,7 @@
 #include <array>
 #include <unordered_map>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/pickle.h"
 #include "bench/readers/trace_builder.h"
 

@@ -1,6 +1,6 @@
 #include "bench/readers/trace.h"
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/formats.h"
 
 namespace tally {

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "accounting/bytes.h"
-#include "accounting/device.h"
-#include "accounting/nanos.h"
+#include "base/bytes.h"
+#include "base/device.h"
+#include "base/nanos.h"
 #include "bench/readers/recording.h"
 
 namespace tally {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "accounting/bytes.h"
+#include "base/bytes.h"
 
 namespace tally {
 

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

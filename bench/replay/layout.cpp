@@ -9,7 +9,7 @@ namespace tally {
 namespace {
 
 using Op = TraceEvent::Op;
-using Sharing = Contender::Sharing;
+using Sharing = ReplayAllocator::Sharing;
 
 constexpr Bytes kDevicePage = 2 * kMiB;
 

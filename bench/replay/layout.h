@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "bench/readers/trace.h"
-#include "bench/replay/contender.h"
+#include "bench/replay/replay_allocator.h"
 
 namespace tally {
 
@@ -47,7 +47,7 @@ struct Scene {
   Bytes reserved = 0;  ///< More than the holdings, if the allocator keeps some out of sight.
   /// Where a block is, or last was, and its size there.
   std::function<std::pair<Address, Bytes>(const TraceEvent& allocation)> place;
-  Contender::Sharing sharing = Contender::Sharing::kNever;
+  ReplayAllocator::Sharing sharing = ReplayAllocator::Sharing::kNever;
   /// The request that has just failed, if any.
   const TraceEvent* failed = nullptr;
 };

@@ -5,8 +5,9 @@
 #include <span>
 #include <utility>
 
-#include "accounting/text.h"
-#include "bench/replay/stage.h"
+#include "base/attempt.h"
+#include "base/text.h"
+#include "bench/replay/replay_machine.h"
 #include "bench/replay/verifier.h"
 
 namespace tally {
@@ -20,10 +21,10 @@ class Player {
   Player(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
-        stage_(options.backend, static_cast<int>(trace.devices.size()), options.device_memory,
-               options.survey_after.has_value()),
-        contender_((options.contender ? options.contender : tallyalloc_contender(options.settings))(
-            stage_, options.limit)),
+        machine_(options.backend, static_cast<int>(trace.devices.size()), options.device_memory,
+                 options.survey_after.has_value()),
+        allocator_((options.factory ? options.factory : tallyalloc_factory(options.settings))(
+            machine_, options.limit)),
         blocks_(trace.blocks) {
     result_.trace = trace.name;
     result_.backend = options.backend;
@@ -34,9 +35,9 @@ class Player {
 
   ~Player() {
     attempt([this] {
-      contender_->wind_down();
+      allocator_->wind_down();
       for (const Block& block : blocks_) {
-        if (block.live && block.size > 0) contender_->free(block.plain());
+        if (block.live && block.size > 0) allocator_->free(block.plain());
       }
     });
   }
@@ -65,7 +66,7 @@ class Player {
     all_events_ = all.size() + std::uint64_t{options_.loops} * (to - from);
 
     try {
-      if (options_.verify) verifier_.emplace(*stage_.backend(), stage_.executor());
+      if (options_.verify) verifier_.emplace(*machine_.backend(), machine_.executor());
       play(all.first(to), {});
       for (std::uint64_t loop = 1; loop <= options_.loops; ++loop) {
         play(all.subspan(from, to - from), period * loop);
@@ -82,12 +83,12 @@ class Player {
   struct Block : Verifier::Block {
     bool live = false;
 
-    Contender::Block plain() const { return {device, stream, address, size}; }
+    ReplayAllocator::Block plain() const { return {device, stream, address, size}; }
   };
 
   void play(Events events, Nanos delay) {
     for (const TraceEvent& event : events) {
-      stage_.set_time(event.time + delay);
+      machine_.set_time(event.time + delay);
       play(event, event.time + delay);
       const std::uint64_t played = ++result_.played;
       if (options_.watch) result_.history.note(played, result_.final_live, meter().held);
@@ -98,7 +99,7 @@ class Player {
   }
 
   void play(const TraceEvent& event, Nanos now) {
-    const int device = stage_.device(event.device).index;
+    const int device = machine_.device(event.device).index;
     switch (event.op) {
       case Op::kAlloc:
         free(blocks_[event.block]);
@@ -112,20 +113,20 @@ class Player {
         break;
       case Op::kRecordStream:
         if (const Block& block = blocks_[event.block]; block.live && block.size > 0) {
-          const Stream stream = stage_.stream(device, event.stream);
-          contender_->record_stream(block.plain(), stream);
-          stage_.queue_work(device, stream);
+          const Stream stream = machine_.stream(device, event.stream);
+          allocator_->record_stream(block.plain(), stream);
+          machine_.queue_work(device, stream);
         }
         break;
       case Op::kRelease:
-        contender_->release(device);
+        allocator_->release(device);
         break;
       case Op::kPoolCreate:
         pool(event.pool, device);
         break;
       case Op::kPoolRelease:
         if (const auto entry = pools_.extract(event.pool))
-          contender_->release_pool(device, entry.mapped());
+          allocator_->release_pool(device, entry.mapped());
         break;
     }
   }
@@ -134,22 +135,22 @@ class Player {
   PoolId pool(std::uint32_t number, int device) {
     if (number == 0) return PoolId::kNone;
     PoolId& id = pools_[number];
-    if (id == PoolId::kNone) id = contender_->create_pool(device);
+    if (id == PoolId::kNone) id = allocator_->create_pool(device);
     return id;
   }
 
   // A block may be used at any time in its life, so work is queued at both ends of it.
   void allocate(const TraceEvent& event, int device) {
-    const Stream stream = stage_.stream(device, event.stream);
+    const Stream stream = machine_.stream(device, event.stream);
     const PoolId id = pool(event.pool, device);
-    if (MappingBackend* const mapping = stage_.mapping()) {
+    if (MappingBackend* const mapping = machine_.mapping()) {
       mapping->set_buyer(event.stream, id == PoolId::kNone ? 0 : event.pool);
     }
     const Address address =
-        event.size == 0 ? 0 : contender_->allocate({device, stream, 0, event.size}, id);
+        event.size == 0 ? 0 : allocator_->allocate({device, stream, 0, event.size}, id);
     Block& block =
         blocks_[event.block] = {{device, stream, address, event.size, event.block}, true};
-    stage_.queue_work(device, stream);
+    machine_.queue_work(device, stream);
     if (verifier_) verifier_->write(block);
     ++result_.allocations;
     result_.final_live += event.size;
@@ -158,16 +159,16 @@ class Player {
 
   void free(Block& block) {
     if (!block.live) return;
-    stage_.queue_work(block.device, block.stream);
+    machine_.queue_work(block.device, block.stream);
     if (verifier_) verifier_->read_back(block);
-    if (block.size > 0) contender_->free(block.plain());
+    if (block.size > 0) allocator_->free(block.plain());
     block.live = false;
     ++result_.frees;
     result_.final_live -= block.size;
   }
 
   void end_step(Nanos now) {
-    stage_.finish_work();
+    machine_.finish_work();
     if (++steps_ == all_steps_ / 2) halfway_ = {now, meter().driver_time};
     if (steps_ == all_steps_ && now > halfway_.first) {
       using Seconds = std::chrono::duration<double>;
@@ -184,16 +185,16 @@ class Player {
       verifier_->check();
       result_.verified_blocks = verifier_->blocks_read();
     }
-    static_cast<Counts&>(result_) = contender_->counts();
+    static_cast<Counts&>(result_) = allocator_->counts();
     result_.device = meter();
-    result_.device.driver_time += stage_.owed_time();
+    result_.device.driver_time += machine_.owed_time();
     if (options_.survey_after) survey();
     return std::move(result_);
   }
 
   Meter meter() const {
-    Meter meter = stage_.meter();
-    contender_->amend(meter);
+    Meter meter = machine_.meter();
+    allocator_->amend(meter);
     return meter;
   }
 
@@ -201,21 +202,21 @@ class Player {
     const auto place = [this](const TraceEvent& allocation) {
       const Block& block = blocks_[allocation.block];
       return std::pair(block.address, block.live && block.size > 0
-                                          ? contender_->occupied(block.plain())
+                                          ? allocator_->occupied(block.plain())
                                           : block.size);
     };
     const FailedRequest* const failure = trace_.last_failure();
     const TraceEvent* failed =
         failure && failure->before == result_.played ? &failure->request : nullptr;
     if (result_.out_of_memory) failed = &trace_.events[result_.played];
-    result_.layout = describe_layout({trace_, result_.played, stage_.mapping()->holdings(),
-                                      result_.device.held, place, contender_->sharing(), failed});
+    result_.layout = describe_layout({trace_, result_.played, machine_.mapping()->holdings(),
+                                      result_.device.held, place, allocator_->sharing(), failed});
   }
 
   const Trace& trace_;
   const ReplayOptions& options_;
-  Stage stage_;
-  const std::unique_ptr<Contender> contender_;
+  ReplayMachine machine_;
+  const std::unique_ptr<ReplayAllocator> allocator_;
   std::optional<Verifier> verifier_;
   std::vector<Block> blocks_;
   std::map<std::uint32_t, PoolId> pools_;

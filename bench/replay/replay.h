@@ -9,9 +9,9 @@
 #include "allocator/settings.h"
 #include "backends/meter.h"
 #include "bench/readers/trace.h"
-#include "bench/replay/contender.h"
 #include "bench/replay/history.h"
 #include "bench/replay/layout.h"
+#include "bench/replay/replay_allocator.h"
 
 namespace tally {
 
@@ -24,7 +24,7 @@ struct ReplayOptions {
   std::string backend = "sim";
   /// A replay's streams outlive it, as PyTorch's do.
   Settings settings{.durable_streams = true};
-  ContenderSource contender;        ///< tallyalloc with `settings`, unless given.
+  AllocatorFactory factory;         ///< tallyalloc with `settings`, unless given.
   Bytes device_memory = 80 * kGiB;  ///< On `sim`.
   Bytes limit = kUnlimited;
   /// Plays the second half of the steps this many more times, before what follows the last step.

@@ -5,7 +5,8 @@
 #include <span>
 #include <utility>
 
-#include "accounting/text.h"
+#include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "accounting/text.h"
 #include "allocator/recorder.h"
+#include "base/text.h"
 #include "bench/analysis/profile.h"
 #include "bench/readers/formats.h"
 #include "bench/report/figures.h"

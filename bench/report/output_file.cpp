@@ -13,8 +13,8 @@
 #include <system_error>
 #include <utility>
 
-#include "accounting/text.h"
-#include "backends/error.h"
+#include "base/error.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/report/csv.h"
 #include "bench/report/figures.h"
 

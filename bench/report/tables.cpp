@@ -4,7 +4,7 @@
 #include <array>
 #include <limits>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/report/figures.h"
 
 namespace tally {
@@ -127,9 +127,10 @@ bool is_ours(const Outcome& outcome) {
 
 /// How the first tallyalloc of the comparison does against the best of its peers.
 std::string standing(std::span<const Comparison> comparisons, const Score& score) {
-  const std::vector<Outcome>& field = comparisons[0].outcomes;
-  const auto ours = static_cast<std::size_t>(std::ranges::find_if(field, is_ours) - field.begin());
-  if (ours == field.size()) return "";
+  const std::vector<Outcome>& outcomes = comparisons[0].outcomes;
+  const auto ours =
+      static_cast<std::size_t>(std::ranges::find_if(outcomes, is_ours) - outcomes.begin());
+  if (ours == outcomes.size()) return "";
   std::size_t wins = 0;
   std::size_t ties = 0;
   std::size_t losses = 0;
@@ -158,7 +159,7 @@ std::string standing(std::span<const Comparison> comparisons, const Score& score
                              : wins > 0 ? "wins"
                              : ties > 0 ? "ties"
                                         : "loses";
-  return concat("On ", score.name, ", ", printable(field[ours].allocator), " ", record, worst,
+  return concat("On ", score.name, ", ", printable(outcomes[ours].allocator), " ", record, worst,
                 losses > 1   ? ", at worst).\n"
                 : losses > 0 ? ").\n"
                              : ".\n");

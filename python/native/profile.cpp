@@ -1,6 +1,7 @@
 // The recording behind tallyalloc.profile().
 #include <map>
 
+#include "accounting/event_reader.h"
 #include "python/native/module.h"
 #include "python/native/stacks.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 using Kind = MemoryEvent::Kind;
 
-/// Null for the events that a profile leaves out.
+/// Null for the kinds that the event ring does not keep.
 const char* name_of(Kind kind) {
   switch (kind) {
     case Kind::kAllocate:
@@ -33,60 +34,58 @@ const char* name_of(Kind kind) {
   }
 }
 
-class Recording final : public Observer {
+/// Runs on the thread that caused the event.
+void add_tag_and_stack(EventRing::Entry& entry) noexcept {
+  MemoryEvent& event = entry.event;
+  if (event.address == 0) event.tag = bridge().current_tag();
+  if (event.kind == Kind::kAllocate || event.kind == Kind::kOutOfMemory)
+    entry.note = Stacks::taken();
+}
+
+class Recording {
  public:
   Recording(std::size_t most_events, bool with_stacks)
-      : log_(most_events), stacks_(with_stacks ? Stacks::share() : nullptr) {
-    bridge_.add_observer(*this);
-  }
-
-  ~Recording() override { detach(); }
+      : reader_(bridge().ledger(), most_events, add_tag_and_stack),
+        stacks_(with_stacks ? Stacks::share() : nullptr) {}
+  Recording(const Recording&) = delete;
+  Recording& operator=(const Recording&) = delete;
+  ~Recording() { stop_stacks(); }
 
   /// Gives each device's live blocks, as of its last event.
   nb::dict stop() {
     nb::dict live;
-    for (const auto& entry : bridge_.snapshot().devices) {
+    for (const auto& entry : bridge().snapshot().devices) {
       const Device device = entry.first;
-      live[to_string(device).c_str()] = live_blocks(device, [&] { log_.close(device); });
+      live[to_string(device).c_str()] = live_blocks(device, reader_.stopper_for(device));
     }
-    detach();
+    reader_.stop();
+    stop_stacks();
     return live;
   }
 
   /// The events so far, how many came before those, and the stacks by number.
   nb::tuple contents() const {
-    const EventLog::Contents contents = log_.contents();
+    const EventReader::Contents contents = reader_.contents();
     std::map<Tag, nb::object> tags;
     nb::list events;
     for (const auto& [it, time, thread, stack] : contents.entries) {
       nb::object& names = tags[it.tag];
       if (!names.is_valid()) names = names_of(it.tag);
       events.append(nb::make_tuple(time.count(), name_of(it.kind), to_string(it.device), it.address,
-                                   it.size, it.requested, it.stream, it.pool, names, stack, thread,
-                                   it.allocated, it.reserved));
+                                   it.size, it.requested, it.stream, it.pool, names,
+                                   stacks_ ? stack : 0, thread, it.allocated, it.reserved));
     }
     return nb::make_tuple(events, contents.dropped, stacks_ ? stacks_->described() : nb::dict());
   }
 
-  void observe(const MemoryEvent& given) noexcept override {
-    if (name_of(given.kind) == nullptr) return;
-    MemoryEvent event = given;
-    if (event.address == 0) event.tag = bridge_.current_tag();
-    const bool of_a_request = event.kind == Kind::kAllocate || event.kind == Kind::kOutOfMemory;
-    log_.add(event, of_a_request && stacks_ != nullptr ? Stacks::taken() : 0);
-  }
-
  private:
-  void detach() {
-    if (std::exchange(detached_, true)) return;
-    bridge_.remove_observer(*this);
-    if (stacks_ != nullptr) stacks_->stop();
+  void stop_stacks() {
+    if (stacks_ != nullptr && !std::exchange(stacks_stopped_, true)) stacks_->stop();
   }
 
-  Bridge& bridge_ = bridge();  // first, so that the log's mutex joins the library's fork guard
-  EventLog log_;
+  EventReader reader_;
   const std::shared_ptr<Stacks> stacks_;
-  bool detached_ = false;
+  bool stacks_stopped_ = false;
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "accounting/summary.h"
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -85,7 +85,7 @@ TEST(Ledger, ASnapshotShowsAllDevicesAtOneInstant) {
       [&, accounts = std::array{&ledger.account(kCuda0), &ledger.account(kCuda1)}] {
         while (!stop) {
           for (Account* const account : accounts) {
-            const std::lock_guard guard(account->mutex);
+            const MutexLock lock(account->mutex);
             account->tally.count_allocation(1, 512);
           }
         }

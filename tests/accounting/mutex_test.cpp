@@ -1,4 +1,4 @@
-#include "accounting/mutex.h"
+#include "base/mutex.h"
 
 #include <gtest/gtest.h>
 
@@ -17,8 +17,8 @@ TEST(Mutex, IsUnlockedInAChildWhateverTheOrderInWhichThreadsNestIt) {
   const auto change_both = [&](std::size_t outer) {
     return std::jthread([&, outer](const std::stop_token& stop) {
       while (!stop.stop_requested()) {
-        const std::lock_guard outside(mutexes[outer]);
-        const std::lock_guard inside(mutexes[1]);
+        const MutexLock outside(mutexes[outer]);
+        const MutexLock inside(mutexes[1]);
         ++first;
         const Mutex made_under_a_lock;
         ++second;
@@ -39,7 +39,7 @@ TEST(ForkGuard, RunsAStepInEachChildForAsLongAsItsEntryLives) {
   int runs = 0;
   {
     const ForkGuard::Entry entry([&] {
-      const std::lock_guard guard(mutex);
+      const MutexLock lock(mutex);
       ++runs;
     });
     EXPECT_TRUE(holds_in_child([&] { return runs == 1; }));

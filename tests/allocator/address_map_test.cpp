@@ -1,4 +1,4 @@
-#include "allocator/address_map.h"
+#include "allocator/memory/address_map.h"
 
 #include <gtest/gtest.h>
 

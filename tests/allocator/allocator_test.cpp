@@ -179,21 +179,6 @@ TEST_F(Fragmented, WithMovesOffNoneDo) {
   EXPECT_EQ(held(), 104 * kMiB);
 }
 
-TEST_F(Fragmented, RegisteredPagesNeitherMoveNorGoBackUntilTheRegistrationEnds) {
-  fragment("");
-  allocator->begin_registration(idle[1]);
-  free_the_stretches();
-  const Address large = use(64 * kMiB);
-  EXPECT_EQ(tally().pages_moved, 24);
-  allocator->deallocate(large);
-  allocator->release();
-  EXPECT_EQ(held(), 24 * kMiB);
-  allocator->end_registration(idle[1]);
-  allocator->release();
-  EXPECT_EQ(held(), 8 * kMiB);
-  EXPECT_THAT([&] { allocator->end_registration(idle[1]); }, fails_with(Errc::kInvalidPointer));
-}
-
 TEST_F(Allocating, RecurringMovesBuySlackUnlessALimitForbidsIt) {
   // Each round needs 240 MiB at most, but leaves its idle memory in two parts.
   const auto run = [this](std::string_view settings) {

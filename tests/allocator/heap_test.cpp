@@ -1,10 +1,10 @@
-#include "allocator/heap.h"
+#include "allocator/heap/heap.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-#include "allocator/live_table.h"
+#include "allocator/heap/live_table.h"
 
 namespace tally {
 namespace {
@@ -14,18 +14,20 @@ using State = Range::State;
 class OneRegion : public testing::Test {
  protected:
   OneRegion() {
-    heap.give(heap.add_region(heap.make_region({.base = kTiB, .size = 80 * kGiB}), 512), lane, 0);
+    heap.give(heap.add_region(heap.make_region({.base = kTiB, .size = 80 * kGiB}), 512), free_list,
+              0);
   }
 
   Range* take(Bytes size) {
-    Range* const block = heap.carve(lane.index.find(size), size, 512);
+    Range* const block = heap.carve(free_list.index.find(size), size, 512);
     block->state = State::kLive;
     return block;
   }
 
-  Census census;
-  Heap heap{census};
-  Lane lane;
+  Account account;
+  Journal journal{kHost, account};
+  Heap heap{journal};
+  FreeList free_list;
 };
 
 TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
@@ -44,12 +46,12 @@ TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
       ASSERT_EQ(table.find(blocks.back()->address), blocks.back());
       table.erase(table.entry(blocks.back()->address));
       ASSERT_EQ(table.find(blocks.back()->address), nullptr);
-      heap.give(blocks.back(), lane, 0);
+      heap.give(blocks.back(), free_list, 0);
       blocks.pop_back();
     }
     if (step % 500 == 0) heap.validate();
   }
-  for (Range* const block : blocks) heap.give(block, lane, 0);
+  for (Range* const block : blocks) heap.give(block, free_list, 0);
   EXPECT_EQ(take(80 * kGiB)->address, kTiB);
 }
 
@@ -57,8 +59,8 @@ TEST_F(OneRegion, AMergedRangeHasTheLatestEpochOfItsParts) {
   Range* const first = take(512);
   Range* const second = take(512);
   take(512);
-  heap.give(first, lane, 9);
-  EXPECT_EQ(heap.give(second, lane, 4)->epoch, 9);
+  heap.give(first, free_list, 9);
+  EXPECT_EQ(heap.give(second, free_list, 4)->epoch, 9);
 }
 
 TEST_F(OneRegion, SearchFindsAFitThatACrowdedBinHidesFromFind) {
@@ -67,10 +69,10 @@ TEST_F(OneRegion, SearchFindsAFitThatACrowdedBinHidesFromFind) {
     blocks.push_back(take(kMiB + (i == 0 ? 1024 : 0)));
     take(512);
   }
-  take(lane.index.find(kGiB)->size);
-  for (Range* const block : blocks) heap.give(block, lane, 0);
-  EXPECT_EQ(lane.index.search(kMiB + 512, 512), blocks.front());
-  EXPECT_EQ(lane.index.search(kMiB + 1536, 512), nullptr);
+  take(free_list.index.find(kGiB)->size);
+  for (Range* const block : blocks) heap.give(block, free_list, 0);
+  EXPECT_EQ(free_list.index.search(kMiB + 512, 512), blocks.front());
+  EXPECT_EQ(free_list.index.search(kMiB + 1536, 512), nullptr);
 }
 
 TEST_F(OneRegion, ValidateNoticesARangeThatWasChangedBehindItsBack) {

@@ -2,9 +2,10 @@
 #include <map>
 #include <random>
 
-#include "accounting/text.h"
 #include "allocator/checkpoint.h"
-#include "allocator/pool_router.h"
+#include "allocator/named_pools.h"
+#include "base/attempt.h"
+#include "base/text.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -103,26 +104,29 @@ TEST_F(Pool, ACheckpointIsRefusedWholeIfItWouldHaveToWaitInACapture) {
 }
 
 TEST_F(Pool, OutlastsARequestThatWasRoutedToItAsItWasReleased) {
-  PoolRouter router(*allocator);
+  NamedPools named_pools(*allocator);
   const PoolName name{0, 7};
-  router.begin(kGpu, name, [&](Stream /*any*/) {
-    router.end(kGpu, name);
-    router.release(kGpu, name);
+  named_pools.begin(kGpu, name, [&](Stream /*any*/) {
+    named_pools.end(kGpu, name);
+    named_pools.release(kGpu, name);
     return true;
   });
-  const Address block = router.allocate({kMiB, kGpu});
+  const Address block = named_pools.allocate({kMiB, kGpu});
   EXPECT_EQ(allocator->locate(block)->pool_name, name);
-  EXPECT_EQ(router.references(kGpu, name), 0);
-  EXPECT_THAT([&] { router.release(kGpu, name); }, fails_with(Errc::kInvalidArgument, "released"));
+  EXPECT_EQ(named_pools.references(kGpu, name), 0);
+  EXPECT_THAT([&] { named_pools.release(kGpu, name); },
+              fails_with(Errc::kInvalidArgument, "released"));
   allocator->deallocate(block);
   EXPECT_EQ(held(), 0);
 }
 
 TEST_F(Pool, AThreadsRouteIsItsOwn) {
-  PoolRouter router(*allocator);
-  router.begin(kGpu, {0, 7}, [](Stream /*any*/) { return true; }, std::this_thread::get_id());
-  std::jthread([&] { EXPECT_FALSE(allocator->locate(router.allocate({1, kGpu}))->pooled); }).join();
-  EXPECT_TRUE(allocator->locate(router.allocate({1, kGpu}))->pooled);
+  NamedPools named_pools(*allocator);
+  named_pools.begin(kGpu, {0, 7}, [](Stream /*any*/) { return true; }, std::this_thread::get_id());
+  std::jthread([&] {
+    EXPECT_FALSE(allocator->locate(named_pools.allocate({1, kGpu}))->pooled);
+  }).join();
+  EXPECT_TRUE(allocator->locate(named_pools.allocate({1, kGpu}))->pooled);
 }
 
 TEST_F(Pool, KeepsABlockFreedInACaptureUntilItsStreamsEarlierWorkCanBeFenced) {

@@ -7,7 +7,8 @@
 #include <fstream>
 #include <sstream>
 
-#include "accounting/text.h"
+#include "adapters/host/host_program.h"
+#include "base/text.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -132,8 +133,8 @@ TEST_F(Configure, ATraceFileHasOneWriterAtATime) {
 }
 
 TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
-  const auto sim = std::make_shared<SimBackend>();
-  Route route;
+  auto sim = std::make_shared<SimBackend>();
+  HostProgram route;
   Allocator allocator([&](DeviceType /*only*/) { return sim; }, {}, [&] { return route; });
   std::vector<Address> blocks;
   for (const bool pages : {false, true, false, true, false}) {
@@ -157,7 +158,7 @@ TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
 TEST(ModeChoice, AutoPicksSegmentsWherePagesWouldBreakSomethingAndSaysWhy) {
   SimBackend one;
   SimBackend two({.devices = 2});
-  const Route silent{.reports_peer_access = false};
+  const HostProgram silent{.reports_peer_access = false};
   EXPECT_TRUE(choose_mode(one, kGpu, Mode::kAuto, silent).pages());
   EXPECT_TRUE(choose_mode(two, kGpu, Mode::kAuto, {}).pages());
   EXPECT_TRUE(choose_mode(two, kGpu, Mode::kPages, silent).pages());

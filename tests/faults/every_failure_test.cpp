@@ -5,7 +5,8 @@
 #include <new>
 
 #include "allocator/checkpoint.h"
-#include "allocator/pool_router.h"
+#include "allocator/named_pools.h"
+#include "base/attempt.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/environment.h"
 
@@ -108,7 +109,7 @@ class EveryFailure : public OnCuda {
 
   Block take(const Request& request) {
     Block block{0, request.stream, ++values_};
-    call([&] { block.address = router_->allocate(request); });
+    call([&] { block.address = named_pools_->allocate(request); });
     ++live_;
     stand_in::launch_touch(cu(block.stream), block.address, request.size);
     stand_in::launch_fill(cu(block.stream), block.address, 8, block.value);
@@ -123,7 +124,7 @@ class EveryFailure : public OnCuda {
   }
 
   void play() {
-    router_.emplace(*allocator);
+    named_pools_.emplace(*allocator);
     side_ = new_stream();
     const Block kept = take(1000);
     BlockCounter counter;
@@ -137,7 +138,7 @@ class EveryFailure : public OnCuda {
     run_short_of_memory();
     give(kept);
     EXPECT_EQ(counter.live, 0);
-    router_.reset();
+    named_pools_.reset();
   }
 
   void move_pages() {
@@ -186,22 +187,21 @@ class EveryFailure : public OnCuda {
 
   void use_a_pool() {
     constexpr PoolName kName{1, 2};
-    call([&] { router_->begin(kCuda0, kName, [](Stream) { return true; }); });
+    call([&] { named_pools_->begin(kCuda0, kName, [](Stream) { return true; }); });
     call([&] { allocator->begin_capture(kCuda0, side_); });
     const std::array blocks{take(kMiB, side_), take(100, side_)};
     call([&] { allocator->end_capture(kCuda0, side_); });
-    call([&] { router_->end(kCuda0, kName); });
-    call([&] { take_checkpoint(*allocator, kCuda0, router_->id(kCuda0, kName)); });
+    call([&] { named_pools_->end(kCuda0, kName); });
+    call([&] { take_checkpoint(*allocator, kCuda0, named_pools_->id(kCuda0, kName)); });
     give(blocks[0]);
-    EXPECT_EQ(router_->references(kCuda0, kName), 1);
-    call([&] { router_->release(kCuda0, kName); });
+    EXPECT_EQ(named_pools_->references(kCuda0, kName), 1);
+    call([&] { named_pools_->release(kCuda0, kName); });
     give(blocks[1]);
     call([&] { allocator->return_pools(); });
   }
 
   void share() {
     const Block block = take(3 * kMiB);
-    call([&] { allocator->begin_registration(block.address); });
     Export shared;
     call([&] { shared = allocator->export_block(block.address); });
     if (shared.segment.empty()) {
@@ -211,7 +211,6 @@ class EveryFailure : public OnCuda {
       call([&] { allocator->import_pages(kCuda0, "key", shared.pages.size, supply); });
       call([&] { allocator->drop_import(kCuda0, "key"); });
     }
-    call([&] { allocator->end_registration(block.address); });
     give(block);
   }
 
@@ -247,7 +246,7 @@ class EveryFailure : public OnCuda {
     EXPECT_EQ(stand_in::outstanding(), stand_in::Outstanding{});
   }
 
-  std::optional<PoolRouter> router_;
+  std::optional<NamedPools> named_pools_;
   Stream side_{};
   Stream stranger_{};
   std::vector<Address> blocks_;

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <set>
 
-#include "backends/descriptor.h"
+#include "base/descriptor.h"
 #include "bench/readers/formats.h"
 #include "tests/fuzz/targets.h"
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally::fuzz {
 

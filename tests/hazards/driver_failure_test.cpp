@@ -1,6 +1,8 @@
 // Drivers that fail or lack something. The numbers are those of the table in docs/testing.md.
 #include "tests/support/cuda_fixture.h"
 
+#include "base/attempt.h"
+
 namespace tally::test {
 namespace {
 

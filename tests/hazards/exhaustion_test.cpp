@@ -8,8 +8,8 @@
 #include <climits>
 #include <cstring>
 
-#include "backends/descriptor.h"
-#include "backends/process_size.h"
+#include "base/descriptor.h"
+#include "base/process_size.h"
 #include "tests/support/c_abi.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/scoped_limit.h"

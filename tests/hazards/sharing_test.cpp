@@ -70,13 +70,7 @@ TEST_P(Shared, ALiveBlockKeepsItsPagesAndSegmentsGiveItOneAllocation) {
   EXPECT_EQ(allocations.size(), pages() ? 3 : 1);
   churn();
   EXPECT_EQ(bytes_behind(block, kSize), before);
-
-  // One that does tell it is safe even past the free.
-  allocator->begin_registration(block);
   allocator->deallocate(block);
-  churn();
-  EXPECT_EQ(bytes_behind(block, kSize), before);
-  allocator->end_registration(block);
   allocator->release();
   EXPECT_EQ(stand_in::held_bytes(0), 0);
 }

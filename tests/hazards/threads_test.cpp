@@ -3,7 +3,7 @@
 #include <latch>
 #include <random>
 
-#include "allocator/pool_router.h"
+#include "allocator/named_pools.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/forked.h"
 
@@ -155,16 +155,16 @@ TEST_P(Threads, ARecordedStreamDoesNotWaitForAnotherDeviceToOpen) {
 
 TEST_P(Threads, AChildCanUseTheRouterThatAnotherThreadWasUsingAtTheFork) {
   start();
-  PoolRouter router(*allocator);
-  router.begin(kCuda0, {0, 1}, [](Stream /*any*/) { return false; });
+  NamedPools named_pools(*allocator);
+  named_pools.begin(kCuda0, {0, 1}, [](Stream /*any*/) { return false; });
   const std::jthread making_pools([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) {
-      router.retain(kCuda0, {0, 2});
-      router.release(kCuda0, {0, 2});
+      named_pools.retain(kCuda0, {0, 2});
+      named_pools.release(kCuda0, {0, 2});
     }
   });
   for (int child = 0; child < 30; ++child) {
-    ASSERT_TRUE(holds_in_child([&] { return router.references(kCuda0, {0, 1}) == 1; }));
+    ASSERT_TRUE(holds_in_child([&] { return named_pools.references(kCuda0, {0, 1}) == 1; }));
   }
 }
 

@@ -3,7 +3,7 @@
 
 #include <gtest/gtest.h>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally::test {
 
@@ -82,7 +82,6 @@ const Job::Step& Job::choose_step() {
       {&Job::reserve, 8, 0, false},
       {&Job::release, 7, 0, false},
       {&Job::retune, 8, 0, false},
-      {&Job::toggle_registration, 12, 0, false},
       {&Job::share, 25, 1, false},
       {&Job::change_limit, 6, 0, true},
       {&Job::toggle_capture, 16, 0, true},
@@ -188,7 +187,6 @@ void Job::finish(Coverage& coverage) {
   if (testing::Test::HasFailure()) return;
   witness_->failing = false;
   witness_->pause(std::chrono::seconds(1));  // until no capture is in doubt
-  if (registered_ != 0) toggle_registration();
   while (shared_ && shared_->users > 0) drop_import();
   while (!blocks_.empty()) free_any();
   while (!pools_.empty()) drop_pool();

@@ -54,7 +54,7 @@ class Job {
  private:
   static constexpr Bytes kMemory = 640 * kMiB;
   // Those who have the witness keep memory. A pool goes by its id.
-  enum Keeper : std::int64_t { kRegistration = 0, kCapture = -1, kImport = -2 };
+  enum Keeper : std::int64_t { kCapture = -1, kImport = -2 };
 
   struct JobStream {
     int device = 0;
@@ -148,7 +148,6 @@ class Job {
   void restore_pool();
 
   // job_sharing.cpp
-  void toggle_registration();
   void share();
   void export_block();
   void import_block();
@@ -236,7 +235,6 @@ class Job {
   std::vector<PoolId> pools_;
   std::optional<Saved> saved_;
 
-  Address registered_ = 0;
   bool imports_ = false;
   std::optional<Shared> shared_;
 };

@@ -1,24 +1,12 @@
-// The steps that register, export and import blocks. The job is its own receiver.
+// The steps that export and import blocks. The job is its own receiver.
 #include <gtest/gtest.h>
 
 #include <utility>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "tests/model/job.h"
 
 namespace tally::test {
-
-void Job::toggle_registration() {
-  if (registered_ != 0) {
-    witness_->let_go(kRegistration);
-    allocator().end_registration(std::exchange(registered_, 0));
-  } else if (!blocks_.empty()) {
-    const Block& block = pick(blocks_);
-    allocator().begin_registration(registered_ = block.address);
-    witness_->keep(kRegistration, block.address, block.size, true);
-    ++coverage_["registrations"];
-  }
-}
 
 void Job::share() {
   if (witness_->sharing() == nullptr) return;

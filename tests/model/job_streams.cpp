@@ -1,7 +1,7 @@
 // The steps that finish work, capture streams and replace them.
 #include <utility>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "tests/model/job.h"
 
 namespace tally::test {

@@ -45,7 +45,7 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
   const bool shares = make_rig(rig, kGiB)->backend()->sharing() != nullptr;
   expect_covered(
       true, {"injected failures", "blocks at a chosen address", "releases", "out-of-memory errors",
-             "reservations", "registrations", "unrecorded uses", "caches over their limit",
+             "reservations", "unrecorded uses", "caches over their limit",
              "blocks freed by a checkpoint", "blocks restored by a checkpoint"});
   expect_covered(mode == "pages", {"pages moved"});
   expect_covered(rig != "cpu",

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstdio>
 
-#include "backends/process_size.h"
+#include "base/process_size.h"
 #include "tests/model/job.h"
 #include "tests/support/environment.h"
 

@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).resolve().parents[2] / "scripts/layers.py"
         ("allocator/a.cpp", '"backends/backend.h"', None),
         ("backends/cuda/a.cpp", "<cuda.h>", None),
         ("python/a.cpp", "<tallyalloc/tag.h>", None),
-        ("accounting/a.cpp", '"allocator/heap.h"', "accounting/ may not include it"),
+        ("accounting/a.cpp", '"allocator/heap/heap.h"', "accounting/ may not include it"),
         ("allocator/a.cpp", '"backends/sim/sim_backend.h"', "allocator/ may not include it"),
         ("allocator/a.cpp", "<tallyalloc/tag.h>", "allocator/ may not include it"),
         ("allocator/a.cpp", "<cuda.h>", "no vendor's header belongs here"),

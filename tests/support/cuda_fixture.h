@@ -5,9 +5,9 @@
 #include <optional>
 #include <thread>
 
-#include "accounting/text.h"
 #include "allocator/allocator.h"
 #include "backends/cuda/cuda_backend.h"
+#include "base/text.h"
 #include "tests/support/cuda_job.h"
 #include "tests/support/errors.h"
 

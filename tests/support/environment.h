@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <stdexcept>
 
-#include "accounting/text.h"
+#include "base/text.h"
 
 namespace tally::test {
 

@@ -5,7 +5,7 @@
 
 #include <string>
 
-#include "backends/error.h"
+#include "base/error.h"
 
 namespace tally::test {
 

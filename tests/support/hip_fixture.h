@@ -4,9 +4,9 @@
 
 #include <optional>
 
-#include "accounting/text.h"
 #include "allocator/allocator.h"
 #include "backends/hip/hip_backend.h"
+#include "base/text.h"
 #include "tests/support/errors.h"
 #include "tests/support/hip_job.h"
 

@@ -8,7 +8,7 @@
 #include <fstream>
 #include <string>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/readers/trace.h"
 
 namespace tally::test {

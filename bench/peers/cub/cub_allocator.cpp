@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cub/util_allocator.cuh>
 
-#include "accounting/text.h"
+#include "base/text.h"
 #include "bench/peers/peers.h"
 #include "bench/peers/runtime.h"
 
@@ -20,10 +20,10 @@ struct Bins {
   Bytes cached = Cache::INVALID_SIZE;
 };
 
-class Cub final : public Contender {
+class Cub final : public ReplayAllocator {
  public:
-  Cub(Stage& stage, Bytes limit, const Bins& bins)
-      : runtime_(stage, limit), cache_(bins.growth, bins.least, bins.most, bins.cached) {}
+  Cub(ReplayMachine& machine, Bytes limit, const Bins& bins)
+      : runtime_(machine, limit), cache_(bins.growth, bins.least, bins.most, bins.cached) {}
 
   Address allocate(const Block& block, PoolId /*pool*/) override {
     void* pointer = nullptr;
@@ -65,7 +65,7 @@ class Cub final : public Contender {
 
 }  // namespace
 
-ContenderSource cub_allocator(PeerSettings& settings) {
+AllocatorFactory cub_allocator(PeerSettings& settings) {
   Bins bins;
   const auto take = [&](std::string_view key, unsigned least, unsigned most, unsigned otherwise) {
     return static_cast<unsigned>(settings.take_count(key, least, most).value_or(otherwise));
@@ -77,7 +77,9 @@ ContenderSource cub_allocator(PeerSettings& settings) {
                     static_cast<unsigned>(std::ceil(9 / bits)));
   bins.most = take("max_bin", bins.least, 64, bins.most);
   bins.cached = settings.take_size("max_cached_bytes").value_or(bins.cached);
-  return [bins](Stage& stage, Bytes limit) { return std::make_unique<Cub>(stage, limit, bins); };
+  return [bins](ReplayMachine& machine, Bytes limit) {
+    return std::make_unique<Cub>(machine, limit, bins);
+  };
 }
 
 }  // namespace tally

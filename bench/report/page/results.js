@@ -9,7 +9,7 @@ function ranked(values, format, missing) {
 }
 
 const failedCell = () => element("td", {className: "failed"}, "out of memory");
-const entrants = (trace) => trace.allocators.filter((it) => it.name !== "recorded");
+const replayed = (trace) => trace.allocators.filter((it) => it.name !== "recorded");
 
 function showVerdict(trace) {
   const [verdict, ...rest] = [...trace.findings, ...trace.advice];
@@ -24,15 +24,15 @@ function showVerdict(trace) {
 }
 
 function showResults(trace, generalNotes) {
-  const field = entrants(trace);
-  const finished = (key) => field.map((it) => (it.failed ? undefined : it[key]));
+  const compared = replayed(trace);
+  const finished = (key) => compared.map((it) => (it.failed ? undefined : it[key]));
   const dash = () => "–";
   const columns = [
     ["Peak reserved", ranked(finished("peak"), (it) => formatBytes(it), failedCell)],
-    ["Efficiency", ranked(finished("peak"), (_, i) => percent(field[i].efficiency), dash)],
-    ...(field.some((it) => it.cap) ? [
-      ["Least cap", ranked(field.map((it) => it.capBytes), (it, i) => `${formatBytes(it)} (${field[i].cap.toFixed(3)})`, dash)],
-      ["Flushes at that cap", field.map((it) => (it.cap ? count(it.flushes) : dash()))],
+    ["Efficiency", ranked(finished("peak"), (_, i) => percent(compared[i].efficiency), dash)],
+    ...(compared.some((it) => it.cap) ? [
+      ["Least cap", ranked(compared.map((it) => it.capBytes), (it, i) => `${formatBytes(it)} (${compared[i].cap.toFixed(3)})`, dash)],
+      ["Flushes at that cap", compared.map((it) => (it.cap ? count(it.flushes) : dash()))],
     ] : []),
     ["Driver calls", ranked(finished("calls"), count, dash)],
     ["Driver time", ranked(finished("driverMs"), (it) => `${it.toFixed(1)} ms`, dash)],
@@ -48,12 +48,12 @@ function showResults(trace, generalNotes) {
 }
 
 function showMatrix(traces, current, choose) {
-  const names = entrants(traces.at(-1)).map(allocatorName);  // those that ran on all
+  const names = replayed(traces.at(-1)).map(allocatorName);  // those that ran on all
   const rows = traces.map((trace, index) => {
-    const field = entrants(trace).slice(0, names.length);
+    const compared = replayed(trace).slice(0, names.length);
     return [
       element("button", {type: "button", ariaCurrent: String(index === current), onclick: () => choose(index)}, trace.name),
-      ...ranked(field.map((it) => (it.failed ? undefined : it.peak)), (_, i) => percent(field[i].efficiency), failedCell),
+      ...ranked(compared.map((it) => (it.failed ? undefined : it.peak)), (_, i) => percent(compared[i].efficiency), failedCell),
     ];
   });
   fillTable($("matrix"), ["Trace", ...names], rows);

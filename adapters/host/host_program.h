@@ -1,0 +1,28 @@
+// Finds out what kind of program the library has been loaded into, from the environment, the
+// command line and the loaded libraries.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "allocator/mode.h"
+
+namespace tally {
+
+/// The paths of the shared libraries in this process.
+std::vector<std::string> loaded_libraries();
+
+/// For HostProgram::exporter. If PyTorch's expandable_segments is set, that decides: `expandable`
+/// is its value if the program has set it, and otherwise the environment's is used.
+std::string find_exporter(std::optional<bool> expandable = {});
+
+/// The serving engine that a word of the command line or a library's path belongs to, or nothing.
+std::string engine_of_argument(std::string_view argument);
+std::string engine_of_library(std::string_view path);
+
+/// Goes by the libraries that were loaded at the process's first call.
+GpuGuess guess_gpu();
+
+}  // namespace tally

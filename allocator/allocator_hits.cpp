@@ -1,0 +1,24 @@
+// The Allocator's two entry points that every block passes through, with the hit path inlined.
+#include "allocator/allocator.h"
+#include "allocator/device/hit_path.h"
+
+namespace tally {
+
+[[gnu::flatten]] Address Allocator::allocate(const Request& request) {
+  DeviceCache* const cache = find(request.device);
+  const Address block = cache != nullptr && request.is_plain() ? cache->allocate_plain(request)
+                                                               : check_and_allocate(request);
+  if (block != 0) write_trace();
+  return block;
+}
+
+[[gnu::flatten]] bool Allocator::deallocate_near(Address address, Stream stream, Device hint) {
+  DeviceCache* const likely = hint.index >= 0 ? find(hint) : last_found(hint.type).load();
+  if (likely == nullptr || !likely->deallocate(address, stream)) [[unlikely]] {
+    return search_and_deallocate(address, stream, hint.type);
+  }
+  write_trace();
+  return true;
+}
+
+}  // namespace tally

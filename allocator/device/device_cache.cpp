@@ -1,0 +1,205 @@
+#include "allocator/device/device_cache.h"
+
+#include <utility>
+
+#include "base/attempt.h"
+#include "base/host_memory.h"
+#include "base/text.h"
+
+namespace tally {
+
+DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
+                         ReleaseListener on_release)
+    : mutex_(account.mutex),
+      backend_(backend),
+      device_(device),
+      capacity_(device == kPinnedHost ? host_memory().total
+                                      : backend.describe(device.index).memory),
+      journal_(device, account),
+      streams_(backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
+               durable_streams),
+      budget_(backend, journal_, capacity_,
+              [this](Bytes size, Nanos now)
+                  TALLY_REQUIRES(device_lock) { releases_.note_growth(size, now); }),
+      on_release_(std::move(on_release)) {}
+
+DeviceCache::~DeviceCache() {
+  attempt([this] {
+    const DeviceLock lock(mutex_);
+    pools_.drop_all_references();
+    if (!forked_ && !captures_.any_found()) reclaimer_.flush();
+  });
+}
+
+ModeChoice DeviceCache::mode() {
+  const DeviceLock lock(mutex_);
+  return mode_;
+}
+
+void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
+  const DeviceLock lock(mutex_);
+  if (mode.pages() && !has_pages_) {
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    paging_ = mode.paging;
+    pager_.enable(paging_);
+    has_pages_ = true;
+  }
+  if (mode.pages() && pools_.has_ordinary_pool()) {
+    pools_.end_ordinary_pool();
+    reclaimer_.retire_pools();
+  } else if (!mode.pages() && has_pages_ && !pools_.has_ordinary_pool()) {
+    pools_.begin_ordinary_pool(spare_id);
+  }
+  mode_ = std::move(mode);
+  const bool hits = device_ != kPinnedHost && !pools_.has_ordinary_pool();
+  hit_lists_ = hits ? &streams_.default_stream().free_lists() : nullptr;
+}
+
+std::optional<Paging> DeviceCache::paging() {
+  const DeviceLock lock(mutex_);
+  return has_pages_ ? std::optional(paging_) : std::nullopt;
+}
+
+void DeviceCache::tune(const Tuning& tuning) {
+  const DeviceLock lock(mutex_);
+  releases_.configure(tuning.threshold, tuning.policy, tuning.cache_limit);
+  budget_.set_limit(tuning.limit);
+  pager_.set_moves(tuning.moves);
+  misses_.set_trim(tuning.trim);
+  if (!forked_) releases_.shrink_to(tuning.limit);
+}
+
+StreamState& DeviceCache::resolve(Stream handle, OnFailure on_failure, Lifetime lifetime) {
+  return streams_.resolve(ordinal_of(backend_, device_), handle, on_failure, lifetime);
+}
+
+void DeviceCache::run_maintenance(StreamState& caller) {
+  if (forked_) {
+    // This keeps allocations off the hit path, so that they reach refuse_if_forked().
+    schedule_.run_at_next_call();
+    return;
+  }
+  const StreamRef keep_caller(caller);
+  if (const std::optional<Release> release = releases_.step(backend_.now(), &caller)) {
+    const DeviceUnlock telling(mutex_);
+    attempt([&] { on_release_(*release); });
+  }
+}
+
+void DeviceCache::release(bool capture_elsewhere) {
+  std::optional<Release> release;
+  {
+    const DeviceLock lock(mutex_);
+    journal_.note_release_request();
+    if (!forked_) release = releases_.release_on_request(capture_elsewhere);
+  }
+  if (!release) return;
+  attempt([&] { on_release_(*release); });
+  imports_.close_unused();
+}
+
+void DeviceCache::return_pools() {
+  const DeviceLock lock(mutex_);
+  if (!forked_) reclaimer_.return_pools();
+}
+
+void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
+  const DeviceLock lock(mutex_);
+  pools_.create(id, std::move(source), name);
+}
+
+void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
+  const DeviceLock lock(mutex_);
+  Pool& pool = pools_.at(id);
+  (option == PoolOption::kLends ? pool.lends : pool.unsplit) = on;
+}
+
+void DeviceCache::add_pool_references(PoolId id, int change) {
+  const DeviceLock lock(mutex_);
+  if (pools_.add_references(id, change) == 0) reclaimer_.retire_pools();
+}
+
+void DeviceCache::begin_capture(Stream stream) {
+  const DeviceLock lock(mutex_);
+  refuse_if_forked();
+  captures_.announce(resolve(stream, OnFailure::kThrow));
+}
+
+void DeviceCache::end_capture(Stream stream) {
+  const DeviceLock lock(mutex_);
+  StreamState& captured = resolve(stream, OnFailure::kTolerate);
+  captures_.withdraw(captured);
+  run_maintenance(captured);
+}
+
+void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime) {
+  const DeviceLock lock(mutex_);
+  refuse_if_forked();
+  captures_.expect(stream ? resolve(*stream, OnFailure::kThrow, lifetime)
+                          : streams_.default_stream());
+}
+
+void DeviceCache::end_expected_captures() {
+  const DeviceLock lock(mutex_);
+  captures_.end_expectations();
+  schedule_.run_at_next_call();
+}
+
+bool DeviceCache::capturing() {
+  const DeviceLock lock(mutex_);
+  return !forked_ && captures_.any_found();
+}
+
+void DeviceCache::open_to(int accessor) {
+  imports_.open_to(accessor);
+  const MappingLock mapping(mapping_mutex_.lock());
+  pager_.table().add_accessor(accessor);
+}
+
+Exports& DeviceCache::exports() {
+  refuse_if_forked();
+  return exports_;
+}
+
+Imports& DeviceCache::imports() {
+  refuse_if_forked();
+  return imports_;
+}
+
+void DeviceCache::drop_import(const std::string& key) {
+  if (forked_) return;
+  imports_.remove_user(key);
+  // What a failure leaves open is closed at the next release.
+  attempt([&] {
+    if (!capturing()) imports_.close_unused();
+  });
+}
+
+void DeviceCache::add_observer(Observer& observer) {
+  const DeviceLock lock(mutex_);
+  journal_.add_observer(observer);
+}
+
+void DeviceCache::remove_observer(Observer& observer) noexcept {
+  const DeviceLock lock(mutex_);
+  journal_.remove_observer(observer);
+}
+
+void DeviceCache::after_fork() {
+  const DeviceLock lock(mutex_);
+  budget_.after_fork();
+  segments_.after_fork();
+  forked_ = device_ != kHost;
+  schedule_.run_at_next_call();
+}
+
+void DeviceCache::refuse_if_forked() const {
+  if (!forked_) return;
+  throw Error(
+      Errc::kForked,
+      concat(to_string(device_),
+             " cannot be used after a fork from the process that opened it; start the child "
+             "with spawn, or fork before the first allocation"));
+}
+
+}  // namespace tally

@@ -1,0 +1,185 @@
+// The allocator of one device. It owns the device's two locks (see base/device_locks.h) and all the
+// parts of its cache, and hands each part the others that it uses. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "accounting/journal.h"
+#include "allocator/device/miss_handler.h"
+#include "allocator/device/mode_choice.h"
+#include "allocator/device/request.h"
+#include "allocator/heap/live_table.h"
+#include "allocator/reclaim/releases.h"
+#include "allocator/sharing/exports.h"
+#include "allocator/sharing/imports.h"
+
+namespace tally {
+
+/// The settings that can change while a device is in use, worked out for that device.
+struct Tuning {
+  Bytes threshold = 0;
+  ReleasePolicy policy = ReleasePolicy::kStrict;
+  Bytes limit = kUnlimited;
+  Bytes cache_limit = kUnlimited;
+  Moves moves = Moves::kOn;
+  bool trim = false;
+};
+
+class DeviceCache {
+ public:
+  /// `on_release` is called after each release, with no lock held.
+  DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
+              ReleaseListener on_release);
+  DeviceCache(const DeviceCache&) = delete;
+  DeviceCache& operator=(const DeviceCache&) = delete;
+  /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
+  ~DeviceCache();
+
+  Device device() const { return device_; }
+  Backend& backend() const { return backend_; }
+  Bytes capacity() const { return capacity_; }
+  bool forked() const { return forked_; }
+
+  // Blocks. The two inline functions are in hit_path.h.
+  /// For a request that is_plain().
+  inline Address allocate_plain(const Request& request);
+  /// The size is not 0, and the alignment is 0 or a power of two.
+  Address allocate(const Request& request);
+  /// False if no live block starts at `address`. `stream` may be kOwnStream or kNoStream.
+  inline bool deallocate(Address address, Stream stream);
+  /// `stream_devices` has a bit for each device on which the handle may name a stream. False if no
+  /// live block starts at `address`.
+  bool record_stream(Address address, std::uint64_t stream_devices, Stream handle,
+                     Lifetime lifetime);
+  void reserve(Bytes size, Stream handle);
+
+  // Settings.
+  ModeChoice mode();
+  /// For the requests to come; live blocks stay as they are. `spare_id` is an unused pool id.
+  void set_mode(ModeChoice mode, PoolId spare_id);
+  /// What the trial of pages found, if the device has ever been set to use them.
+  std::optional<Paging> paging();
+  bool has_pages() const { return has_pages_; }
+  void tune(const Tuning& tuning);
+
+  // Releases.
+  /// `capture_elsewhere` defers it, as a capture on this device does.
+  void release(bool capture_elsewhere);
+  void return_pools();
+
+  // Pools.
+  void create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name);
+  void set_pool_option(PoolId id, PoolOption option, bool on);
+  void add_pool_references(PoolId id, int change);
+
+  // Captures.
+  void begin_capture(Stream stream);
+  void end_capture(Stream stream);
+  void expect_capture(std::optional<Stream> stream, Lifetime lifetime);
+  void end_expected_captures();
+  bool capturing();
+
+  // Peers and other processes.
+  void open_to(int accessor);
+  Exports& exports();
+  Imports& imports();
+  /// Takes one user from an import, and closes it if that was the last.
+  void drop_import(const std::string& key);
+
+  // Views, in device_cache_views.cpp.
+  /// Whether `address` is anywhere in this device's memory.
+  bool covers(Address address);
+  /// Finds the live block that holds `address`.
+  std::optional<Placement> locate(Address address);
+  std::vector<SegmentView> layout(std::optional<PoolId> pool,
+                                  const std::function<void()>& meanwhile);
+  std::vector<Holder> holders();
+  /// The largest request that idle memory alone could serve.
+  Bytes largest_idle();
+  /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
+  void validate();
+
+  void add_observer(Observer& observer);
+  void remove_observer(Observer& observer) noexcept;
+
+  /// Called in a forked child, before it has a second thread.
+  void after_fork();
+
+ private:
+  using OnFailure = StreamTable::OnFailure;
+
+  // In hit_path.h.
+  inline Address hand_out(Range* block, FreeList& free_list, const Request& request)
+      TALLY_REQUIRES(device_lock);
+  /// Whether the block can go straight back to its free list, with no call to the driver.
+  inline bool is_plain_free(const Range& block, Stream stream) const TALLY_REQUIRES(device_lock);
+  inline void end_life(Range*& entry) TALLY_REQUIRES(device_lock);
+  inline bool maintenance_due_after_free() TALLY_REQUIRES(device_lock);
+
+  // In device_cache_blocks.cpp.
+  /// `searched` is a free list that has just been found to have no fit, or null.
+  Address allocate_slowly(const Request& request, const FreeList* searched)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Range* find_fit(const Miss& miss) const;
+  Range* claim_after_miss(const Miss& miss, const Request& request) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  void deallocate_slowly(Range*& entry, Stream handle) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  void publish_allocation(const Range& block, const Request& request) noexcept
+      TALLY_REQUIRES(device_lock);
+  void publish_plain_free(const Range& block) noexcept TALLY_REQUIRES(device_lock);
+
+  StreamState& resolve(Stream handle, OnFailure on_failure, Lifetime lifetime = Lifetime::kUnknown)
+      TALLY_REQUIRES(device_lock);
+  void run_maintenance(StreamState& caller) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  void refuse_if_forked() const;
+
+  // What a hit uses comes first.
+  DeviceMutex mutex_;
+  // The default stream's free lists. Null while every call has to take the slow path.
+  FreeLists* hit_lists_ TALLY_GUARDED_BY(device_lock) = nullptr;
+  Backend& backend_;
+  const Device device_;
+  const Bytes unit_ = block_unit_of(device_);
+  const Bytes capacity_;
+  MaintenanceSchedule schedule_ TALLY_GUARDED_BY(device_lock);
+  Journal journal_ TALLY_GUARDED_BY(device_lock);
+  LiveTable live_ TALLY_GUARDED_BY(device_lock);
+  Heap heap_ TALLY_GUARDED_BY(device_lock){journal_};
+  MappingMutex mapping_mutex_{mutex_};
+
+  StreamTable streams_ TALLY_GUARDED_BY(device_lock);
+  Captures captures_ TALLY_GUARDED_BY(device_lock){backend_, streams_};
+  Fences fences_{backend_, mutex_, streams_, captures_};
+  PendingBlocks pending_ TALLY_GUARDED_BY(device_lock){heap_, journal_, streams_, captures_,
+                                                       fences_};
+  IdleStreams idle_streams_ TALLY_GUARDED_BY(device_lock){heap_, streams_, fences_};
+
+  Budget budget_ TALLY_GUARDED_BY(device_lock);
+  Pools pools_ TALLY_GUARDED_BY(device_lock){device_, mutex_, journal_};
+  Pager pager_{backend_, device_.index, mutex_, heap_, journal_, budget_, streams_, fences_};
+  Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, fences_};
+
+  Reclaimer reclaimer_{backend_,  mutex_,    mapping_mutex_, heap_,         journal_,
+                       captures_, fences_,   pending_,       idle_streams_, pools_,
+                       pager_,    segments_, schedule_};
+  Releases releases_{device_,   backend_, mapping_mutex_, journal_,
+                     captures_, fences_,  reclaimer_,     schedule_};
+  MissHandler misses_{backend_,  device_, mutex_,  mapping_mutex_, heap_,  journal_,  streams_,
+                      captures_, fences_, budget_, pools_,         pager_, segments_, reclaimer_};
+
+  Exports exports_{backend_, device_, pager_, mapping_mutex_};
+  Imports imports_{backend_, device_};
+
+  ModeChoice mode_ TALLY_GUARDED_BY(device_lock);
+  Paging paging_ TALLY_GUARDED_BY(device_lock);
+  std::atomic<bool> has_pages_ = false;
+  const ReleaseListener on_release_;
+  bool forked_ = false;  // set while the process has one thread
+};
+
+}  // namespace tally

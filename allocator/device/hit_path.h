@@ -1,0 +1,92 @@
+// The part of DeviceCache that nearly all calls take: one lock, one look in a free list, and one
+// in the table of live blocks. It is inline, so that the Allocator reaches it with no further call.
+#pragma once
+
+#include "allocator/device/device_cache.h"
+#include "allocator/streams/block_event.h"
+
+namespace tally {
+
+inline Address DeviceCache::allocate_plain(const Request& request) {
+  const DeviceLock lock(mutex_);
+  FreeLists* lists = hit_lists_;
+  StreamState* created = nullptr;
+  if (request.stream != Stream::kDefault && lists != nullptr) {
+    created = streams_.recent(request.stream, request.lifetime);
+    lists = created != nullptr ? &created->free_lists() : nullptr;
+  }
+  if (lists == nullptr || schedule_.count_call() || !heap_.has_spare_node()) [[unlikely]] {
+    return allocate_slowly(request, nullptr);
+  }
+  const Bytes size = round_up(request.size, unit_);
+  FreeList& free_list = (*lists)[band_of(size)];
+  Range* const range = free_list.index.find(size);
+  if (range == nullptr) [[unlikely]] {
+    return allocate_slowly(request, &free_list);
+  }
+  if ((created != nullptr && !streams_.unchanged(*created)) || !live_.try_to_make_room())
+      [[unlikely]] {
+    return allocate_slowly(request, nullptr);
+  }
+  heap_.take_front(range, size);
+  return hand_out(range, free_list, request);
+}
+
+inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Request& request) {
+  block->state = Range::State::kLive;
+  block->requested = request.size;
+  block->tag = request.tag;
+  free_list.stream->retain();
+  raise_to(free_list.peak_live, free_list.live += block->size);
+  live_.insert(block);
+  journal_.count_allocation({free_list.band, block->size, block->requested});
+  releases_.note_allocation(journal_.tally());
+  if (journal_.wants_events()) [[unlikely]] {
+    publish_allocation(*block, request);
+  }
+  return block->address;
+}
+
+inline bool DeviceCache::deallocate(Address address, Stream stream) {
+  const DeviceLock lock(mutex_);
+  Range*& entry = live_.entry(address);
+  Range* const block = entry;
+  if (block == nullptr) [[unlikely]] {
+    return false;
+  }
+  if (hit_lists_ == nullptr || !is_plain_free(*block, stream)) [[unlikely]] {
+    deallocate_slowly(entry, stream);
+    return true;
+  }
+  FreeList& free_list = *block->free_list;
+  StreamState& own = *free_list.stream;
+  end_life(entry);
+  if (journal_.wants_events()) [[unlikely]] {
+    publish_plain_free(*block);
+  }
+  own.release();
+  heap_.give(block, free_list, streams_.stamp_free(own));
+  if (maintenance_due_after_free()) [[unlikely]] {
+    run_maintenance(own);
+  }
+  return true;
+}
+
+inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const {
+  const StreamState& own = *block.free_list->stream;
+  return own.fenced() && (stream >= kNoStream || stream == own.handle()) && block.uses == nullptr &&
+         block.free_list->pool == nullptr && !streams_.may_be_capturing();
+}
+
+inline void DeviceCache::end_life(Range*& entry) {
+  const Range& block = *entry;
+  live_.erase(entry);
+  block.free_list->live -= block.size;
+  journal_.count_free(counts_of(block));
+}
+
+inline bool DeviceCache::maintenance_due_after_free() {
+  return releases_.due(journal_.tally()) || schedule_.count_call();
+}
+
+}  // namespace tally

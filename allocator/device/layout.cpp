@@ -1,0 +1,102 @@
+#include "allocator/device/layout.h"
+
+#include <algorithm>
+#include <map>
+
+#include "allocator/heap/pool.h"
+#include "allocator/streams/stream_state.h"
+
+namespace tally {
+namespace {
+
+using State = Range::State;
+
+BlockView view_of(const Range& range) {
+  BlockView view{.address = range.address, .size = range.size};
+  if (range.state != State::kLive && range.state != State::kPending) return view;
+  view.state = range.state == State::kLive ? BlockView::State::kLive : BlockView::State::kPending;
+  view.requested = range.requested;
+  view.stream = range.free_list->stream->handle();
+  view.tag = range.tag;
+  const StreamState& own = *range.free_list->stream;
+  view.recorded = range.uses != nullptr || own.must_wait_for_own(range);
+  return view;
+}
+
+void append(SegmentView& segment, const BlockView& block) {
+  segment.size += block.size;
+  // Pages are idle whichever stream last had them. In a segment such pieces count as gaps.
+  if (segment.paged && block.state == BlockView::State::kFree && !segment.blocks.empty() &&
+      segment.blocks.back().state == BlockView::State::kFree) {
+    segment.blocks.back().size += block.size;
+  } else if (block.size > 0) {
+    segment.blocks.push_back(block);
+  }
+}
+
+// A driver aligns a segment to less than the heap's unit, which leaves a sliver at each end.
+void append_sliver(SegmentView& segment, Address until) {
+  const Address from = segment.address + segment.size;
+  append(segment, {.address = from, .size = until - from});
+}
+
+}  // namespace
+
+std::vector<SegmentView> layout_of(const Heap& heap, std::optional<PoolId> pool) {
+  std::vector<SegmentView> segments;
+  for (const auto& [base, region] : heap.regions()) {
+    const PoolId owner = region.pool != nullptr ? region.pool->id : PoolId::kNone;
+    if (pool.value_or(owner) != owner) continue;
+    SegmentView* run = nullptr;
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      if (range->state == State::kHole || range->state == State::kStale) {
+        run = nullptr;
+        continue;
+      }
+      if (run == nullptr) {
+        run = &segments.emplace_back(SegmentView{.address = region.paged ? range->address : base,
+                                                 .stream = region.stream,
+                                                 .small = region.band == kSmallBand,
+                                                 .paged = region.paged,
+                                                 .serial = region.serial,
+                                                 .pool = owner,
+                                                 .pool_name = name_of(region.pool)});
+        append_sliver(*run, range->address);
+      }
+      append(*run, view_of(*range));
+    }
+    if (run != nullptr && !region.paged) append_sliver(*run, base + region.size);
+  }
+  return segments;
+}
+
+std::vector<Holder> holders_of(const Heap& heap) {
+  std::vector<Holder> holders;
+  std::map<Tag, std::size_t> places;
+  for (const auto& [base, region] : heap.regions()) {
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      if (range->state != State::kLive) continue;
+      const auto [place, added] = places.try_emplace(range->tag, holders.size());
+      if (added) holders.push_back({range->tag});
+      holders[place->second].requested += range->requested;
+      ++holders[place->second].blocks;
+    }
+  }
+  std::ranges::sort(holders, std::greater(), &Holder::requested);
+  return holders;
+}
+
+Placement placement_of(Device device, const Tally& tally, const Range& block) {
+  const Region& region = *block.region;
+  return {.device = device,
+          .block = view_of(block),
+          .paged = region.paged,
+          .pooled = region.pool != nullptr && !region.pool->ordinary,
+          .pool_name = name_of(region.pool),
+          .base = region.base,
+          .span = region.size,
+          .allocated = tally.allocated,
+          .reserved = tally.reserved};
+}
+
+}  // namespace tally

@@ -1,0 +1,220 @@
+#include "allocator/device/miss_handler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "allocator/device/layout.h"
+#include "allocator/device/out_of_memory.h"
+#include "allocator/heap/window.h"
+#include "base/attempt.h"
+#include "base/host_memory.h"
+#include "base/text.h"
+
+namespace tally {
+namespace {
+
+/// Other threads may take what a flush has made free, so it is repeated, but not for ever.
+constexpr int kMostFlushes = 8;
+
+}  // namespace
+
+MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
+                         MappingMutex& mapping_mutex, Heap& heap, Journal& journal,
+                         StreamTable& streams, Captures& captures, Fences& fences, Budget& budget,
+                         Pools& pools, Pager& pager, Segments& segments, Reclaimer& reclaimer)
+    : backend_(backend),
+      device_(device),
+      mutex_(mutex),
+      mapping_mutex_(mapping_mutex),
+      heap_(heap),
+      journal_(journal),
+      streams_(streams),
+      captures_(captures),
+      fences_(fences),
+      budget_(budget),
+      pools_(pools),
+      pager_(pager),
+      segments_(segments),
+      reclaimer_(reclaimer) {}
+
+Range* MissHandler::serve(Miss miss, Bytes requested) {
+  if (miss.size > excess(budget_.ceiling(), journal_.tally().allocated)) out_of_memory(requested);
+  if (Range* const block = try_to_serve(miss)) return block;
+  miss.memory_is_short = true;
+  if (Range* const block = try_to_serve(miss)) return block;
+  if (Range* const lent = pools_.find_to_borrow(miss)) {
+    return heap_.carve(lent, miss.size, miss.alignment);
+  }
+
+  // A capture that is only suspected is harmed by freeing a segment, but not by unmapping pages.
+  if (pager_.enabled() && !miss.free_list.stream->capturing()) captures_.assume_unreachable_ended();
+  if (captures_.any_found()) return fall_back(miss, requested, true);
+  fences_.fence_and_wait(miss.free_list.stream);
+  if (Range* const block = try_to_serve(miss)) return block;
+
+  journal_.count_retry();
+  for (int flushes = 0; flushes < kMostFlushes; ++flushes) {
+    const std::uint64_t frees_before = journal_.tally().frees;
+    const bool others_were_allocating = budget_.any_in_flight();
+    reclaimer_.flush();
+    if (Range* const block = try_to_serve(miss)) return block;
+    if (!others_were_allocating && journal_.tally().frees == frees_before) break;
+  }
+  return fall_back(miss, requested, false);
+}
+
+Range* MissHandler::try_to_serve(Miss& miss) {
+  miss.refusal.clear();
+  try {
+    {
+      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      if (Range* const block = from_cache(miss)) return block;
+      if (miss.free_list.pool == nullptr) {
+        std::optional<Window> window = find_window(miss);
+        if (!window && pager_.enabled() && pager_.add_addresses(miss)) window = find_window(miss);
+        if (window) return pager_.fill(miss, *window);
+      }
+    }
+    return from_segment(miss);
+  } catch (const PagesRefused& error) {
+    miss.refusal = error.what();
+    return nullptr;
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+    return nullptr;
+  }
+}
+
+// Polling the streams can add ranges to the request's free list, so it is searched again.
+Range* MissHandler::from_cache(Miss& miss) {
+  const Epoch to_fence = latest_free_of_use_to(miss);
+  reclaimer_.catch_up(to_fence);
+  miss.shareable = fences_.safe(miss.free_list.stream);
+  if (to_fence > 0) adopt_working_set(miss);
+
+  Range* range = miss.free_list.search(miss.size, miss.alignment);
+  if (range == nullptr && !heap_.draining().empty()) {
+    segments_.take_back(miss);
+    pager_.take_back(miss);
+    range = miss.free_list.search(miss.size, miss.alignment);
+  }
+  return range != nullptr ? heap_.carve(range, miss.size, miss.alignment) : nullptr;
+}
+
+// The epoch of the latest free whose memory the request could have after a fence, or 0.
+Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
+  if (miss.free_list.pool != nullptr) return 0;
+  const auto has_ranges = [](const FreeList& it) { return !it.index.empty(); };
+  Epoch latest = 0;
+  for (const StreamState& stream : streams_) {
+    const bool needs_fence =
+        &stream != miss.free_list.stream || pager_.moves() == Moves::kCompleted;
+    if (needs_fence &&
+        (std::ranges::any_of(stream.free_lists(), has_ranges) || stream.may_have_orphans())) {
+      latest = std::max(latest, stream.last_free());
+    }
+  }
+  return latest;
+}
+
+// If a stream took other streams' memory one request at a time, that memory would end up in patches
+// that only moves could join again. So it takes as much as it has needed before, all at once. It
+// takes no more, or streams that are busy together would empty each other's free lists in turn, and
+// the heap would grow each time.
+void MissHandler::adopt_working_set(const Miss& miss) {
+  FreeList& free_list = miss.free_list;
+  Bytes wanted = excess(free_list.peak_live, free_list.live);
+  free_list.index.for_each(0, [&](const Range* range) { wanted = excess(wanted, range->size); });
+  if (wanted == 0) return;
+  std::vector<Range*> ranges;
+  streams_.for_each_free_of_others(free_list, [&](Range* range) {
+    if (miss.may_take(*range)) ranges.push_back(range);
+  });
+  std::ranges::sort(ranges, {}, &Range::address);
+  for (Range* const range : ranges) {
+    if (wanted == 0) break;
+    const Address end = std::min(
+        range->end(), pager_.page_end(*range, range->address + std::min(wanted, range->size)));
+    Range* const taken = heap_.cut(range, range->address, end);
+    wanted = excess(wanted, taken->size);
+    heap_.give(taken, free_list, taken->epoch);
+  }
+}
+
+std::optional<Window> MissHandler::find_window(const Miss& miss) {
+  WindowSearch search(miss);
+  search.search_around_holes(heap_);
+  streams_.for_each_free_of_others(miss.free_list, [&](Range* it) { search.search_around(it); });
+  return std::move(search).best();
+}
+
+Range* MissHandler::from_segment(const Miss& miss) {
+  const Tally& tally = journal_.tally();
+  if (trim_ && tally.reserved + segments_.size_for(miss) > tally.peak_reserved) {
+    reclaimer_.trim(*miss.free_list.stream);
+  }
+  return segments_.allocate(miss);
+}
+
+Range* MissHandler::fall_back(const Miss& miss, Bytes requested, bool capturing) {
+  Range* block = nullptr;
+  try {
+    if (!miss.refusal.empty()) block = segments_.allocate(miss);
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+  }
+  if (block == nullptr) out_of_memory(requested, capturing, miss.refusal);
+  if (!std::exchange(told_of_fallback_, true)) {
+    attempt([&] {
+      tell_user(concat(to_string(device_), " gets no more pages (", miss.refusal,
+                       "), so plain segments serve such requests, each after a flush of the cache. "
+                       "mode=segments avoids the flushes"));
+    });
+  }
+  return block;
+}
+
+Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
+  miss.memory_is_short = true;
+  for (bool waited = false;; waited = true) {
+    {
+      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      reclaimer_.catch_up();
+      miss.shareable = fences_.safe(miss.free_list.stream);
+      if (const std::optional<Window> window = window_at(heap_, miss, address)) {
+        if (Range* const block = pager_.fill(miss, *window)) return block;
+        break;
+      }
+    }
+    if (waited || captures_.any_found()) {
+      throw Error(Errc::kInvalidArgument,
+                  concat("cannot allocate ", requested, " bytes at ", hex(address),
+                         ": they are in use, or not in the memory of this stream and pool"));
+    }
+    fences_.fence_and_wait();
+  }
+  out_of_memory(requested);
+}
+
+void MissHandler::out_of_memory(Bytes requested, bool capturing, const std::string& refusal) {
+  journal_.count_out_of_memory(requested);
+  const Tally& tally = journal_.tally();
+  Shortage shortage{.device = device_,
+                    .request = requested,
+                    .live = tally.allocated,
+                    .cached = tally.cached(),
+                    .pending = tally.pending,
+                    .limit = budget_.limit(),
+                    .device_total = budget_.capacity(),
+                    .capturing = capturing,
+                    .holders = holders_of(heap_),
+                    .refusal = refusal};
+  const DeviceUnlock asking(mutex_);
+  attempt([&] {
+    shortage.device_free =
+        device_ == kPinnedHost ? host_memory().free : backend_.free_memory(device_.index);
+  });
+  throw OutOfMemory(shortage);
+}
+
+}  // namespace tally

@@ -1,0 +1,37 @@
+// The error for a request that does not fit. The allocator stays usable after it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "allocator/heap/views.h"
+#include "base/bytes.h"
+#include "base/device.h"
+#include "base/error.h"
+
+namespace tally {
+
+struct Shortage {
+  Device device;
+  Bytes request = 0;
+  Bytes live = 0;
+  Bytes cached = 0;   ///< Held but of no use to the request, such as the rest of partly used pages.
+  Bytes pending = 0;  ///< Freed, and waiting for another stream or a capture.
+  Bytes limit = kUnlimited;
+  Bytes device_total = 0;
+  std::optional<Bytes> device_free;  ///< Absent if the driver would not say.
+  bool capturing = false;            ///< The cache could not be flushed.
+  std::vector<Holder> holders;       ///< The largest first.
+  std::string refusal;               ///< The driver's reason, if it refused pages alone.
+};
+
+class OutOfMemory : public Error {
+ public:
+  explicit OutOfMemory(const Shortage& shortage);
+  const Shortage& shortage() const { return shortage_; }
+
+ private:
+  Shortage shortage_;
+};
+
+}  // namespace tally

@@ -1,0 +1,92 @@
+#include "allocator/heap/heap.h"
+
+#include <iterator>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "base/text.h"
+
+namespace tally {
+
+Heap::Detached Heap::make_region(Region region) {
+  nodes_.reserve(1);
+  std::map<Address, Region> one{{0, std::move(region)}};
+  one.begin()->second.first = nodes_.take();
+  return {one.extract(one.begin()), nodes_};
+}
+
+Range* Heap::add_region(Detached region, Bytes unit) noexcept {
+  region.entry_.key() = region->base;
+  Region& added = regions_.insert(std::move(region.entry_)).position->second;
+  added.serial = regions_ever_++;
+  const Address from = round_up(added.base, unit);
+  *added.first = {
+      .address = from, .size = round_down(added.base + added.size, unit) - from, .region = &added};
+  return added.first;
+}
+
+Heap::Detached Heap::remove_region(Range* whole) noexcept {
+  return {regions_.extract(whole->region->base), nodes_};
+}
+
+Range* Heap::range_at(Address address) {
+  const auto after = regions_.upper_bound(address);
+  if (after == regions_.begin()) return nullptr;
+  const Region& region = std::prev(after)->second;
+  if (address - region.base >= region.size) return nullptr;
+  Range* range = region.first;
+  while (range != nullptr && range->end() <= address) range = range->after;
+  return range != nullptr && range->address <= address ? range : nullptr;
+}
+
+std::map<Heap::State, Bytes> Heap::validate() const {
+  std::map<State, Bytes> bytes;
+  std::set<const FreeList*> free_lists;
+  Bytes gap_bytes = 0;
+  for (const auto& [base, region] : regions_) {
+    require_invariant(region.first->before == nullptr, "a region starts with its first range");
+    for (const Range* range = region.first; range != nullptr; range = range->after) {
+      bytes[range->state] += range->size;
+      require_invariant(range->size > 0 && range->region == &region && range->address >= base &&
+                            range->end() <= base + region.size,
+                        "a range lies inside its region");
+      if (range->state == State::kFree) {
+        require_invariant(
+            range->free_list->band == region.band && range->free_list->pool == region.pool,
+            "a free range is in a free list of its region's band and pool");
+        free_lists.insert(range->free_list);
+      }
+      if (range->state == State::kFree && is_gap(*range)) gap_bytes += range->size;
+      const Range* const after = range->after;
+      if (after == nullptr) continue;
+      require_invariant(after->before == range && after->address == range->end(),
+                        "ranges tile their region");
+      require_invariant(after->state != range->state || after->free_list != range->free_list ||
+                            (range->state != State::kFree && range->state != State::kHole),
+                        "like neighbours are merged");
+    }
+  }
+
+  std::map<State, Bytes> listed{{State::kLive, bytes[State::kLive]},
+                                {State::kClaimed, bytes[State::kClaimed]}};
+  const auto count = [&listed](const Range* range) { listed[range->state] += range->size; };
+  for (const FreeList* free_list : free_lists) {
+    require_invariant(free_list->index.valid(), "an index agrees with its ranges");
+    free_list->index.for_each(0, count);
+  }
+  for (const RangeList& list :
+       {holes_[kSmallBand], holes_[kLargeBand], pending_, stale_, draining_}) {
+    for (const Range* range : list) count(range);
+  }
+  require_invariant(listed == bytes, "each range is in the list for its state");
+  require_invariant(gap_bytes == journal_.statistics().gap_bytes.all.current(),
+                    "the statistics count the gaps");
+  return bytes;
+}
+
+void require_invariant(bool holds, const char* invariant) {
+  if (!holds) throw std::logic_error(concat("broken invariant: ", invariant));
+}
+
+}  // namespace tally

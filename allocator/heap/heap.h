@@ -1,0 +1,213 @@
+// One device's addresses, cut into ranges. Splits and merges on numbers alone: nothing here calls a
+// back end or touches the memory.
+// To *claim* a range is to take it out of every list, so that no other thread finds it.
+// Invariant: no two neighbours are both holes, or both free in the same free list. Lock: the device
+// lock.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "accounting/journal.h"
+#include "allocator/heap/free_index.h"
+#include "allocator/heap/node_pool.h"
+#include "allocator/heap/range.h"
+
+namespace tally {
+
+class Heap {
+ public:
+  using State = Range::State;
+
+  /// Tells `journal` of the gaps in segments.
+  explicit Heap(Journal& journal) : journal_(journal) {}
+
+  /// After this, `count` calls of cut() or carve() cannot fail.
+  void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
+
+  /// A region that is not in the heap yet, or no longer. It holds the host memory that adding it
+  /// takes, so memory that the driver has given, or has refused to take back, is never lost to a
+  /// std::bad_alloc. It must be destroyed under the device lock.
+  class Detached {
+   public:
+    Detached(Detached&&) = default;
+    ~Detached() {
+      if (entry_) nodes_.give(entry_.mapped().first);
+    }
+    Region& operator*() const { return entry_.mapped(); }
+    Region* operator->() const { return &entry_.mapped(); }
+
+   private:
+    friend class Heap;
+    using Entry = std::map<Address, Region>::node_type;
+    Detached(Entry entry, NodePool<Range>& nodes) : entry_(std::move(entry)), nodes_(nodes) {}
+
+    Entry entry_;
+    NodePool<Range>& nodes_;
+  };
+
+  Detached make_region(Region region);
+  /// Gives the claimed range that covers the region from its first multiple of `unit` to its last.
+  Range* add_region(Detached region, Bytes unit) noexcept;
+  /// `whole` is claimed, and the only range of its region.
+  Detached remove_region(Range* whole) noexcept;
+  std::map<Address, Region>& regions() { return regions_; }
+  const std::map<Address, Region>& regions() const { return regions_; }
+
+  /// The range that holds `address`, or null. Slow: it walks a region.
+  Range* range_at(Address address);
+
+  /// Claims [from, to) of a listed range. If there is anything before `from`, that part keeps the
+  /// node, so that several cuts from one range can be made in falling order of address.
+  Range* cut(Range* range, Address from, Address to) {
+    reserve_cuts(1);
+    const State state = range->state;
+    unlist(range);
+    if (to < range->end()) list(split(range, to), state);
+    if (from > range->address) {
+      Range* const front = range;
+      range = split(front, from);
+      list(front, state);
+    }
+    return range;
+  }
+
+  bool has_spare_node() const { return nodes_.has_spare(); }
+
+  /// Claims the first `size` bytes of a free range, which keep its node. Needs a spare node.
+  void take_front(Range* range, Bytes size) {
+    unlist_free(range);
+    if (size < range->size) list_free(split_off(range, range->address + size));
+  }
+
+  /// Claims a block from a free range that it fits in.
+  Range* carve(Range* range, Bytes size, Bytes alignment) {
+    const Address from = round_up(range->address, alignment);
+    return cut(range, from, from + size);
+  }
+
+  /// Makes a claimed range free in `free_list`, and gives what it has merged into.
+  Range* give(Range* range, FreeList& free_list, Epoch epoch) {
+    range->free_list = &free_list;
+    range->epoch = epoch;
+    return merge(range, State::kFree);
+  }
+
+  void make_hole(Range* range) {
+    range->free_list = nullptr;
+    range->epoch = 0;
+    merge(range, State::kHole);
+  }
+
+  /// Puts a claimed range in the list for `state`, without merging.
+  void list(Range* range, State state) {
+    if (state == State::kFree) return list_free(range);
+    range->state = state;
+    list_for(*range).push(range);
+  }
+
+  /// Claims the whole of a listed range.
+  void unlist(Range* range) {
+    if (range->state == State::kFree) return unlist_free(range);
+    list_for(*range).remove(range);
+    range->state = State::kClaimed;
+  }
+
+  /// Makes one of two claimed neighbours.
+  void join(Range* range, Range* after) {
+    range->size += after->size;
+    if (range->free_list != after->free_list) range->free_list = nullptr;
+    range->epoch = std::max(range->epoch, after->epoch);
+    range->after = after->after;
+    if (range->after != nullptr) range->after->before = range;
+    nodes_.give(after);
+  }
+
+  /// Cuts a claimed range in two, and gives the part from `at` on.
+  Range* split(Range* range, Address at) {
+    nodes_.reserve(1);
+    return split_off(range, at);
+  }
+
+  const RangeList& holes(Band band) const { return holes_[band]; }
+  const RangeList& pending() const { return pending_; }
+  const RangeList& stale() const { return stale_; }
+  const RangeList& draining() const { return draining_; }
+
+  /// Bytes in each state, counted the slow way. Throws std::logic_error if an invariant is broken.
+  std::map<State, Bytes> validate() const;
+
+ private:
+  // A range gains its first neighbour or loses its last only while it is claimed.
+  static bool is_gap(const Range& range) {
+    return !range.region->paged && (range.before != nullptr || range.after != nullptr);
+  }
+
+  void list_free(Range* range) {
+    range->state = State::kFree;
+    range->free_list->index.insert(range);
+    if (is_gap(*range)) journal_.add_gap(range->region->band, range->size);
+  }
+
+  void unlist_free(Range* range) {
+    range->state = State::kClaimed;
+    range->free_list->index.remove(range);
+    if (is_gap(*range)) journal_.remove_gap(range->region->band, range->size);
+  }
+
+  // `uses` and `captured` need no reset: they are cleared before a block becomes free.
+  Range* split_off(Range* range, Address at) {
+    Range* const rest = nodes_.take();
+    rest->address = at;
+    rest->size = range->end() - at;
+    rest->before = range;
+    rest->after = range->after;
+    rest->free_list = range->free_list;
+    rest->region = range->region;
+    rest->epoch = range->epoch;
+    rest->state = State::kClaimed;
+    if (rest->after != nullptr) rest->after->before = rest;
+    range->after = rest;
+    range->size = at - range->address;
+    return rest;
+  }
+
+  RangeList& list_for(const Range& range) {
+    if (range.state == State::kHole) return holes_[range.region->band];
+    if (range.state == State::kPending) return pending_;
+    return range.state == State::kStale ? stale_ : draining_;
+  }
+
+  Range* merge(Range* range, State state) {
+    const auto alike = [&](const Range* other) {
+      return other != nullptr && other->state == state && other->free_list == range->free_list;
+    };
+    if (alike(range->after)) {
+      unlist(range->after);
+      join(range, range->after);
+    }
+    if (alike(range->before)) {
+      Range* const before = range->before;
+      unlist(before);
+      join(before, range);
+      range = before;
+    }
+    list(range, state);
+    return range;
+  }
+
+  Journal& journal_;
+  std::uint64_t regions_ever_ = 0;
+  NodePool<Range> nodes_;
+  std::array<RangeList, kBands> holes_;
+  RangeList pending_;
+  RangeList stale_;
+  RangeList draining_;
+  std::map<Address, Region> regions_;
+};
+
+/// For the validate() functions.
+void require_invariant(bool holds, const char* invariant);
+
+}  // namespace tally

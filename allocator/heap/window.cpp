@@ -1,0 +1,90 @@
+#include "allocator/heap/window.h"
+
+#include <algorithm>
+
+namespace tally {
+namespace {
+
+/// Any window will do as far as memory goes, and a better one only saves moves. So a search that
+/// has one looks no further than the holes that changed last.
+constexpr int kEnoughHoles = 256;
+
+bool usable_by(const Miss& miss, const Range* range) {
+  return range != nullptr &&
+         (is_hole(range) || (range->state == Range::State::kFree && miss.may_take(*range)));
+}
+
+}  // namespace
+
+bool WindowSearch::usable(const Range* range) const {
+  return usable_by(miss_, range);
+}
+
+void WindowSearch::search_around_holes(const Heap& heap) {
+  int looked = 0;
+  for (Range* const hole : heap.holes(miss_.free_list.band)) {
+    if (++looked > kEnoughHoles && found() && !miss_.memory_is_short) break;
+    search_around(hole);
+  }
+}
+
+// A run of usable ranges may have several seeds, and is searched only from its first.
+void WindowSearch::search_around(Range* seed) {
+  if (!usable(seed)) return;
+  Range* first = seed;
+  if (usable(first->before)) {
+    first = first->before;
+    if (first->free_list != &miss_.free_list || usable(first->before)) return;
+  }
+  // Most runs are too short, and a look at their ends shows it.
+  const Range* last = seed;
+  while (usable(last->after)) last = last->after;
+  if (last->end() - first->address < miss_.size) return;
+  run_.clear();
+  unmapped_before_.assign(1, 0);
+  for (Range* range = first; usable(range); range = range->after) {
+    run_.push_back(range);
+    unmapped_before_.push_back(unmapped_before_.back() + (is_hole(range) ? range->size : 0));
+  }
+  for (std::size_t i = 0; i < run_.size(); ++i) consider(i);
+}
+
+// Ranks the window that starts as early as it can in the run's range number `first`.
+void WindowSearch::consider(std::size_t first) {
+  const Address start = round_up(run_[first]->address, miss_.alignment);
+  const Address end = start + miss_.size;
+  if (start >= run_[first]->end() || end > run_.back()->end()) return;
+  const auto last =
+      static_cast<std::size_t>(std::ranges::lower_bound(run_, end, {}, &Range::end) - run_.begin());
+  const Bytes before = start - run_[first]->address;
+  const Bytes after = run_[last]->end() - end;
+  const Bytes outside = (is_hole(run_[first]) ? before : 0) + (is_hole(run_[last]) ? after : 0);
+  const Bytes missing = unmapped_before_[last + 1] - unmapped_before_[first] - outside;
+  const auto rank = std::tuple(missing, before + after, start);
+  if (found() && rank >= best_rank_) return;
+  best_rank_ = rank;
+  best_ = Window{start, missing, {&run_[first], &run_[last] + 1}};
+}
+
+std::optional<Window> WindowSearch::best() && {
+  if (!found()) return {};
+  return std::move(best_);
+}
+
+std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start) {
+  Window window{start};
+  const Address end = start + miss.size;
+  for (Range* range = heap.range_at(start); usable_by(miss, range); range = range->after) {
+    // After a wait, the address may be in another region than when the free list was chosen.
+    if (range->region->pool != miss.free_list.pool || range->region->band != miss.free_list.band)
+      break;
+    window.ranges.push_back(range);
+    if (is_hole(range)) {
+      window.missing += std::min(range->end(), end) - std::max(range->address, start);
+    }
+    if (range->end() >= end) return window;
+  }
+  return {};
+}
+
+}  // namespace tally

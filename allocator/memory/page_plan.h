@@ -1,0 +1,43 @@
+// Decides which pages go into a window's holes: idle ones from elsewhere first, then new ones.
+// Changes nothing. Locks: the device lock and the mapping lock.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "allocator/heap/window.h"
+#include "allocator/memory/page_table.h"
+#include "allocator/streams/stream_table.h"
+
+namespace tally {
+
+struct PagePlan {
+  struct Page {
+    Bytes size = 0;
+    Range* donor = nullptr;  ///< The free range that it comes from, or null for a new page.
+    Address from = 0;
+  };
+
+  /// The pages for one hole, side by side.
+  struct Fill {
+    Range* hole = nullptr;
+    Address address = 0;
+    Bytes size = 0;
+    std::vector<Page> pages;
+  };
+
+  std::vector<Fill> fills;
+  Bytes created = 0;
+  std::size_t moved_pages = 0;
+};
+
+struct PageRules {
+  Bytes granule = 0;  ///< The smallest page.
+  Bytes slack = 0;    ///< How many bytes of new pages to create even though idle ones could move.
+  std::optional<Epoch> movable;  ///< Pages freed up to this epoch may move. If absent, none may.
+};
+
+PagePlan plan_pages(StreamTable& streams, const PageTable& table, const Miss& miss,
+                    const Window& window, const PageRules& rules);
+
+}  // namespace tally

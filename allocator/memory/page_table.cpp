@@ -1,0 +1,68 @@
+#include "allocator/memory/page_table.h"
+
+#include <absl/cleanup/cleanup.h>
+
+#include <algorithm>
+
+#include "base/attempt.h"
+
+namespace tally {
+
+void PageTable::map_new(Address address, Bytes size) {
+  map_made(address, size, [this, size] { return backend_.create_page(device_, size); });
+}
+
+void PageTable::map_made(Address address, Bytes size, const std::function<PageHandle()>& make) {
+  Pages page(1);
+  page.front() = {make(), size, ++pages_ever_};
+  held_ += size;
+  unmapped_.splice(unmapped_.begin(), page);
+  map(address, unmapped_.begin());
+}
+
+void PageTable::map_again(Address address, Address from) {
+  map(address, mappings_.last_in(from, from + 1)->value);
+}
+
+void PageTable::map(Address address, Pages::iterator page) {
+  mappings_.insert(address, page);
+  absl::Cleanup undo = [&] { mappings_.erase(address); };
+  backend_.map(device_, address, page->size, page->handle);
+  std::move(undo).Cancel();
+  if (page->mappings++ == 0) mapped_.splice(mapped_.begin(), unmapped_, page);
+}
+
+Address PageTable::unmap_all(Address from, Address to) noexcept {
+  while (const auto* const mapping = mappings_.last_in(from, to)) {
+    const Address address = mapping->address;
+    const Pages::iterator page = mapping->value;
+    if (!attempt([&] { backend_.unmap(device_, address, page->size, page->handle); })) {
+      return address + page->size;
+    }
+    mappings_.erase(address);
+    to = address;
+    if (--page->mappings == 0) unmapped_.splice(unmapped_.begin(), mapped_, page);
+  }
+  return from;
+}
+
+void PageTable::add_accessor(int device) {
+  if (std::ranges::count(accessors_, device) > 0) return;
+  std::vector<int> wider = accessors_;
+  wider.push_back(device);
+  for_each(0, UINTPTR_MAX, [&](Address address, const Page& page) {
+    backend_.grant(device_, address, page.size, wider);
+    return true;
+  });
+  accessors_ = std::move(wider);
+}
+
+void PageTable::release_unmapped() {
+  unmapped_.remove_if([this](const Page& page) {
+    const bool released = attempt([&] { backend_.release_page(device_, page.handle); });
+    if (released) held_ -= page.size;
+    return released;
+  });
+}
+
+}  // namespace tally

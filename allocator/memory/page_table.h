@@ -1,0 +1,89 @@
+// Which physical page is behind which address, and the driver calls that change that.
+// Invariant: a page is held until its last mapping is gone and the driver has taken it back.
+// Lock: the mapping lock. The device lock is not needed, and is not held while mapping.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <vector>
+
+#include "allocator/memory/address_map.h"
+#include "backends/backend.h"
+
+namespace tally {
+
+class PageTable {
+ public:
+  struct Page {
+    PageHandle handle{};
+    Bytes size = 0;
+    std::uint64_t serial = 0;  ///< Unlike the handle, never that of another page.
+    int mappings = 0;
+  };
+
+  PageTable(Backend& backend, int device)
+      : backend_(backend), device_(device), accessors_{device} {}
+
+  /// Visits (address, page) for each mapping that starts in [from, to), until `visit` says false.
+  template <typename Visit>
+  void for_each(Address from, Address to, Visit visit) const {
+    mappings_.for_each(from, to, [&](const auto& it) { return visit(it.address, *it.value); });
+  }
+
+  /// The start of the mapping that holds `address`.
+  Address start_of(Address address) const { return mappings_.last_in(0, address + 1)->address; }
+  const Page& page_at(Address start) const { return *find(start); }
+  /// The page that is mapped from `start` on, or null.
+  const Page* find(Address start) const {
+    const auto* const mapping = mappings_.last_in(start, start + 1);
+    return mapping != nullptr ? &*mapping->value : nullptr;
+  }
+  Bytes held() const { return held_; }
+  bool has_unmapped() const { return !unmapped_.empty(); }
+
+  // Addresses to map pages at. These two change nothing here, and need no lock.
+  Address reserve(Bytes size) const TALLY_EXCLUDES(device_lock) {
+    return backend_.reserve(device_, size);
+  }
+  void unreserve(Address base, Bytes size) const TALLY_EXCLUDES(device_lock) {
+    backend_.unreserve(device_, base, size);
+  }
+
+  // These throw if the driver fails, and then have mapped or unmapped nothing.
+  void map_new(Address address, Bytes size) TALLY_EXCLUDES(device_lock);
+  /// Takes over the page that `make` gives, also if it throws afterwards.
+  void map_made(Address address, Bytes size, const std::function<PageHandle()>& make);
+  /// Gives the page at `from` a second address.
+  void map_again(Address address, Address from) TALLY_EXCLUDES(device_lock);
+
+  /// Removes the mappings in [from, to), last to first, for as long as the driver agrees. Gives the
+  /// end of those that are left, or `from`.
+  Address unmap_all(Address from, Address to) noexcept TALLY_EXCLUDES(device_lock);
+
+  /// Opens new mappings to the device and its peers.
+  void grant(Address address, Bytes size) TALLY_EXCLUDES(device_lock) {
+    backend_.grant(device_, address, size, accessors_);
+  }
+  /// Opens all mappings, present and future, to another device.
+  void add_accessor(int device) TALLY_EXCLUDES(device_lock);
+
+  /// Gives back the pages that have no mapping. One that the driver refuses waits for the next
+  /// call.
+  void release_unmapped() TALLY_EXCLUDES(device_lock);
+
+ private:
+  using Pages = std::list<Page>;
+
+  void map(Address address, Pages::iterator page);
+
+  Backend& backend_;
+  const int device_;
+  std::vector<int> accessors_;
+  Pages mapped_;
+  Pages unmapped_;  // still held
+  AddressMap<Pages::iterator> mappings_;
+  Bytes held_ = 0;
+  std::uint64_t pages_ever_ = 0;
+};
+
+}  // namespace tally

@@ -1,0 +1,97 @@
+// Backs a device's address ranges with pages: it creates them, moves them, and gives them back.
+//
+// Queued work follows the physical page. A moved page takes its epoch along to the new address.
+// Its old address stays mapped, as a *stale* range with that epoch, until the epoch is safe.
+//
+// Locks: the mapping lock and the device lock. The device is unlocked around driver calls. Whatever
+// those calls work on is claimed first, so hits and frees go on beside them.
+#pragma once
+
+#include <vector>
+
+#include "allocator/memory/budget.h"
+#include "allocator/memory/moves.h"
+#include "allocator/memory/page_plan.h"
+#include "allocator/memory/page_table.h"
+#include "allocator/memory/slack.h"
+#include "allocator/streams/fences.h"
+
+namespace tally {
+
+class Pager {
+ public:
+  Pager(Backend& backend, int device, DeviceMutex& mutex, Heap& heap, Journal& journal,
+        Budget& budget, StreamTable& streams, Fences& fences);
+
+  /// Comes before the first page.
+  void enable(const Paging& paging) TALLY_REQUIRES(device_lock, mapping_lock);
+  bool enabled() const TALLY_REQUIRES(device_lock) { return enabled_; }
+  void set_moves(Moves moves) TALLY_REQUIRES(device_lock) { moves_ = moves; }
+  Moves moves() const TALLY_REQUIRES(device_lock) { return moves_; }
+
+  /// Reserves addresses for a request that has no window. False if the driver has none to give.
+  bool add_addresses(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
+
+  /// Claims a block for `miss` at `window`. All or nothing: throws if the driver fails, and gives
+  /// null if the limit leaves no room.
+  Range* fill(const Miss& miss, const Window& window) TALLY_REQUIRES(device_lock, mapping_lock);
+
+  /// Marks whole idle pages as draining, and says how many bytes. That is at most `wanted`, unless
+  /// `at_least` lets the last page go past it.
+  Bytes drain(Bytes wanted, bool at_least) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Makes as many draining pages free again as `miss` could use.
+  void take_back(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Unmaps the stale and draining ranges whose epoch is safe, and releases the pages that are then
+  /// mapped nowhere.
+  void unmap_safe() TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Gives back reservations that have nothing in them.
+  void drop_empty_regions() TALLY_REQUIRES(device_lock, mapping_lock);
+
+  /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
+  Bytes idle_bytes() const TALLY_REQUIRES(device_lock, mapping_lock);
+  /// The end of the page, or of the segment, that holds the byte of `range` before `address`.
+  Address page_end(const Range& range, Address address) const TALLY_REQUIRES(mapping_lock);
+
+  PageTable& table() TALLY_REQUIRES(mapping_lock) { return table_; }
+
+ private:
+  struct Claim {
+    Range* range = nullptr;
+    Address from = 0;
+    Address to = 0;
+    bool donor = false;
+    bool hole = false;
+  };
+
+  PageRules rules_for(const Miss& miss) const TALLY_REQUIRES(device_lock);
+  std::vector<Claim> claim(const Miss& miss, const Window& window, const PagePlan& plan)
+      TALLY_REQUIRES(device_lock, mapping_lock);
+  void map_pages(const PagePlan& plan) TALLY_REQUIRES(mapping_lock) TALLY_EXCLUDES(device_lock);
+  Range* commit(const Miss& miss, Address start, const PagePlan& plan,
+                const std::vector<Claim>& claims) TALLY_REQUIRES(device_lock);
+  void roll_back(const std::vector<Claim>& claims) TALLY_REQUIRES(device_lock, mapping_lock);
+  void unmap_claimed(const RangeList& ranges) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// `cursor` is a range at or after the page. Gives the draining range that the page is now in.
+  Range* drain_page(Range* cursor, Address from, Address to) TALLY_REQUIRES(device_lock);
+  /// Reports the change in the pages held, by driver calls that began at `start`.
+  void count_held(Nanos start) TALLY_REQUIRES(device_lock, mapping_lock);
+
+  Backend& backend_;
+  const int device_;
+  DeviceMutex& mutex_;
+  Heap& heap_ TALLY_GUARDED_BY(device_lock);
+  Journal& journal_ TALLY_GUARDED_BY(device_lock);
+  Budget& budget_ TALLY_GUARDED_BY(device_lock);
+  StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
+  Fences& fences_;
+  Slack slack_ TALLY_GUARDED_BY(device_lock);
+  bool enabled_ TALLY_GUARDED_BY(device_lock) = false;
+  Moves moves_ TALLY_GUARDED_BY(device_lock) = Moves::kOn;
+  PageTable table_ TALLY_GUARDED_BY(mapping_lock);
+  Bytes counted_ TALLY_GUARDED_BY(mapping_lock) = 0;  // the part of table_.held() in the ledger
+  // Written under both locks, so either is enough to read them.
+  Bytes granule_ = 2 * kMiB;
+  Nanos move_cost_{};
+};
+
+}  // namespace tally

@@ -1,0 +1,70 @@
+// Allocates and frees plain segments (cudaMalloc and its kin): for mode=segments, private pools and
+// pinned memory, and for any request that the driver has no address range for.
+// Lock: the device lock, which is unlocked around each of those calls. The mapping lock is never
+// held then, as freeing may wait for the device, and a pool's source is a user's callback.
+#pragma once
+
+#include "allocator/heap/heap.h"
+#include "allocator/heap/miss.h"
+#include "allocator/memory/budget.h"
+#include "allocator/streams/fences.h"
+
+namespace tally {
+
+/// Blocks are multiples of this, and aligned to it.
+constexpr Bytes block_unit_of(Device device) {
+  return device == kHost ? 64 : 512;
+}
+
+/// The back end's number for a device. Pinned memory goes through the calling thread's GPU.
+inline int ordinal_of(Backend& backend, Device device) {
+  return device == kPinnedHost ? backend.current_device() : device.index;
+}
+
+class Segments {
+ public:
+  Segments(Backend& backend, Device device, DeviceMutex& mutex, Heap& heap, const Tally& tally,
+           Budget& budget, Fences& fences);
+
+  /// How much allocate() would ask the driver for.
+  Bytes size_for(const Miss& miss) const TALLY_REQUIRES(device_lock);
+
+  /// Claims a block in a new segment. Throws if the driver fails; null if the limit leaves no room.
+  Range* allocate(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
+  /// Marks about `wanted` bytes of wholly idle segments as draining, and says how many. A segment
+  /// goes if at least half of it is wanted, or with `at_least` if `wanted` cannot be met without
+  /// it. The idle segments of pools without references always go.
+  Bytes drain(Bytes wanted, bool at_least = false) TALLY_REQUIRES(device_lock);
+
+  /// Makes the smallest draining segment that `miss` fits in free again, if there is one.
+  void take_back(const Miss& miss) TALLY_REQUIRES(device_lock);
+
+  /// Whether free_drained() has anything to do.
+  bool any_ready() const TALLY_REQUIRES(device_lock);
+  /// Frees the draining segments whose epoch is safe. May wait for the whole device.
+  void free_drained() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
+  /// Whether other threads are in free_drained() at this moment.
+  bool being_freed() const TALLY_REQUIRES(device_lock) { return freeing_threads_ > 0; }
+  void after_fork() TALLY_REQUIRES(device_lock) { freeing_threads_ = 0; }
+
+ private:
+  Address allocate_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
+  void free_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
+  static bool ready(const Range& range, Epoch safe);
+
+  Backend& backend_;
+  const Device device_;
+  const Bytes unit_ = block_unit_of(device_);
+  DeviceMutex& mutex_;
+  Heap& heap_ TALLY_GUARDED_BY(device_lock);
+  const Tally& tally_ TALLY_GUARDED_BY(device_lock);
+  Budget& budget_ TALLY_GUARDED_BY(device_lock);
+  Fences& fences_;
+  int freeing_threads_ TALLY_GUARDED_BY(device_lock) = 0;
+  // A source has given a base that is no multiple of the unit.
+  bool loosely_aligned_ TALLY_GUARDED_BY(device_lock) = false;
+};
+
+}  // namespace tally

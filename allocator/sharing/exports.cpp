@@ -1,0 +1,95 @@
+#include "allocator/sharing/exports.h"
+
+#include <string_view>
+
+#include "base/text.h"
+
+namespace tally {
+namespace {
+
+std::uint64_t fingerprint_of(const std::vector<std::uint64_t>& serials) {
+  return std::hash<std::string_view>()(
+      {reinterpret_cast<const char*>(serials.data()), serials.size() * sizeof(std::uint64_t)});
+}
+
+Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
+  try {
+    return sharing.export_page(device.index, page);
+  } catch (const Error& error) {
+    if (!out_of_descriptors()) throw;
+    throw Error(Errc::kDriver, concat("too many open files: ", error.what()));
+  }
+}
+
+[[noreturn]] void refuse_as_freed() {
+  throw Error(Errc::kInvalidPointer,
+              "the shared block has been freed; keep it alive until the receiver has opened it");
+}
+
+}  // namespace
+
+Sharing& sharing_of(Backend& backend, Device device) {
+  Sharing* const sharing = device.is_gpu() ? backend.sharing() : nullptr;
+  if (sharing == nullptr) {
+    throw Error(Errc::kInvalidArgument,
+                concat("the memory of ", to_string(device), " cannot be shared between processes"));
+  }
+  return *sharing;
+}
+
+Export Exports::describe(const Placement& placement, Address address) {
+  Sharing& sharing = sharing_of(backend_, device_);
+  if (!placement.paged) {
+    return {address - placement.base, sharing.export_segment(device_.index, placement.base)};
+  }
+  const MappingLock mapping(mapping_mutex_.lock());
+  const PageTable& table = pager_.table();
+  const Address first = table.start_of(placement.block.address);
+  const Address last = table.start_of(placement.block.address + placement.block.size - 1);
+  try {
+    // A trial export, so that a failure is raised in the sender, whose settings can avoid it.
+    export_page(sharing, device_, table.page_at(first).handle);
+  } catch (const Error& error) {
+    throw Error(error.code(), concat("cannot export pages (", error.what(),
+                                     "); mode=segments shares memory by legacy IPC instead"));
+  }
+  PageRun run{device_, first, last + table.page_at(last).size - first};
+  run.fingerprint = fingerprint_of(serials(run));
+  return {.offset = address - first, .pages = run};
+}
+
+void Exports::supply(const PageRun& run, const PageSink& sink) {
+  Sharing& sharing = sharing_of(backend_, device_);
+  std::vector<std::uint64_t> expected;
+  {
+    const MappingLock mapping(mapping_mutex_.lock());
+    expected = serials(run);
+  }
+  if (expected.empty() || fingerprint_of(expected) != run.fingerprint) refuse_as_freed();
+  Address at = run.base;
+  for (const std::uint64_t serial : expected) {
+    PageFile next;
+    {
+      const MappingLock mapping(mapping_mutex_.lock());
+      const PageTable::Page* const page = pager_.table().find(at);
+      if (page == nullptr || page->serial != serial) refuse_as_freed();
+      next = {export_page(sharing, device_, page->handle), page->size};
+    }
+    at += next.size;
+    sink(std::move(next));
+  }
+}
+
+std::vector<std::uint64_t> Exports::serials(const PageRun& run) const {
+  std::vector<std::uint64_t> found;
+  Address end = run.base;
+  while (end - run.base < run.size) {
+    const PageTable::Page* const page = pager_.table().find(end);
+    if (page == nullptr) return {};
+    found.push_back(page->serial);
+    end += page->size;
+  }
+  return found;
+}
+
+}  // namespace tally

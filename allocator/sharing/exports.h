@@ -1,0 +1,40 @@
+// Hands one device's memory to other processes. It keeps no record: neither a live block's pages
+// nor its segment ever leave, and the driver keeps a page for a process that still maps it.
+// Lock: it takes the mapping lock, and does not hold it while the sink runs.
+#pragma once
+
+#include <vector>
+
+#include "allocator/heap/views.h"
+#include "allocator/memory/pager.h"
+#include "allocator/sharing/exchange.h"
+#include "backends/sharing.h"
+#include "base/device_locks.h"
+
+namespace tally {
+
+/// The back end's means of sharing. Throws if it has none for this device.
+Sharing& sharing_of(Backend& backend, Device device);
+
+class Exports {
+ public:
+  Exports(Backend& backend, Device device, Pager& pager, MappingMutex& mapping_mutex)
+      : backend_(backend), device_(device), pager_(pager), mapping_mutex_(mapping_mutex) {}
+
+  /// `address` is in the live block of `placement`.
+  Export describe(const Placement& placement, Address address);
+
+  /// Throws Errc::kInvalidPointer if the run's pages are no longer there.
+  void supply(const PageRun& run, const PageSink& sink);
+
+ private:
+  /// The serial numbers of the pages that tile the run. Empty if they do not.
+  std::vector<std::uint64_t> serials(const PageRun& run) const TALLY_REQUIRES(mapping_lock);
+
+  Backend& backend_;
+  const Device device_;
+  Pager& pager_;
+  MappingMutex& mapping_mutex_;
+};
+
+}  // namespace tally

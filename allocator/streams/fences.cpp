@@ -1,0 +1,158 @@
+#include "allocator/streams/fences.h"
+
+#include <algorithm>
+#include <set>
+
+#include "base/attempt.h"
+
+namespace tally {
+namespace {
+
+using namespace std::chrono_literals;
+
+/// A fence costs a microsecond or so for each stream, so this keeps it under 0.1% of the time.
+constexpr Nanos kFencePeriodPerStream = 2ms;
+
+}  // namespace
+
+bool Fences::fence(Epoch epoch) {
+  if (epoch >= streams_.epoch()) streams_.close_epoch();
+  if (captures_.any_known()) return false;
+  bool complete = true;
+  for (StreamState& stream : streams_) {
+    if (stream.durable_ && stream.owes_event()) streams_.refresh(stream);
+    if (!stream.fenced_ || stream.recorded_up_to_ >= epoch) continue;
+    streams_.refresh(stream);
+    if (backend_.has_green_contexts(stream.device_) && captures_.any_found()) return false;
+    const Epoch closed = streams_.epoch() - 1;
+    // An idle stream needs no event, and one would take a moment to complete.
+    bool idle = false;
+    if (stream.unusable_ ||
+        !attempt([&] { idle = backend_.is_idle(stream.device_, stream.handle_); })) {
+      complete = false;
+    } else if (idle && (!stream.anonymous_ || stream.events_.empty())) {
+      stream.done_ = stream.recorded_up_to_ = closed;
+    } else {
+      complete &= streams_.events().record(stream, closed, closed, streams_.may_be_capturing());
+    }
+  }
+  return complete;
+}
+
+// If fences were recorded only at a miss, memory would look newly freed however long it had been
+// idle, and another stream would ask the driver for more instead of taking it.
+void Fences::fence_periodically() {
+  if (streams_.size() < 2) return;
+  const Nanos now = backend_.now();
+  if (now - periodic_fence_at_ < kFencePeriodPerStream * streams_.size()) return;
+  periodic_fence_at_ = now;
+  // A stream that is not durable may be a blocking one, which an event on the default stream would
+  // hold up.
+  if (std::ranges::all_of(streams_, &StreamState::durable) && fence(streams_.epoch())) poll();
+}
+
+void Fences::poll() {
+  StreamEvents& events = streams_.events();
+  if (!events.may_poll(streams_.may_be_capturing()) && captures_.any_known()) return;
+  for (StreamState& stream : streams_) {
+    if (!stream.capturing_ && stream.announced_captures_ == 0) events.poll(stream);
+  }
+}
+
+Epoch Fences::safe(const StreamState* taker) const {
+  Epoch safe = streams_.epoch() - 1;
+  for (const StreamState& stream : streams_) {
+    if (&stream != taker) safe = std::min(safe, stream.reached());
+  }
+  return safe;
+}
+
+Epoch Fences::passed_by_fenced() const {
+  Epoch least = kNoEpoch;
+  for (const StreamState& stream : streams_) {
+    if (stream.fenced_) least = std::min(least, stream.done_);
+  }
+  return least;
+}
+
+bool Fences::all_idle(StreamState* caller) {
+  if (captures_.any_known()) return false;
+  for (StreamState& stream : streams_) {
+    if (streams_.stands_for_host(stream)) continue;
+    if (stream.durable_ || &stream == caller) {
+      streams_.refresh(stream);
+      if (stream.unusable_ || !backend_.is_idle(stream.device_, stream.handle_)) return false;
+    } else if (!stream.events_.empty()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+void Fences::wait(Epoch epoch, const StreamState* taker) {
+  for (poll(); !captures_.any_known(); poll()) {
+    const auto behind = std::ranges::find_if(streams_, [&](const StreamState& it) {
+      return &it != taker && !it.events_.empty() && it.reached() < epoch;
+    });
+    if (behind == streams_.end()) return;
+    // No event is destroyed before the cache is. If another thread reuses this one meanwhile, the
+    // wait may end early or late, and the next poll finds out.
+    const int device = behind->device_;
+    const Event event = behind->events_.front().event;
+    const DeviceUnlock waiting(mutex_);
+    backend_.wait(device, event);
+  }
+}
+
+void Fences::wait_at_most(Epoch epoch, Nanos timeout) {
+  const Nanos deadline = backend_.now() + timeout;
+  Nanos nap = 20us;
+  for (poll(); safe() < epoch && backend_.now() < deadline && !captures_.any_known(); poll()) {
+    const DeviceUnlock waiting(mutex_);
+    backend_.pause(nap);
+    nap = std::min<Nanos>(nap * 2, 1ms);
+  }
+}
+
+void Fences::fence_and_wait(const StreamState* taker) {
+  const Epoch current = streams_.epoch();
+  fence(current);
+  wait(current, taker);
+}
+
+// Pinned memory has no device here, because it does not know of the captures on its streams' GPUs.
+void Fences::fence_destroyed() {
+  const auto owes = [device = streams_.device()](const StreamState& it) {
+    return it.destroyed_ && it.owes_event() && it.device_ == device;
+  };
+  if (std::ranges::none_of(streams_, owes) || !captures_.allow_device_wide_call()) return;
+  for (StreamState& stream : streams_) {
+    if (owes(stream) && !streams_.events().record_for_destroyed(stream, streams_.epoch())) return;
+  }
+}
+
+void Fences::wait_for_destroyed() {
+  const auto unreachable = [](const StreamState& it) {
+    return it.destroyed_ || it.may_be_destroyed_;
+  };
+  std::set<int> devices;
+  for (const StreamState& it : streams_) {
+    if (it.owes_event() && unreachable(it)) devices.insert(it.device_);
+  }
+  for (const int device : devices) {
+    if (!captures_.allow_device_wide_call()) return;
+    const Epoch covered = streams_.epoch();
+    streams_.close_epoch();
+    {
+      const DeviceUnlock waiting(mutex_);
+      backend_.synchronize(device);
+    }
+    for (StreamState& it : streams_) {
+      if (it.device_ != device || it.owed_from_ > covered || !unreachable(it)) continue;
+      it.owed_from_ = it.owed_until_ > covered ? covered + 1 : kNoEpoch;
+      if (it.destroyed_) it.fenced_ = false;
+    }
+  }
+}
+
+}  // namespace tally

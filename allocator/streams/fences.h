@@ -1,0 +1,69 @@
+// Finds out which streams' work has ended, so that freed memory can go to another stream or back to
+// the driver.
+//
+// Epochs
+// ------
+// Each free is stamped with the current *epoch*, a counter. A *fence* closes the epoch and records
+// an event on each fenced stream (see stream_state.h), so one fence covers a batch of frees. A
+// stream has *passed* an epoch when its events up to that epoch have completed, and an epoch is
+// *safe* when all known streams have passed it. Only then may memory stamped with it be unmapped.
+// It may go to another stream as soon as all the others have passed, because that stream's own work
+// runs in order anyway.
+//
+// Lock: the device lock, which the waits unlock.
+#pragma once
+
+#include "allocator/streams/captures.h"
+#include "allocator/streams/stream_table.h"
+#include "base/device_locks.h"
+
+namespace tally {
+
+class Fences {
+ public:
+  Fences(Backend& backend, DeviceMutex& mutex, StreamTable& streams, Captures& captures)
+      : backend_(backend), mutex_(mutex), streams_(streams), captures_(captures) {}
+
+  Epoch epoch() const TALLY_REQUIRES(device_lock) { return streams_.epoch(); }
+
+  /// Makes sure that `epoch` is closed and that events cover it. False if a stream was capturing or
+  /// the driver failed. A later call then continues.
+  bool fence(Epoch epoch) TALLY_REQUIRES(device_lock);
+  /// Fences the current epoch and polls, unless that was done a moment ago.
+  void fence_periodically() TALLY_REQUIRES(device_lock);
+
+  /// Notes which events have completed. Throws if the driver fails.
+  void poll() TALLY_REQUIRES(device_lock);
+
+  /// The last epoch that all streams but `taker` have passed, as of the last poll.
+  Epoch safe(const StreamState* taker = nullptr) const TALLY_REQUIRES(device_lock);
+  /// The last epoch that all fenced streams have passed.
+  Epoch passed_by_fenced() const TALLY_REQUIRES(device_lock);
+  /// Whether no stream is known to have work. `caller`, if any, exists and is asked too.
+  bool all_idle(StreamState* caller) TALLY_REQUIRES(device_lock);
+
+  /// Blocks until the events up to `epoch` have completed on all streams but `taker`.
+  void wait(Epoch epoch, const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  /// The same for all streams, but gives up after `timeout`.
+  void wait_at_most(Epoch epoch, Nanos timeout) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  /// Fences the current epoch, and waits for it.
+  void fence_and_wait(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+
+  // For the events that destroyed streams owe. Both do nothing if there may be a capture.
+  /// Records an event for the whole device in their place, if the driver can.
+  void fence_destroyed() TALLY_REQUIRES(device_lock);
+  /// Waits for the whole device. This also covers the streams that only may have been destroyed.
+  void wait_for_destroyed() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
+ private:
+  Backend& backend_;
+  DeviceMutex& mutex_;
+  StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
+  Captures& captures_ TALLY_GUARDED_BY(device_lock);
+  Nanos periodic_fence_at_ TALLY_GUARDED_BY(device_lock){};
+};
+
+}  // namespace tally

@@ -1,0 +1,32 @@
+// Forgets the streams that are no longer in use, and gives their free ranges to the default stream.
+// A program may make a stream for each request, and nobody tells us when one is destroyed.
+// Lock: the device lock.
+#pragma once
+
+#include "allocator/heap/heap.h"
+#include "allocator/streams/fences.h"
+
+namespace tally {
+
+class IdleStreams {
+ public:
+  IdleStreams(Heap& heap, StreamTable& streams, Fences& fences)
+      : heap_(heap), streams_(streams), fences_(fences) {}
+
+  /// Whether the table has grown enough since the last forget() for another to be worth its time.
+  bool too_many() const { return streams_.size() > most_streams_; }
+
+  /// Keeps a stream whose free ranges the default stream may not take yet.
+  void forget() TALLY_REQUIRES(device_lock);
+
+ private:
+  /// Says whether the stream's free lists are empty now.
+  bool hand_over_free_ranges(StreamState& stream, Epoch safe);
+
+  Heap& heap_;
+  StreamTable& streams_;
+  Fences& fences_;
+  std::size_t most_streams_ = 16;
+};
+
+}  // namespace tally

@@ -1,0 +1,51 @@
+// Frees a block that cannot go straight back to its free list. It records events on the streams
+// that need one, and keeps the block *pending* until those have completed and its own stream is not
+// capturing.
+// Invariant: the ledger's pending bytes are those of the heap's pending ranges. A pending block
+// still holds a reference to its stream. Lock: the device lock.
+#pragma once
+
+#include "allocator/heap/heap.h"
+#include "allocator/heap/node_pool.h"
+#include "allocator/streams/fences.h"
+
+namespace tally {
+
+class PendingBlocks {
+ public:
+  PendingBlocks(Heap& heap, Journal& journal, StreamTable& streams, Captures& captures,
+                Fences& fences)
+      : heap_(heap), journal_(journal), streams_(streams), captures_(captures), fences_(fences) {}
+
+  /// After this, add_use() and free() cannot fail.
+  void make_room() { uses_.reserve(2); }
+
+  /// Once the block is freed, it will wait for the work that `stream` has then.
+  void add_use(Range& block, StreamState& stream);
+
+  /// Takes a claimed block that was freed on `caller`, which has just been resolved or refreshed.
+  /// With `own_may_be_destroyed`, the handle of the block's own stream is not used.
+  void free(Range* block, StreamState& caller, bool own_may_be_destroyed);
+
+  /// If `stream` has since recorded an event that it owed, gives it back the blocks that were
+  /// pending for that alone. Says whether there may have been any.
+  bool return_to_own(StreamState& stream);
+
+  /// Makes the blocks whose wait is over free, as far as the last poll knows. Gives the epoch that
+  /// has to be fenced for the others to make progress, or 0.
+  Epoch free_finished() TALLY_REQUIRES(device_lock);
+
+ private:
+  void record_event_on(StreamState& stream, const StreamState& caller, const StreamState& own);
+  void end_wait(Range* block);
+  void make_free(Range* block);
+
+  Heap& heap_;
+  Journal& journal_;
+  StreamTable& streams_;
+  Captures& captures_;
+  Fences& fences_;
+  NodePool<Use> uses_;
+};
+
+}  // namespace tally

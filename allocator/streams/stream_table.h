@@ -1,0 +1,126 @@
+// The streams that one device's cache has met. It turns a handle into a StreamState, notices when a
+// handle has passed to a new stream, and stamps each free with the current epoch (see fences.h).
+// Lock: the device lock. Its driver calls are quick, and are made under it.
+#pragma once
+
+#include <list>
+#include <map>
+#include <optional>
+#include <thread>
+#include <tuple>
+
+#include "allocator/streams/lifetime.h"
+#include "allocator/streams/stream_events.h"
+#include "allocator/streams/stream_state.h"
+
+namespace tally {
+
+class StreamTable {
+ public:
+  using Iterator = std::list<StreamState>::iterator;
+
+  /// `device` is absent for pinned memory, whose streams are on any device and are never fenced.
+  StreamTable(Backend& backend, std::optional<int> device, bool durable_streams);
+  StreamTable(const StreamTable&) = delete;
+  StreamTable& operator=(const StreamTable&) = delete;
+  ~StreamTable();
+
+  std::optional<int> device() const { return device_; }
+  /// For pinned memory this stands for the host, and never has work.
+  StreamState& default_stream() { return streams_.front(); }
+  bool stands_for_host(const StreamState& stream) const {
+    return !device_ && &stream == &streams_.front();
+  }
+
+  // The default stream comes first.
+  Iterator begin() { return streams_.begin(); }
+  Iterator end() { return streams_.end(); }
+  std::size_t size() const { return streams_.size(); }
+
+  /// Visits at least the free ranges of `least` bytes or more, outside the pools.
+  template <typename Visit>
+  void for_each_free(Bytes least, Visit visit) const {
+    for (const StreamState& stream : streams_) {
+      for (const FreeList& free_list : stream.free_lists()) free_list.index.for_each(least, visit);
+    }
+  }
+
+  /// Visits the free ranges that other streams have in the band of `own`.
+  template <typename Visit>
+  void for_each_free_of_others(const FreeList& own, Visit visit) const {
+    for (const StreamState& stream : streams_) {
+      if (&stream != own.stream) stream.free_lists()[own.band].index.for_each(0, visit);
+    }
+  }
+
+  /// What to do if the driver fails. The stream counts as unusable for now in either case.
+  enum class OnFailure : std::uint8_t { kThrow, kTolerate };
+
+  /// Finds or adds the state of a stream that exists at this moment, and records any event that it
+  /// owes. `device` gives meaning to special handles, such as the default stream's.
+  StreamState& resolve(int device, Stream handle, OnFailure on_failure,
+                       Lifetime lifetime = Lifetime::kUnknown);
+
+  /// A short cut to resolve(). Gives the stream that was resolved last, if it has this handle and
+  /// needs nothing done, or else null. The caller must still check that it is unchanged().
+  StreamState* recent(Stream handle, Lifetime lifetime) const {
+    const bool ready = recent_ != nullptr && recent_->handle_ == handle && !recent_->unusable_ &&
+                       !recent_->owes_event() && !may_be_capturing() &&
+                       (recent_->durable_ || lifetime != Lifetime::kDurable);
+    return ready ? recent_ : nullptr;
+  }
+  /// Whether the driver says that the handle is still this stream's, and that it is not capturing.
+  bool unchanged(const StreamState& stream) const noexcept;
+
+  /// Asks the driver again about a stream that is known to exist. False if there is no answer.
+  bool refresh(StreamState& stream);
+
+  /// Drops a stream that is unused() and has no free ranges.
+  void forget(Iterator stream);
+
+  /// False if no capture is announced and no stream was capturing when last seen. Calls no driver.
+  bool may_be_capturing() const { return capture_signs_ > 0; }
+  void set_capturing(StreamState& stream, bool capturing);
+  /// `change` is 1 for a new announcement of a capture, and -1 at its end.
+  void count_announcement(StreamState& stream, int change);
+
+  Epoch epoch() const { return epoch_; }
+  void close_epoch() { ++epoch_; }
+  /// Gives the epoch for a free on this stream.
+  Epoch stamp_free(StreamState& stream) const { return stream.last_free_ = epoch_; }
+
+  /// Records an event for the current epoch on a stream that has just been resolved or refreshed,
+  /// or notes that it owes one. On a fenced stream the event counts for the whole epoch, so
+  /// close_epoch() must follow before the next free.
+  void record_event(StreamState& stream);
+  /// In place of record_event(), for a stream whose handle must not be used.
+  void owe_event(StreamState& stream) const;
+
+  StreamEvents& events() { return events_; }
+
+ private:
+  // Special handles name a different stream on each device, and perhaps in each thread.
+  using Key = std::tuple<Stream, int, std::thread::id>;
+
+  static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
+  /// False while the stream is capturing, as the driver then gives no id.
+  static bool is_another_stream(const StreamState& known, StreamInfo info);
+
+  StreamState& add(const Key& key, int device, StreamKind kind);
+  void update(StreamState& stream, StreamInfo info);
+  void make_durable(StreamState& stream);
+  void mark_destroyed(StreamState& stream);
+  void note_failure(StreamState& stream, const std::exception& error);
+
+  Epoch epoch_ = 1;
+  int capture_signs_ = 0;          // announcements, and streams last seen capturing
+  StreamState* recent_ = nullptr;  // a created stream of this device
+  Backend& backend_;
+  const std::optional<int> device_;
+  const bool durable_streams_;
+  StreamEvents events_{backend_};
+  std::list<StreamState> streams_;
+  std::map<Key, StreamState*> by_handle_;  // the latest stream with each handle
+};
+
+}  // namespace tally

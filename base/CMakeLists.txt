@@ -1,0 +1,2 @@
+tally_layer(base attempt.cpp bytes.cpp device.cpp text.cpp)
+target_link_libraries(tally_base PUBLIC Threads::Threads tally_abseil)

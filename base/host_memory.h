@@ -1,0 +1,22 @@
+// How much memory the host has, swap included.
+#pragma once
+
+#include <sys/sysinfo.h>
+
+#include "base/bytes.h"
+
+namespace tally {
+
+struct HostMemory {
+  Bytes total = 0;
+  Bytes free = 0;  ///< Not counting the page cache.
+};
+
+inline HostMemory host_memory() {
+  struct sysinfo info{};
+  sysinfo(&info);
+  return {Bytes{info.totalram + info.totalswap} * info.mem_unit,
+          Bytes{info.freeram + info.bufferram + info.freeswap} * info.mem_unit};
+}
+
+}  // namespace tally
