@@ -73,7 +73,7 @@ void Job::take_turn(std::unique_lock<std::mutex>& lock, void (Job::*step)(), boo
 }
 
 const Job::Step& Job::choose_step() {
-  static constexpr std::array<Step, 17> kSteps{{
+  static constexpr std::array<Step, 16> kSteps{{
       {&Job::allocate, 370, 476, false},
       {&Job::free_any, 340, 450, false},
       {&Job::make_progress, 90, 60, false},
@@ -82,7 +82,7 @@ const Job::Step& Job::choose_step() {
       {&Job::reserve, 8, 0, false},
       {&Job::release, 7, 0, false},
       {&Job::retune, 8, 0, false},
-      {&Job::share, 25, 1, false},
+      {&Job::share, 37, 1, false},
       {&Job::change_limit, 6, 0, true},
       {&Job::toggle_capture, 16, 0, true},
       {&Job::replace_stream, 20, 1, true},
@@ -178,7 +178,7 @@ void Job::check_cache_limit() {
   if (fullest() > allowed) ++coverage_["caches over their limit"];
   for (int round = 0; round < 40 && fullest() > allowed; ++round) {
     rig_->finish_all();
-    present_all();
+    visit_all_streams();
   }
   EXPECT_LE(fullest(), allowed) << "with a cache_limit of " << limit;
 }
@@ -192,7 +192,7 @@ void Job::finish(Coverage& coverage) {
   while (!pools_.empty()) drop_pool();
   if (chance(0.5)) check_cache_limit();
   for (int round = 0; round < 2; ++round) {
-    present_all();
+    visit_all_streams();
     allocator().release();
   }
   audits_ = 0;

@@ -135,8 +135,8 @@ class Job {
   void toggle_capture();
   void begin_capture();
   void end_capture();
-  bool present(const JobStream& stream);
-  bool present_all();
+  bool visit_stream(const JobStream& stream);
+  bool visit_all_streams();
   void add_stream(int device);
   void replace_stream();
 

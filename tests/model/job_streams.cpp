@@ -53,7 +53,7 @@ void Job::end_capture() {
 
 /// Shows a stream to every cache once more, with a working driver, so that none holds it in debt.
 /// False if one was too full for that.
-bool Job::present(const JobStream& stream) {
+bool Job::visit_stream(const JobStream& stream) {
   witness_->failing = false;
   const Bytes limit = witness_->limit.exchange(kUnlimited);
   allocator().configure("limit=off");
@@ -80,15 +80,15 @@ bool Job::present(const JobStream& stream) {
   return shown;
 }
 
-bool Job::present_all() {
+bool Job::visit_all_streams() {
   bool shown = true;
-  for (const JobStream& stream : streams_) shown &= present(stream);
+  for (const JobStream& stream : streams_) shown &= visit_stream(stream);
   return shown;
 }
 
 void Job::add_stream(int device) {
   streams_.push_back({device, rig_->create_stream(device), next_id_++});
-  present(streams_.back());
+  visit_stream(streams_.back());
 }
 
 /// Destroys a stream with its work still queued. The next one gets the same handle.
@@ -102,7 +102,7 @@ void Job::replace_stream() {
   for (std::size_t i = blocks_.size(); i-- > 0;) {
     if (involves(blocks_[i])) free(take_block(i));
   }
-  if (!present(stream)) return;
+  if (!visit_stream(stream)) return;
   if (saved_ && std::ranges::any_of(saved_->blocks, involves)) saved_.reset();
   streams_.erase(streams_.begin() + static_cast<std::ptrdiff_t>(index));
   rig_->destroy_stream(stream.device, stream.handle);
