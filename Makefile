@@ -1,10 +1,10 @@
-# Shorthand for the CMake presets. Everything is built in build/release.
+# Shorthand for the CMake presets. All but `make check` build in build/release.
 COMMAND := build/release/bin/tallyalloc
 TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo test real-jobs test-versions bench soak gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs test-versions bench soak gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -18,6 +18,12 @@ demo: build
 	@echo
 	@$(COMMAND) compare $(TRACES) --backend sim --least-cap --html build/report.html
 	@echo "The report is in build/report.html"
+
+check:
+	@scripts/install-deps build check
+	cmake --preset check --log-level=WARNING
+	cmake --build --preset check
+	ctest --preset check --parallel $$(nproc) --progress
 
 configure-tests:
 	@scripts/install-deps build test

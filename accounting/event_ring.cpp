@@ -1,5 +1,6 @@
 #include "accounting/event_ring.h"
 
+#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,6 +8,14 @@
 #include "base/attempt.h"
 
 namespace tally {
+namespace {
+
+// Asking the kernel each time would cost more than a cache hit. A forked child has a new id.
+thread_local pid_t thread_id = 0;
+[[maybe_unused]] const int forget_in_child =
+    pthread_atfork(nullptr, nullptr, [] { thread_id = 0; });
+
+}  // namespace
 
 void EventRing::configure(std::size_t capacity, Annotator annotator) noexcept {
   capacity_ = capacity;
@@ -19,9 +28,8 @@ void EventRing::configure(std::size_t capacity, Annotator annotator) noexcept {
 }
 
 std::int32_t EventRing::this_thread() {
-  thread_local pid_t id = 0;
-  if (id == 0) id = gettid();
-  return id;
+  if (thread_id == 0) thread_id = gettid();
+  return thread_id;
 }
 
 bool EventRing::start_chunk() noexcept {

@@ -1,7 +1,5 @@
 #include "accounting/ledger.h"
 
-#include <absl/cleanup/cleanup.h>
-
 namespace tally {
 namespace {
 
@@ -28,10 +26,8 @@ Tally Snapshot::sum(Selection selection) const {
 template <typename Self, typename Visit>
 void Ledger::at_one_instant(Self& ledger, Visit visit) {
   const MutexLock lock(ledger.mutex_);
-  for (const auto& [device, account] : ledger.accounts_) account.mutex.lock();
-  const absl::Cleanup unlock = [&]() TALLY_NO_LOCK_ANALYSIS {
-    for (const auto& [device, account] : ledger.accounts_) account.mutex.unlock();
-  };
+  std::vector<std::unique_lock<Mutex>> locks;
+  for (const auto& [device, account] : ledger.accounts_) locks.emplace_back(account.mutex);
   for (auto& [device, account] : ledger.accounts_) visit(device, account);
 }
 

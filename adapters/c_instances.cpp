@@ -32,7 +32,7 @@ struct tally_pool {
   const Device device;
   const PoolName name;
   Mutex mutex;
-  std::optional<Capture> capture;
+  std::optional<Capture> capture TALLY_GUARDED_BY(mutex);
 };
 
 namespace {
@@ -192,7 +192,8 @@ tally_status tally_pool_destroy(tally_pool* pool) {
 
 tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
   return guarded([&] {
-    const MutexLock lock(not_null(pool, "pool")->mutex);
+    not_null(pool, "pool");
+    const MutexLock lock(pool->mutex);
     if (pool->capture) throw Error(Errc::kCapturing, "the pool is already in a capture");
     const tally_pool::Capture capture{stream_of(stream), std::this_thread::get_id()};
     const tally_allocator& owner = pool->owner;
@@ -215,17 +216,19 @@ tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
 
 tally_status tally_pool_end_capture(tally_pool* pool) {
   return guarded([&] {
-    std::unique_lock lock(not_null(pool, "pool")->mutex);
-    if (!pool->capture || pool->capture->thread != std::this_thread::get_id()) {
-      throw Error(Errc::kInvalidArgument, "this thread has begun no capture with the pool");
-    }
-    Allocator& allocator = pool->owner.allocator;
+    Allocator& allocator = not_null(pool, "pool")->owner.allocator;
     const Device device = pool->device;
-    const Stream stream = pool->capture->stream;
-    pool->owner.named_pools.end(device, pool->name);
-    pool->capture.reset();
-    // A release that was put off runs now, and calls the user's callbacks.
-    lock.unlock();
+    Stream stream{};
+    {
+      const MutexLock lock(pool->mutex);
+      if (!pool->capture || pool->capture->thread != std::this_thread::get_id()) {
+        throw Error(Errc::kInvalidArgument, "this thread has begun no capture with the pool");
+      }
+      stream = pool->capture->stream;
+      pool->owner.named_pools.end(device, pool->name);
+      pool->capture.reset();
+    }
+    // A deferred release runs now, and calls the user's callbacks.
     allocator.end_capture(device, stream);
   });
 }

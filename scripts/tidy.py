@@ -19,8 +19,6 @@ from pathlib import Path
 
 BUILD = Path(sys.argv[1]).resolve()
 TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-error"]
-# A fourteenth of the analyzer's usual budget for a function, which would take CI past its time.
-TIDY += [f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=16000")]
 
 
 def flags_by_file() -> dict[Path, list[str]]:

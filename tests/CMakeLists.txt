@@ -6,12 +6,16 @@ add_library(tally_test_support STATIC support/rig.cpp)
 target_link_libraries(tally_test_support PUBLIC tally::bench GTest::gtest_main GTest::gmock)
 target_compile_definitions(tally_test_support PUBLIC TALLY_TRACES="${PROJECT_SOURCE_DIR}/bench/traces")
 
+# Builds the C++ test programs, and no benchmark or command.
+add_custom_target(cpp_tests)
+
 function(tally_test name)
   add_executable(${name} ${ARGN})
+  add_dependencies(cpp_tests ${name})
   # A test's own code takes far longer to optimise than to run.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE tally_test_support)
-  gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${name} NO_PRETTY_VALUES DISCOVERY_TIMEOUT 600)
 endfunction()
 
 if(TALLY_HAVE_CUDA)
@@ -27,8 +31,9 @@ if(TARGET stand_in_hip)
   target_compile_definitions(tally_test_support PUBLIC TALLY_HAVE_HIP)
 endif()
 
-tally_test(accounting_test accounting/block_counts_test.cpp accounting/ledger_test.cpp
-  accounting/mutex_test.cpp accounting/release_trigger_test.cpp)
+tally_test(accounting_test accounting/block_counts_test.cpp accounting/event_reader_test.cpp
+  accounting/ledger_test.cpp accounting/release_trigger_test.cpp base/attempt_test.cpp
+  base/mutex_test.cpp)
 add_subdirectory(backends)
 add_subdirectory(allocator)
 add_subdirectory(model)

@@ -148,10 +148,10 @@ void CudaBlocks::report_shortage(const Shortage& shortage, cudaStream_t stream) 
                                  .stream = reinterpret_cast<std::uintptr_t>(stream)});
   c10::reportOutOfMemoryToProfiler(static_cast<std::int64_t>(shortage.request), shortage.live,
                                    reserved, {c10::kCUDA, device});
-  std::unique_lock lock(mutex_);
-  const auto oom_observers = oom_observers_;
-  const auto rejection_observers = rejection_observers_;
-  lock.unlock();
+  const auto [oom_observers, rejection_observers] = [this] {
+    const MutexLock lock(mutex_);
+    return std::pair(oom_observers_, rejection_observers_);
+  }();
   if (rejects(shortage)) {
     ++rejections(device);
     for (const auto& observer : rejection_observers) {

@@ -50,10 +50,10 @@ class CudaBlocks {
   void report_shortage(const Shortage& shortage, cudaStream_t stream);
 
   Mutex mutex_;
-  std::vector<native::OutOfMemoryObserver> oom_observers_;
-  std::vector<native::OutOfMemoryObserver> rejection_observers_;
+  std::vector<native::OutOfMemoryObserver> oom_observers_ TALLY_GUARDED_BY(mutex_);
+  std::vector<native::OutOfMemoryObserver> rejection_observers_ TALLY_GUARDED_BY(mutex_);
   std::array<std::atomic<std::int64_t>, 64> rejections_{};
-  std::unordered_set<void*> uncached_;
+  std::unordered_set<void*> uncached_ TALLY_GUARDED_BY(mutex_);
 };
 
 }  // namespace tally::torch

@@ -26,6 +26,8 @@ struct ThreadNotes {
   static ThreadNotes& mine();
 };
 
+/// An Observer of the journal and not a reader of its ring, because PyTorch calls its trackers and
+/// takes a stack at the moment of each event.
 class History final : public Observer {
  public:
   struct Options {
@@ -85,15 +87,17 @@ class History final : public Observer {
   struct Log {
     std::atomic<bool> in_use = false;
     Mutex mutex;
-    Options options;
-    std::deque<TraceEntry> entries;
-    std::unordered_map<Address, Context> block_stacks;
-    std::unordered_map<Address, Context> segment_stacks;
-    std::vector<native::AllocatorTraceTracker> trackers;
+    Options options TALLY_GUARDED_BY(mutex);
+    std::deque<TraceEntry> entries TALLY_GUARDED_BY(mutex);
+    std::unordered_map<Address, Context> block_stacks TALLY_GUARDED_BY(mutex);
+    std::unordered_map<Address, Context> segment_stacks TALLY_GUARDED_BY(mutex);
+    std::vector<native::AllocatorTraceTracker> trackers TALLY_GUARDED_BY(mutex);
 
     void enter(TraceEntry::Action action, const MemoryEvent& subject, const Context& stack,
-               const std::string* metadata = nullptr);
-    void review_use() { in_use = options.enabled || !trackers.empty() || !block_stacks.empty(); }
+               const std::string* metadata = nullptr) TALLY_REQUIRES(mutex);
+    void review_use() TALLY_REQUIRES(mutex) {
+      in_use = options.enabled || !trackers.empty() || !block_stacks.empty();
+    }
   };
 
   Log& log_of(Device device) {

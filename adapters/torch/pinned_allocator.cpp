@@ -228,7 +228,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   Mutex mutex_;
-  std::set<c10::MempoolId_t> user_pools_;
+  std::set<c10::MempoolId_t> user_pools_ TALLY_GUARDED_BY(mutex_);
 #endif
 
   HostAllocator* const previous_;

@@ -31,15 +31,17 @@ Event HipEvents::create(int device) {
 void HipEvents::destroy(int device, Event event) {
   const Runtime::OnDevice scope(runtime_, device);
   runtime_.call(&Api::destroy_event, marker_of(event).event);
-  std::unique_lock lock(mutex_);
-  spare_.push_back(&marker_of(event));
-  const auto quiet = [](const Marker& it) { return it.has_reached(it.last_serial); };
-  if (spare_.size() < markers_.size() || !std::ranges::all_of(markers_, quiet)) return;
-  spare_.clear();
-  markers_.clear();
-  words_left_ = 0;
-  const auto slabs = std::exchange(slabs_, {});
-  lock.unlock();
+  std::vector<std::pair<int, std::uint64_t*>> slabs;
+  {
+    const MutexLock lock(mutex_);
+    spare_.push_back(&marker_of(event));
+    const auto quiet = [](const Marker& it) { return it.has_reached(it.last_serial); };
+    if (spare_.size() < markers_.size() || !std::ranges::all_of(markers_, quiet)) return;
+    spare_.clear();
+    markers_.clear();
+    words_left_ = 0;
+    slabs.swap(slabs_);
+  }
   for (const auto& it : slabs) attempt([&] { runtime_.free_pinned(it.first, it.second); });
 }
 

@@ -51,10 +51,12 @@ class HipEvents {
 
   Runtime& runtime_;
   Mutex mutex_;
-  std::deque<Marker> markers_;
-  std::vector<Marker*> spare_;  // destroyed, though a stream may still have to write the word
-  std::vector<std::pair<int, std::uint64_t*>> slabs_;  // of words, each with its device
-  std::size_t words_left_ = 0;                         // in the last slab
+  std::deque<Marker> markers_ TALLY_GUARDED_BY(mutex_);
+  std::vector<Marker*> spare_
+      TALLY_GUARDED_BY(mutex_);  // destroyed, though a stream may still have to write the word
+  std::vector<std::pair<int, std::uint64_t*>> slabs_
+      TALLY_GUARDED_BY(mutex_);                          // of words, each with its device
+  std::size_t words_left_ TALLY_GUARDED_BY(mutex_) = 0;  // in the last slab
 };
 
 }  // namespace tally::hip

@@ -5,6 +5,7 @@
 #include <zlib.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <cstring>
 #include <utility>
@@ -124,12 +125,20 @@ LineReader::LineReader(Input& input) : input_(input) {
   if (start.starts_with("\xEF\xBB\xBF")) {
     input.skip(3);
   } else if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
-    low_byte_ = start[0] == '\xFF' ? 0 : 1;
+    open_decoder(start[0] == '\xFF' ? "UTF-16LE" : "UTF-16BE");
     input.skip(2);
   } else if (start.size() >= 4 && (start[0] == '\0') != (start[1] == '\0') &&
              (start[0] == '\0') == (start[2] == '\0') && (start[1] == '\0') == (start[3] == '\0')) {
-    low_byte_ = start[0] == '\0' ? 1 : 0;  // UTF-16 with no mark
+    open_decoder(start[0] == '\0' ? "UTF-16BE" : "UTF-16LE");  // with no byte order mark
   }
+}
+
+void LineReader::open_decoder(const char* encoding) {
+  iconv_t decoder = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<std::intptr_t>(decoder) == -1) {
+    input_.place().fail(concat("cannot decode ", encoding, ": ", std::strerror(errno)));
+  }
+  utf16_.reset(decoder);
 }
 
 std::optional<std::string_view> LineReader::next() {
@@ -162,28 +171,30 @@ std::optional<std::string_view> LineReader::next() {
 bool LineReader::refill() {
   text_.erase(0, position_);
   position_ = 0;
-  const std::string_view raw = input_.peek(low_byte_ ? 2 : 1);
-  if (!low_byte_) {
+  const std::string_view raw = input_.peek(utf16_ ? 4 : 1);  // at least one whole character
+  if (raw.empty()) return false;
+  if (utf16_) {
+    decode(raw);
+  } else {
     text_ += raw;
     input_.skip(raw.size());
-    return !raw.empty();
   }
+  return true;
+}
+
+void LineReader::decode(std::string_view raw) {
+  std::array<char, 4096> decoded;
+  char* from = const_cast<char*>(raw.data());
+  char* to = decoded.data();
+  std::size_t unread = raw.size();
+  std::size_t room = decoded.size();
+  iconv(utf16_.get(), &from, &unread, &to, &room);
+  text_.append(decoded.data(), to);
+  input_.skip(raw.size() - unread);
+  if (unread < raw.size()) return;
   if (raw.size() == 1) input_.place().fail("the UTF-16 text is cut off");
-  for (std::size_t i = 0; i + 1 < raw.size(); i += 2) {
-    const unsigned unit = static_cast<unsigned char>(raw[i + *low_byte_]) |
-                          static_cast<unsigned>(static_cast<unsigned char>(raw[i + 1 - *low_byte_]))
-                              << 8;
-    // Each half of a surrogate pair is spelled on its own, which keeps different names different.
-    if (unit >= 0x800) {
-      text_ += static_cast<char>(0xE0 | unit >> 12);
-      text_ += static_cast<char>(0x80 | (unit >> 6 & 0x3F));
-    } else if (unit >= 0x80) {
-      text_ += static_cast<char>(0xC0 | unit >> 6);
-    }
-    text_ += static_cast<char>(unit < 0x80 ? unit : 0x80 | (unit & 0x3F));
-    input_.skip(2);
-  }
-  return !raw.empty();
+  text_ += "\uFFFD";  // for half of a surrogate pair, which Windows allows in a name
+  input_.skip(2);
 }
 
 }  // namespace tally

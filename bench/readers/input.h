@@ -1,11 +1,14 @@
 // A file or standard input, gzipped or not, as bytes or as lines of text.
 #pragma once
 
+#include <iconv.h>
+
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
 namespace tally {
 
@@ -61,10 +64,16 @@ class LineReader {
   bool ended() const { return ended_; }
 
  private:
+  struct CloseDecoder {
+    void operator()(iconv_t decoder) const { iconv_close(decoder); }
+  };
+
+  void open_decoder(const char* encoding);
   bool refill();
+  void decode(std::string_view raw);
 
   Input& input_;
-  std::optional<std::size_t> low_byte_;  // of each pair, in UTF-16
+  std::unique_ptr<std::remove_pointer_t<iconv_t>, CloseDecoder> utf16_;  // null for UTF-8
   std::string text_;
   std::size_t position_ = 0;
   bool after_return_ = false;

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import _core, _settings
+from . import _core, _serving, _settings
 from ._errors import InstallError
-from ._startup.sitecustomize import after_importing_torch
+from ._startup.tallyalloc_torch_watcher import after_importing_torch
 
 _KEY = "tallyalloc"
 
@@ -44,16 +44,14 @@ def pass_on(served: frozenset[str], settings: str) -> None:
 
 
 def _inherit(served: frozenset[str], settings: str) -> _Inheritance:
-    from . import _install
-
     def install() -> None:
         # The main module, which a child imports first, may have made its own call or started CUDA.
-        if _install.served:
+        if _serving.served:
             return
         try:
             _settings.apply(settings)
-            route: _install.Route = "pluggable" if "pluggable" in served else "adapter"
-            _install.install(route=route, cpu="cpu" in served, pinned="pinned" in served)
+            route: _serving.Route = "pluggable" if "pluggable" in served else "adapter"
+            _serving.start(route, "cpu" in served, "pinned" in served, {})
         except InstallError as error:
             print(f"tallyalloc: a child process keeps PyTorch's allocator: {error}", file=sys.stderr)
 

@@ -2,6 +2,7 @@ add_executable(plain_c_test plain_c_test.c)
 target_link_libraries(plain_c_test PRIVATE tally::tallyalloc)
 set_target_properties(plain_c_test PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
 add_test(NAME CAbi.ServesAPlainCProgram COMMAND plain_c_test)
+add_dependencies(cpp_tests plain_c_test)
 
 if(TALLY_HAVE_CUDA)
   tally_test(c_abi_test c_abi_test.cpp)

@@ -1,6 +1,7 @@
 #include <cstdlib>
 #include <new>
 
+#include "accounting/event_reader.h"
 #include "tests/support/sim_fixture.h"
 
 namespace {
@@ -41,6 +42,20 @@ TEST_F(WarmHit, TakesNothingFromTheHostsHeapAndOnTheDefaultStreamCallsNoDriver) 
     EXPECT_EQ(host_allocations, allocations);
     EXPECT_EQ(sim->meter().calls == before.calls, stream == Stream::kDefault);
   }
+}
+
+TEST_F(WarmHit, StaysAsFrugalWhileEventsAreRecorded) {
+  const EventReader reader(allocator->ledger(), 100);
+  const auto step = [&] {
+    for (int i = 0; i < 1000; ++i) use_and_free(4096);
+  };
+  step();
+  const Meter before = sim->meter();
+  const std::size_t allocations = host_allocations;
+  step();
+  EXPECT_EQ(host_allocations, allocations);
+  EXPECT_EQ(sim->meter().calls, before.calls);
+  EXPECT_EQ(reader.contents().dropped, 4000 + 1 - 100);  // the one is the first block's growth
 }
 
 }  // namespace

@@ -214,6 +214,8 @@ SAVED_AS = {
     "CRLF with a mark": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
     "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
+    "UTF-16 with pairs across the reads": lambda text: (" \U0001f600" * 50_000 + "\n" + text).encode("utf-16"),
+    "UTF-16 with half a pair": lambda text: ("\ud83d job \ude00\n" + text).encode("utf-16", "surrogatepass"),
     "semicolons": lambda text: "sep=;\n" + text.replace(",", ";").replace("1024", "1024,00"),
     "a data frame": lambda text: text.replace("1024", "1024.0").replace("2048", "2048.000000"),
     "a title and blank rows": lambda text: "Größe, by id\n\n" + text.replace("\n", "\n,,,\n"),

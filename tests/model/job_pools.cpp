@@ -54,7 +54,8 @@ void Job::save_pool() {
 // As in PyTorch, which announces its captures and whose streams owe nothing.
 void Job::restore_pool() {
   if (!saved_) return;
-  if (capture_ ? !capture_->announced || capture_->stream.device != 0 : !visit_all_streams()) return;
+  if (capture_ ? !capture_->announced || capture_->stream.device != 0 : !visit_all_streams())
+    return;
   witness_->failing = false;
   const Checkpoint& checkpoint = saved_->checkpoint;
   const Extents before = extents_of(blocks_of(checkpoint.pool), &Block::size);

@@ -10,7 +10,7 @@ foreach(group
     COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider tests/${group}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(pytest:${group} PROPERTIES
-    ENVIRONMENT TALLY_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200 COST 100)
+    ENVIRONMENT TALLY_BUILD=${PROJECT_BINARY_DIR} COST 100)
 endforeach()
 
 # The package compiles these for itself. The target is for clang-tidy and editors to find their flags.

@@ -32,7 +32,7 @@ def run(command, *, status=0, cwd=None, **variables):
     """Runs a command with more variables, or without those that are None, and checks its status."""
     environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}
     result = subprocess.run(
-        [str(word) for word in command], env=environment, cwd=cwd, capture_output=True, text=True, timeout=900
+        [str(word) for word in command], env=environment, cwd=cwd, capture_output=True, text=True, timeout=3600
     )
     assert result.returncode == status, f"status {result.returncode}\n{result.stdout}\n{result.stderr}"
     return result

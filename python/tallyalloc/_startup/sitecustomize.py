@@ -3,50 +3,10 @@
 Every Python under `tallyalloc run` executes this at start-up, whatever its version or environment.
 """
 
-from __future__ import annotations
-
 import os
 import sys
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
-
-
-class _TorchWatcher:
-    def __init__(self, action: Callable[[], None]) -> None:
-        self._action = action
-
-    # Libraries look torch up without importing it, so being asked is not yet the moment.
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch":
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
-        spec = next(filter(None, specs), None)
-        if spec is None or spec.loader is None:
-            return spec
-        execute = spec.loader.exec_module
-
-        def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            if module.__name__ == "torch" and self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action()
-
-        vars(spec.loader)["exec_module"] = execute_and_act
-        return spec
-
-
-def after_importing_torch(action: Callable[[], None]) -> None:
-    if "torch" in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _TorchWatcher(action))
 
 
 def _install() -> None:
@@ -80,5 +40,8 @@ def _run_the_hidden_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     if "TALLYALLOC_INSTALL" in os.environ:
-        after_importing_torch(_install)
+        # The program finds sys.modules as it would without us.
+        watcher = __import__("tallyalloc_torch_watcher")
+        del sys.modules[watcher.__name__]
+        watcher.after_importing_torch(_install)
     _run_the_hidden_sitecustomize()

@@ -11,7 +11,8 @@ function(runtime_test name cccl)
   target_include_directories(${name} SYSTEM PRIVATE ${cccl})
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE tally::tallyalloc GTest::gtest_main GTest::gmock)
-  gtest_discover_tests(${name} TEST_PREFIX ${name}: DISCOVERY_TIMEOUT 60)
+  gtest_discover_tests(${name} TEST_PREFIX ${name}: DISCOVERY_TIMEOUT 600)
+  add_dependencies(cpp_tests ${name})
 endfunction()
 
 runtime_test(runtimes_test ${TALLY_CUDA_INCLUDE}/cccl

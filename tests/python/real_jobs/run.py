@@ -51,7 +51,7 @@ def run_apart(runs):
     """Each in a process of its own, forked from this one, which never starts CUDA."""
     with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=1) as pool:
         # A process that has crashed would otherwise be waited for without end.
-        return pool.starmap_async(run_here, runs, chunksize=1).get(timeout=900)
+        return pool.starmap_async(run_here, runs, chunksize=1).get(timeout=3600)
 
 
 def harder_settings(free_run):

@@ -1,0 +1,46 @@
+"""Runs a function as soon as the process has imported torch.
+
+`sitecustomize` imports this on its own, before the package, so it may use nothing of the package.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+
+class _TorchWatcher:
+    def __init__(self, action: Callable[[], None]) -> None:
+        self._action = action
+
+    # Libraries look torch up without importing it, so being asked is not yet the moment.
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name != "torch":
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
+        spec = next(filter(None, specs), None)
+        if spec is None or spec.loader is None:
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_and_act(module: ModuleType) -> None:
+            execute(module)
+            if module.__name__ == "torch" and self in sys.meta_path:
+                sys.meta_path.remove(self)
+                self._action()
+
+        vars(spec.loader)["exec_module"] = execute_and_act
+        return spec
+
+
+def after_importing_torch(action: Callable[[], None]) -> None:
+    if "torch" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _TorchWatcher(action))
