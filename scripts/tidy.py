@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BUILD = Path(sys.argv[1]).resolve()
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-error"]
+TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-error", "--extra-arg=-Wthread-safety"]
 
 
 def flags_by_file() -> dict[Path, list[str]]:
