@@ -87,7 +87,7 @@ void Allocator::log_summary() {
   if (!log_) return;
   std::fputs(format_summary(ledger_.snapshot(), wants_colour(stderr)).c_str(), stderr);
   if (const std::uint64_t count = tolerated_errors(); count > 0) {
-    tell_user(concat("has carried on after ", count_of(count, "error"), " in this process"));
+    tell_user(concat("recovered from ", count_of(count, "error"), " in this process"));
   }
 }
 

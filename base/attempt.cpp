@@ -23,7 +23,7 @@ void note_tolerated_error(const std::exception& error, std::source_location wher
   const std::uint64_t in_log = number - count_when_log_began;
   if (open_logs == 0 || (in_log > kPrintedInFull && !std::has_single_bit(in_log))) return;
   const char* const path = where.file_name();
-  std::fprintf(stderr, "tallyalloc: carrying on after error %" PRIu64 " (%s:%u): %s\n", number,
+  std::fprintf(stderr, "tallyalloc: recovered from error %" PRIu64 " (%s:%u): %s\n", number,
                path + (std::string_view(path).rfind('/') + 1), where.line(), error.what());
 }
 

@@ -58,7 +58,7 @@ int main() try {
   const bool right = serve(&memory) == serve(std::pmr::new_delete_resource());
 
   const tally_figures figures = allocator.figures();
-  std::printf("%zu allocations, at most %zu bytes live, %zu bytes bought while serving\n",
+  std::printf("%zu allocations, at most %zu bytes live, %zu bytes reserved while serving\n",
               figures.allocations, figures.peak_requested, figures.peak_reserved - reserved);
   std::puts(right ? "the outputs are right" : "the outputs are WRONG");
   return right ? 0 : 1;

@@ -167,8 +167,8 @@ Range* MissHandler::fall_back(const Miss& miss, Bytes requested, bool capturing)
   if (!std::exchange(told_of_fallback_, true)) {
     attempt([&] {
       tell_user(concat(to_string(device_), " gets no more pages (", miss.refusal,
-                       "), so plain segments serve such requests, each after a flush of the cache. "
-                       "mode=segments avoids the flushes"));
+                       "), so plain segments serve such requests, each after the cache has been "
+                       "emptied. mode=segments avoids that delay"));
     });
   }
   return block;

@@ -15,7 +15,7 @@ constexpr double kHealthy = 0.9;
 /// PyTorch's first small and large segments, which any job has.
 constexpr Bytes kNegligible = 22 * kMiB;
 
-/// Keeps the search for each least cap to about a second.
+/// Keeps the search for each minimum limit to about a second.
 constexpr std::size_t kScanEvents = 10'000'000;
 
 struct Candidate {
@@ -239,7 +239,7 @@ class Explainer {
   }
 
   void tabulate(const std::vector<Outcome>& needs, const std::vector<Outcome>& trials) {
-    out_.table.push_back({"simulated", "would hold", "least cap", "flushes"});
+    out_.table.push_back({"simulated", "would hold", "minimum limit", "flushes"});
     if (room_) out_.table[0].push_back(concat("in ", format_bytes(*room_)));
     for (std::size_t i = 0; i < needs.size(); ++i) {
       const Outcome& it = needs[i];

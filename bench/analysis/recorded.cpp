@@ -12,7 +12,7 @@ ReplayResult recorded_result(const Trace& trace, const FailedRequest* failure) {
     change->added ? held.add(change->holding) : held.remove(change->holding);
     ++change;
   };
-  // A segment is bought before the event that needs it, but counted with it, as in a replay.
+  // A segment is allocated before the event that needs it, but counted with it, as in a replay.
   std::vector<Bytes> sizes(trace.blocks);
   std::size_t changes_at_peak = 0;
   for (std::size_t next = 0; next <= trace.events.size(); ++next) {

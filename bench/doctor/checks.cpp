@@ -175,7 +175,7 @@ Finding check_graphs(const Subject& subject) {
     replay();
     gpu.verify_and_expect_again();
   }
-  return {"a graph replayed rightly after other allocations and releases"};
+  return {"a graph replayed correctly after other allocations and releases"};
 }
 
 void receive_block(const Subject& subject, const Channel& sender) {

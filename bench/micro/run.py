@@ -95,7 +95,7 @@ def least_cap(bench: Bench) -> dict[str, Any]:
     flags = ["--allocators", ",".join(caps), "--least-cap", "--json"]
     for row in json.loads(bench.output(bench.build / "bin/tallyalloc", "compare", *bench.traces, *flags)):
         caps[row["allocator"]][row["trace"]] = row["least_cap"]
-    show("Least cap (simulated)", caps, 4)
+    show("Minimum limit (simulated)", caps, 4)
     print(f"{'mean':22}" + "".join(f"{fmean(it.values()):18.4f}" for it in caps.values()))
     return {"least_cap": caps}
 

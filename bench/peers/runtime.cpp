@@ -71,12 +71,12 @@ Bytes Runtime::room() const {
 Address Runtime::allocate(Bytes size) {
   if (size == 0) return 0;
   if (size < kChunk && machine.simulated()) return pack(round_up(size, 512));
-  const Address base = buy(size);
+  const Address base = allocate_segment(size);
   segments_[base].blocks = 1;
   return base;
 }
 
-Address Runtime::buy(Bytes size) {
+Address Runtime::allocate_segment(Bytes size) {
   ++refusals_;
   const Bytes held = machine.simulated() && size <= room() ? round_up(size, kChunk) : size;
   if (held > room()) throw Error(Errc::kOutOfMemory, "over the limit");
@@ -99,7 +99,8 @@ Address Runtime::pack(Bytes size) {
     const auto tail = tails_.lower_bound({device, size, 0});
     const bool fits = tail != tails_.end() && std::get<0>(*tail) == device;
     if (!fits) --packed_allocations_;
-    const Address base = fits ? std::get<2>(tails_.extract(tail).value()) : buy(kChunk);
+    const Address base =
+        fits ? std::get<2>(tails_.extract(tail).value()) : allocate_segment(kChunk);
     Bytes& used = segments_[base].used;
     address = base + std::exchange(used, used + size);
     tails_.emplace(device, kChunk - used, base);

@@ -44,7 +44,7 @@ class Runtime {
     int blocks = 0;
   };
 
-  Address buy(Bytes size);
+  Address allocate_segment(Bytes size);
   Address pack(Bytes size);
 
   const Bytes limit_;

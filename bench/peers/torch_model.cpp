@@ -14,7 +14,7 @@
 namespace tally {
 namespace {
 
-struct Lane;
+struct BlockPool;
 
 /// A run of addresses in one segment. Those of a segment tile it, and are neighbours in the map.
 struct Piece {
@@ -23,7 +23,7 @@ struct Piece {
   Bytes size = 0;
   Address segment = 0;
   Address segment_rank = 0;  ///< The address that the segment would have on a GPU.
-  Lane* lane = nullptr;
+  BlockPool* block_pool = nullptr;
   State state = State::kTaken;
   std::uint64_t free_since = 0;  ///< In searches for a large block.
 };
@@ -32,8 +32,8 @@ using State = Piece::State;
 using Pieces = std::map<Address, Piece>;
 using At = Pieces::iterator;
 
-/// The memory of one stream, pool and size band. Nothing passes from one lane to another.
-struct Lane {
+/// The memory of one stream, pool and size band. Nothing passes from one to another.
+struct BlockPool {
   Stream stream{};
   PoolId pool{};
   bool small = false;
@@ -63,9 +63,11 @@ class TorchDevice {
     collect_events(false);
     const Bytes size = rules_.round(requested);
     const bool small = size <= TorchRules::kLargestSmall;
-    Lane& lane = lanes_.try_emplace({pool, small, stream}, Lane{stream, pool, small}).first->second;
-    At piece = best_fit(lane, size);
-    if (piece == none()) piece = serve_miss(lane, size);
+    BlockPool& block_pool =
+        block_pools_.try_emplace({pool, small, stream}, BlockPool{stream, pool, small})
+            .first->second;
+    At piece = best_fit(block_pool, size);
+    if (piece == none()) piece = serve_miss(block_pool, size);
     if (piece == none()) {
       throw Error(Errc::kOutOfMemory,
                   concat("out of memory: a request for ", format_bytes(requested), " failed with ",
@@ -77,7 +79,7 @@ class TorchDevice {
   }
 
   void record_stream(Address address, Stream stream) {
-    if (pieces_.at(address).lane->stream != stream) uses_[address].insert(stream);
+    if (pieces_.at(address).block_pool->stream != stream) uses_[address].insert(stream);
   }
 
   void free(Address address) {
@@ -93,11 +95,11 @@ class TorchDevice {
 
   void empty_cache() {
     collect_events(true);
-    for (auto& [key, lane] : lanes_) {
-      if (lane.pool != PoolId::kNone && !dropped_.contains(lane.pool)) continue;
+    for (auto& [key, block_pool] : block_pools_) {
+      if (block_pool.pool != PoolId::kNone && !dropped_.contains(block_pool.pool)) continue;
       std::vector<At> idle;
-      idle.reserve(lane.free.size());
-      for (const auto& [size, piece] : lane.free) idle.push_back(piece);
+      idle.reserve(block_pool.free.size());
+      for (const auto& [size, piece] : block_pool.free) idle.push_back(piece);
       for (const At piece : idle) {
         if (rules_.expandable) {
           unmap(piece);
@@ -130,16 +132,16 @@ class TorchDevice {
     piece.state = state;
     piece.free_since = searches_;
     if (state == State::kFree) {
-      piece.lane->free.emplace(std::pair(piece.size, rank(at)), at);
+      piece.block_pool->free.emplace(std::pair(piece.size, rank(at)), at);
     } else {
-      piece.lane->unmapped.emplace(at->first, at);
+      piece.block_pool->unmapped.emplace(at->first, at);
     }
   }
 
   void unlist(At at) {
     Piece& piece = at->second;
-    if (piece.state == State::kFree) piece.lane->free.erase({piece.size, rank(at)});
-    if (piece.state == State::kUnmapped) piece.lane->unmapped.erase(at->first);
+    if (piece.state == State::kFree) piece.block_pool->free.erase({piece.size, rank(at)});
+    if (piece.state == State::kUnmapped) piece.block_pool->unmapped.erase(at->first);
     piece.state = State::kTaken;
   }
 
@@ -166,46 +168,46 @@ class TorchDevice {
     return piece;
   }
 
-  At best_fit(Lane& lane, Bytes size) {
-    if (!lane.small && lane.pool == PoolId::kNone) ++searches_;
-    auto found = lane.free.lower_bound({size, 0});
-    if (found == lane.free.end()) return none();
+  At best_fit(BlockPool& block_pool, Bytes size) {
+    if (!block_pool.small && block_pool.pool == PoolId::kNone) ++searches_;
+    auto found = block_pool.free.lower_bound({size, 0});
+    if (found == block_pool.free.end()) return none();
     // A block that can grow counts as large as it could become.
     const auto reach = [this](At piece) {
       return piece->second.size +
              (is(after(piece), State::kUnmapped) ? after(piece)->second.size : 0);
     };
-    while (rules_.expandable && std::next(found) != lane.free.end() &&
+    while (rules_.expandable && std::next(found) != block_pool.free.end() &&
            reach(std::next(found)->second) < reach(found->second)) {
       ++found;
     }
     return rules_.oversize(found->first.first, size) ? none() : found->second;
   }
 
-  At serve_miss(Lane& lane, Bytes size) {
+  At serve_miss(BlockPool& block_pool, Bytes size) {
     if (limit_ != kUnlimited && rules_.collection_threshold > 0) collect_garbage();
-    At piece = grow(lane, size);
+    At piece = grow(block_pool, size);
     if (piece != none()) return piece;
     ++flushes_;
-    if (free_oversize(lane, size)) piece = grow(lane, size);
+    if (free_oversize(block_pool, size)) piece = grow(block_pool, size);
     if (piece != none()) return piece;
     empty_cache();
-    return grow(lane, size);
+    return grow(block_pool, size);
   }
 
   /// Gives a free piece of at least `size`, or none.
-  At grow(Lane& lane, Bytes size) {
+  At grow(BlockPool& block_pool, Bytes size) {
     const Bytes segment = rules_.segment_for(size);
     if (reserved_ + segment > limit_) return none();
     try {
-      if (rules_.expandable) return expand(lane, size);
+      if (rules_.expandable) return expand(block_pool, size);
       const Address base = backend_.allocate_segment(device_, segment);
       reserved_ += segment;
-      return merge(
-          pieces_
-              .emplace(base, Piece{segment, base, simulated_ ? order_.take(segment) : base, &lane})
-              .first,
-          State::kFree);
+      return merge(pieces_
+                       .emplace(base, Piece{segment, base, simulated_ ? order_.take(segment) : base,
+                                            &block_pool})
+                       .first,
+                   State::kFree);
     } catch (const Error& error) {
       if (error.code() != Errc::kOutOfMemory) throw;
       return none();
@@ -221,12 +223,12 @@ class TorchDevice {
   }
 
   /// Frees the smallest oversize block that would do, or else the largest ones until they would.
-  bool free_oversize(Lane& lane, Bytes size) {
+  bool free_oversize(BlockPool& block_pool, Bytes size) {
     if (rules_.max_split == kUnlimited || rules_.expandable) return false;
     Bytes wanted = std::max(size, rules_.max_split);
-    auto found = lane.free.lower_bound({wanted, 0});
-    while (wanted > 0 && !lane.free.empty()) {
-      const At piece = (found != lane.free.end() ? found : std::prev(found))->second;
+    auto found = block_pool.free.lower_bound({wanted, 0});
+    while (wanted > 0 && !block_pool.free.empty()) {
+      const At piece = (found != block_pool.free.end() ? found : std::prev(found))->second;
       if (piece->second.size < rules_.max_split || !whole(piece)) break;
       wanted = excess(wanted, piece->second.size);
       free_segment(piece);
@@ -240,9 +242,9 @@ class TorchDevice {
         static_cast<Bytes>(rules_.collection_threshold * static_cast<double>(limit_));
     if (reserved_ <= target || rules_.expandable) return;
     std::list<At> idle;
-    for (const auto& [key, lane] : lanes_) {
-      if (lane.small || lane.pool != PoolId::kNone) continue;
-      for (const auto& [size, piece] : lane.free) {
+    for (const auto& [key, block_pool] : block_pools_) {
+      if (block_pool.small || block_pool.pool != PoolId::kNone) continue;
+      for (const auto& [size, piece] : block_pool.free) {
         if (whole(piece)) idle.push_back(piece);
       }
     }
@@ -258,8 +260,8 @@ class TorchDevice {
   }
 
   /// The start of the lowest run of free and unmapped pieces that has room, and is not all mapped.
-  At find_room(Lane& lane, Bytes size) {
-    for (const auto& [address, hole] : lane.unmapped) {
+  At find_room(BlockPool& block_pool, Bytes size) {
+    for (const auto& [address, hole] : block_pool.unmapped) {
       const At first = is(before(hole), State::kFree) ? before(hole) : hole;
       Bytes room = 0;
       for (At it = first; room < size && it != none() && !is(it, State::kTaken); it = after(it)) {
@@ -267,15 +269,16 @@ class TorchDevice {
       }
       if (room >= size) return first;
     }
-    const Bytes page = rules_.page(lane.small);
+    const Bytes page = rules_.page(block_pool.small);
     const Bytes span = (memory_ + memory_ / 8 + page - 1) / page * page;
     if (size > span) throw Error(Errc::kOutOfMemory, "larger than the device");
     const Address base = backend_.reserve(device_, span);
-    return merge(pieces_.emplace(base, Piece{span, base, base, &lane}).first, State::kUnmapped);
+    return merge(pieces_.emplace(base, Piece{span, base, base, &block_pool}).first,
+                 State::kUnmapped);
   }
 
-  At expand(Lane& lane, Bytes size) {
-    At piece = find_room(lane, size);
+  At expand(BlockPool& block_pool, Bytes size) {
+    At piece = find_room(block_pool, size);
     if (is(piece, State::kUnmapped)) piece = map(piece, size);
     while (piece->second.size < size) piece = map(after(piece), size - piece->second.size);
     return piece;
@@ -283,7 +286,7 @@ class TorchDevice {
 
   /// Puts pages behind the first `wanted` bytes of a hole, or all of it.
   At map(At hole, Bytes wanted) {
-    const Bytes page = rules_.page(hole->second.lane->small);
+    const Bytes page = rules_.page(hole->second.block_pool->small);
     const Bytes size = std::min(hole->second.size, (wanted + page - 1) / page * page);
     std::vector<PageHandle> handles;
     try {
@@ -306,11 +309,11 @@ class TorchDevice {
   /// Gives back the whole pages inside a free piece.
   void unmap(At piece) {
     const Address base = piece->second.segment;
-    const Bytes page = rules_.page(piece->second.lane->small);
+    const Bytes page = rules_.page(piece->second.block_pool->small);
     const Address from = base + (piece->first - base + page - 1) / page * page;
     const Address to = base + (piece->first + piece->second.size - base) / page * page;
     if (from >= to) return;
-    const Event marker = record(piece->second.lane->stream);
+    const Event marker = record(piece->second.block_pool->stream);
     backend_.wait(device_, marker);
     spare_events_.push_back(marker);
     for (Address at = from; at < to; at += page) {
@@ -366,7 +369,7 @@ class TorchDevice {
   std::uint64_t searches_ = 0;
   Pieces pieces_;
   AddressOrder order_;
-  std::map<std::tuple<PoolId, bool, Stream>, Lane> lanes_;
+  std::map<std::tuple<PoolId, bool, Stream>, BlockPool> block_pools_;
   std::set<PoolId> dropped_;
   std::map<Address, PageHandle> pages_;
   std::map<Address, std::set<Stream>> uses_;

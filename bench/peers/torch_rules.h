@@ -1,4 +1,5 @@
-// The sizes by which PyTorch's caching allocator rounds, buys and splits, under given settings.
+// The sizes by which PyTorch's caching allocator rounds, allocates and splits, under given
+// settings.
 #pragma once
 
 #include <algorithm>

@@ -75,7 +75,8 @@ class Surveyor {
     const auto [address, size] = scene_.place(block);
     blocks_[{block.device, address}] = {address,     size,         block.size,
                                         block.block, block.stream, block.device};
-    // Of an allocator that buys out of sight, at least the pages under its blocks are known.
+    // If an allocator gets its memory where we cannot see it, at least the pages under its blocks
+    // are known.
     for (Address at = address; at < address + size;) {
       const Holding* const next = held_.first_in(block.device, at, address + size - at);
       if (next == nullptr || next->address > at) {

@@ -11,7 +11,7 @@ namespace tally {
 /// An object for one result; a list for several.
 std::string replay_json(std::span<const ReplayResult> results);
 
-// A record for each trace and allocator. The least caps have keys only if they were asked for.
+// A record for each trace and allocator. The minimum limits have keys only if they were asked for.
 std::string comparison_json(std::span<const Comparison> comparisons, bool least_cap);
 std::string comparison_csv(std::span<const Comparison> comparisons, bool least_cap);
 

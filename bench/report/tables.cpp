@@ -31,7 +31,7 @@ constexpr Score kReserved{
     "peak reserved", [](const Outcome& it) {
       return it.result.out_of_memory ? kNone : static_cast<double>(it.result.device.peak_held);
     }};
-constexpr Score kCap{"least cap",
+constexpr Score kCap{"minimum limit",
                      [](const Outcome& it) { return it.least_cap ? it.least_cap->ratio : kNone; }};
 constexpr Score kTime{"driver time", [](const Outcome& it) {
                         return it.result.out_of_memory ? kNone
@@ -79,7 +79,7 @@ void add_trace(std::vector<Row>& rows, const Comparison& comparison, bool caps) 
 
 Row header(std::string first, std::string second, std::string third, bool caps) {
   Row row{std::move(first), std::move(second), std::move(third), "driver calls", "driver ms "};
-  if (caps) row.insert(row.begin() + 3, {"least cap ", "flushes"});
+  if (caps) row.insert(row.begin() + 3, {"minimum limit ", "flushes"});
   return row;
 }
 
@@ -225,7 +225,8 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
     note(it.model, "(model) is an imitation of PyTorch's allocator, and not its own code.");
   }
   note(has_caps(comparisons),
-       "The least cap is the smallest limit that the trace fits in, over its peak live bytes.");
+       "The minimum limit is the least memory that the trace can run in, divided by its peak live "
+       "bytes.");
   for (const Comparison& comparison : comparisons) {
     const std::string trace =
         comparisons.size() > 1 ? concat(printable(comparison.trace), ": ") : "";

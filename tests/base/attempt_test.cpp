@@ -27,7 +27,7 @@ TEST(Attempt, NamesThePlaceAndTheCauseWhileALogIsOpen) {
   {
     const ToleratedErrorLog log;
     EXPECT_THAT(output_of_failures(1),
-                testing::MatchesRegex("tallyalloc: carrying on after error [0-9]+ "
+                testing::MatchesRegex("tallyalloc: recovered from error [0-9]+ "
                                       "[(]attempt_test.cpp:[0-9]+[)]: no luck\n"));
   }
   EXPECT_EQ(output_of_failures(1), "");

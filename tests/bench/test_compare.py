@@ -152,7 +152,7 @@ def test_the_table_says_where_tallyalloc_loses():
     text = output("compare", "-", "--allocators", "tallyalloc-segments,torch-expandable", "--least-cap", stdin=GROWING)
     assert re.search(r"tallyalloc-segments +220.00 MiB +54.55% +1.000\* +1 +2 +0.1\*\n", text)
     assert "On peak reserved, tallyalloc-segments loses (83.33% above torch-expandable)." in text
-    assert "On least cap, tallyalloc-segments ties." in text
+    assert "On minimum limit, tallyalloc-segments ties." in text
     assert "On driver time, tallyalloc-segments wins." in text
 
 

@@ -51,7 +51,7 @@ void Job::end_capture() {
     allocator().end_capture(device, capture.stream.handle);
 }
 
-/// Shows a stream to every cache once more, with a working driver, so that none holds it in debt.
+/// Shows a stream to every cache once more, with a working driver, so that it owes no event.
 /// False if one was too full for that.
 bool Job::visit_stream(const JobStream& stream) {
   witness_->failing = false;

@@ -139,7 +139,8 @@ class Allocator {
     detail::check(tally_allocator_record_stream(get(), pointer, stream.get()));
   }
 
-  /// Buys `size` bytes now, side by side, so that later requests on `stream` find them cached.
+  /// Takes `size` contiguous bytes from the driver now, so that later requests on `stream` find
+  /// them cached.
   void reserve(std::size_t size, Location where, StreamRef stream = nullptr) const {
     detail::check(tally_allocator_reserve(get(), size, where.type, where.index, stream.get()));
   }

@@ -99,7 +99,7 @@ typedef struct tally_figures {
   uint64_t frees;
   uint64_t releases;
   uint64_t releases_deferred; /* Put off by a capture. They count again when they run. */
-  uint64_t releases_skipped;  /* Crossings at which the adaptive policy kept the cache. */
+  uint64_t releases_skipped;  /* Due releases that the adaptive policy left out. */
   uint64_t pages_moved;
   uint64_t out_of_memory_errors;
 } tally_figures;

@@ -13,9 +13,9 @@ const USES = [
   {key: "rounding", name: "Rounding", meaning: "The ends of live blocks that were not asked for."},
   {key: "partly", name: "Partly used",
    meaning: "Free, in a page or segment that a live block keeps from being given back."},
-  {key: "idle", name: "Idle", meaning: "Whole pages or segments with nothing live in them. A flush returns them."},
+  {key: "idle", name: "Idle", meaning: "Whole pages or segments with nothing live in them. Emptying the cache returns them."},
   {key: "stuck", name: "On other streams",
-   meaning: "Free, but closed to the latest request: another stream or a private pool owns it, or still has work on it."},
+   meaning: "Free, but not usable by the latest request: another stream or a private pool owns it, or still has work on it."},
 ];
 
 function element(tag, properties, ...children) {

@@ -31,8 +31,8 @@ function showResults(trace, generalNotes) {
     ["Peak reserved", ranked(finished("peak"), (it) => formatBytes(it), failedCell)],
     ["Efficiency", ranked(finished("peak"), (_, i) => percent(compared[i].efficiency), dash)],
     ...(compared.some((it) => it.cap) ? [
-      ["Least cap", ranked(compared.map((it) => it.capBytes), (it, i) => `${formatBytes(it)} (${compared[i].cap.toFixed(3)})`, dash)],
-      ["Flushes at that cap", compared.map((it) => (it.cap ? count(it.flushes) : dash()))],
+      ["Minimum limit", ranked(compared.map((it) => it.capBytes), (it, i) => `${formatBytes(it)} (${compared[i].cap.toFixed(3)})`, dash)],
+      ["Flushes at that limit", compared.map((it) => (it.cap ? count(it.flushes) : dash()))],
     ] : []),
     ["Driver calls", ranked(finished("calls"), count, dash)],
     ["Driver time", ranked(finished("driverMs"), (it) => `${it.toFixed(1)} ms`, dash)],
