@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo check test real-jobs test-versions bench soak gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs test-versions bench shapes soak gpu-bundle lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -47,6 +47,9 @@ test-versions: build-tests
 
 bench: build-tests
 	@$(PYTHON) bench/micro/run.py $(TRACES)
+
+shapes: build
+	@python3 bench/shapes/run.py
 
 soak: configure-tests
 	@scripts/soak

@@ -27,6 +27,7 @@ template <typename Self, typename Visit>
 void Ledger::at_one_instant(Self& ledger, Visit visit) {
   const MutexLock lock(ledger.mutex_);
   std::vector<std::unique_lock<Mutex>> locks;
+  locks.reserve(ledger.accounts_.size());
   for (const auto& [device, account] : ledger.accounts_) locks.emplace_back(account.mutex);
   for (auto& [device, account] : ledger.accounts_) visit(device, account);
 }

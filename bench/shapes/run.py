@@ -85,7 +85,7 @@ def main() -> int:
     passed = sum(not it.losses for it in verdicts)
     gap = min(it.efficiency - it.peer_efficiency for it in verdicts)
     time = max(it.spent_ms / it.allowed_ms for it in verdicts)
-    print(f"{passed} of {len(verdicts)} pass. At worst: {100 * gap:+.1f} points, and {time:.2f} times the time allowed.")
+    print(f"{passed} of {len(verdicts)} pass. At worst: {100 * gap:+.1f} points, {time:.2f} times the time allowed.")
     return 0 if passed == len(verdicts) else 1
 
 

@@ -127,14 +127,20 @@ TEST(Text, AUsersWordsCannotSteerATerminal) {
 
 TEST(Ledger, TheWholeRunIsNotShortenedByResets) {
   Ledger ledger;
-  Tally& tally = ledger.account(kHost).tally;
+  Account& account = ledger.account(kHost);
   for (const Bytes size : {Bytes{900}, Bytes{300}}) {
-    tally.count_allocation(size, size);
-    tally.count_free(size, size);
+    {
+      const MutexLock lock(account.mutex);
+      account.tally.count_allocation(size, size);
+      account.tally.count_free(size, size);
+    }
     ledger.reset_peaks();
     ledger.reset_totals();
   }
-  tally.count_allocation(50, 50);
+  {
+    const MutexLock lock(account.mutex);
+    account.tally.count_allocation(50, 50);
+  }
   const Tally whole = ledger.whole_run().sum();
   EXPECT_EQ(std::tuple(whole.requested, whole.peak_requested, whole.allocated_ever),
             std::tuple(50, 900, 1250));

@@ -27,7 +27,7 @@ TEST(Mutex, IsUnlockedInAChildWhateverTheOrderInWhichThreadsNestIt) {
   };
   const std::array threads{change_both(0), change_both(2)};
   for (int child = 0; child < 30; ++child) {
-    ASSERT_TRUE(holds_in_child([&] {
+    ASSERT_TRUE(holds_in_child([&]() TALLY_NO_LOCK_ANALYSIS {
       return mutexes[0].try_lock() && mutexes[1].try_lock() && mutexes[2].try_lock() &&
              first == second;
     }));
