@@ -49,7 +49,7 @@ bench: build-tests
 	@$(PYTHON) bench/micro/run.py $(TRACES)
 
 shapes: build
-	@python3 bench/shapes/run.py
+	@python3 bench/shapes/judge.py
 
 soak: configure-tests
 	@scripts/soak

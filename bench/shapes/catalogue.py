@@ -1,8 +1,10 @@
 """The named shapes, and shapes drawn at random."""
 
+import math
 import random
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import kinds
 from trace_writer import GIB, Job
@@ -39,9 +41,9 @@ def drawn(seed: int) -> Shape:
     draw = random.Random(seed)
 
     def spread(least: float, most: float) -> int:
-        return round(least * pow(most / least, draw.random()))
+        return round(least * math.pow(most / least, draw.random()))
 
-    def model() -> dict[str, int]:
+    def model() -> dict[str, Any]:
         return {"layers": spread(6, 32), "hidden": 128 * spread(4, 24)}
 
     def neighbours() -> dict[str, int]:

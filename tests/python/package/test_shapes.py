@@ -4,7 +4,7 @@ import sys
 
 from support import BUILD, ROOT, run
 
-SHAPES = [sys.executable, ROOT / "bench/shapes/run.py", "--command", BUILD / "bin/tallyalloc"]
+SHAPES = [sys.executable, ROOT / "bench/shapes/judge.py", "--command", BUILD / "bin/tallyalloc"]
 
 
 def test_a_shape_passes():
