@@ -101,7 +101,7 @@ int Driver::ordinal_of(CUdevice device) {
 }
 
 bool Driver::is_green(CUstream stream) {
-  void* green = nullptr;
+  CUgreenCtx_st* green = nullptr;
   if (has(&Api::stream_green_context)) call(&Api::stream_green_context, stream, &green);
   return green != nullptr;
 }

@@ -11,6 +11,9 @@
 
 #include "backends/gpu/library.h"
 
+// What a CUgreenCtx points to. cuda.h has it only from CUDA 12.4 on.
+struct CUgreenCtx_st;
+
 namespace tally::cuda {
 
 /// The library, or null with `why_not` filled in.
@@ -91,8 +94,8 @@ struct Api {
   TALLY_CUDA_FUNCTION(destroy_graph, cuGraphDestroy);
   TALLY_CUDA_FUNCTION(destroy_runnable_graph, cuGraphExecDestroy);
   // Since CUDA 12.4, 12.5 and 12.8.
-  const gpu::Function<CUresult (*)(CUstream, void**)> stream_green_context =
-      gpu::find_function<CUresult(CUstream, void**)>(library, "cuStreamGetGreenCtx");
+  const gpu::Function<CUresult (*)(CUstream, CUgreenCtx_st**)> stream_green_context =
+      gpu::find_function<CUresult(CUstream, CUgreenCtx_st**)>(library, "cuStreamGetGreenCtx");
   const gpu::Function<CUresult (*)(CUcontext, CUevent)> record_context =
       gpu::find_function<CUresult(CUcontext, CUevent)>(library, "cuCtxRecordEvent");
   const gpu::Function<CUresult (*)(CUstream, CUdevice*)> stream_device =
