@@ -35,6 +35,11 @@ class ReleaseTrigger {
 
   bool threshold_reached(const Tally& tally) const { return tally.freed_since_release >= due_at_; }
 
+  bool owed() const { return owed_; }
+  /// Whether a later review could release more than the last, if no call came until then.
+  bool may_release_later(const Tally& tally) const {
+    return owed_ && recent_peak() > tally.allocated;
+  }
   bool review_due(Nanos now) const { return owed_ && now - window_start_ >= window_; }
 
   /// When the threshold is reached or a review is due: how many reserved bytes to keep. Gives

@@ -110,6 +110,7 @@ class ProcessBridge final : public Bridge {
     return {versions.built, versions.running};
   }
   void promise_peer_reports() override { tally::promise_peer_reports(); }
+  void allow_timer(DeviceType type) override { allocator_.allow_timer(type); }
   void review_torch_settings(std::optional<std::string_view> text, bool pinned) override {
     tally::review_torch_settings(allocator_, text, pinned);
   }

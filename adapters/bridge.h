@@ -121,6 +121,8 @@ class Bridge {
   virtual std::pair<std::string, std::string> cuda_versions() = 0;
   /// The caller will report all peer access, so pages are safe beside several GPUs.
   virtual void promise_peer_reports() = 0;
+  /// The caller will announce every capture on devices of this type.
+  virtual void allow_timer(DeviceType type) = 0;
   /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says
   /// whether the ones for pinned memory are ours to follow.
   virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;

@@ -12,10 +12,10 @@
 #include <utility>
 
 #include "adapters/process_allocator.h"
-#include "adapters/service_thread.h"
 #include "base/attempt.h"
 #include "base/descriptor.h"
 #include "base/mutex.h"
+#include "base/service_thread.h"
 #include "base/text.h"
 
 namespace tally {

@@ -15,9 +15,10 @@ namespace tally {
 namespace {
 
 // The lock is never held around cudaMalloc in any case.
-constexpr std::array<std::string_view, 5> kHonoured{
-    "expandable_segments", "per_process_memory_fraction", "throw_on_cudamalloc_oom",
-    "release_lock_on_cudamalloc", "release_lock_on_hipmalloc"};
+constexpr std::array<std::string_view, 6> kHonoured{
+    "graph_capture_record_stream_reuse", "expandable_segments",
+    "per_process_memory_fraction",       "throw_on_cudamalloc_oom",
+    "release_lock_on_cudamalloc",        "release_lock_on_hipmalloc"};
 
 enum class Said : std::uint8_t { kNothing, kTrue, kFalse };
 std::atomic<Said> expandable = Said::kNothing;
@@ -49,6 +50,11 @@ void review_torch_settings(Allocator& allocator, std::optional<std::string_view>
   // What the program has said since counts for more than the environment.
   const std::optional<bool> wanted = expandable_segments(conf);
   if (wanted && (text || expandable == Said::kNothing)) follow_expandable(allocator, *wanted);
+  static std::atomic<bool> reuse_is_set = false;
+  if (const auto reuse = conf.find("graph_capture_record_stream_reuse");
+      reuse != conf.end() && (!reuse_is_set.exchange(true) || text)) {
+    allocator.set_reuse_in_graphs(reuse->second == "true");
+  }
   for (const auto& [key, value] : conf) {
     if (std::ranges::count(kHonoured, key) > 0 || (key.starts_with("pinned_") && !pinned) ||
         !first_mention(key)) {

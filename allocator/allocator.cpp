@@ -28,6 +28,7 @@ Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings sett
           std::move(settings)) {}
 
 Allocator::~Allocator() {
+  timer_.reset();
   attempt([this] { finish(); });
 }
 
@@ -63,9 +64,12 @@ DeviceCache& Allocator::open(Device device) {
     recorder_ = std::make_unique<Recorder>(settings_.trace);
   }
   ModeChoice mode = pick_mode(backend, device, std::nullopt);
-  auto opened = std::make_unique<DeviceCache>(backend, device, ledger_.account(device),
-                                              settings_.durable_streams,
-                                              [this](const Release& it) { report_release(it); });
+  auto opened = std::make_unique<DeviceCache>(
+      backend, device, ledger_.account(device), settings_.durable_streams,
+      [this](const Release& it) { report_release(it); },
+      [this] {
+        if (timer_) timer_->wake();
+      });
   opened->set_mode(std::move(mode), PoolId::kNone);
   tune(*opened);
   if (recorder_ != nullptr) opened->add_observer(*recorder_);
@@ -155,6 +159,16 @@ void Allocator::release(Selection selection) {
     write_trace();
     return false;
   });
+}
+
+std::optional<Nanos> Allocator::run_timer_step() {
+  std::optional<Nanos> soonest;
+  any_cache([&](DeviceCache& it) {
+    if (const std::optional<Nanos> delay = it.run_timer_step())
+      soonest = std::min(*delay, soonest.value_or(*delay));
+    return false;
+  });
+  return soonest;
 }
 
 PoolId Allocator::create_pool(Device device, std::shared_ptr<SegmentSource> source, PoolName name) {

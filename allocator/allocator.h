@@ -20,6 +20,7 @@
 #include "allocator/reclaim/release.h"
 #include "allocator/settings.h"
 #include "allocator/sharing/exchange.h"
+#include "allocator/timer.h"
 #include "backends/backend.h"
 #include "base/attempt.h"
 #include "base/mutex.h"
@@ -78,6 +79,13 @@ class Allocator {
   /// Waits for the streams and returns all idle memory. During a capture, does so afterwards.
   void release(Selection selection = {});
 
+  /// The caller announces every capture on devices of this type, so `timer=auto` is on for them.
+  void allow_timer(DeviceType type);
+  /// What the timer's thread does each time. See Timer::Step.
+  std::optional<Nanos> run_timer_step();
+  /// For a simulation, which has its own clock and has to be repeatable. Comes before all else.
+  void do_without_timer_thread() { timer_.reset(); }
+
   /// Lets `device` reach `peer`'s blocks, present and future.
   void enable_peer(Device device, Device peer);
 
@@ -99,6 +107,8 @@ class Allocator {
   void expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime);
   void end_expected_captures(Device device);
   bool capturing(Device device);
+  /// Lets a capture reuse a block that other streams of it have used. See GraphOrder.
+  void set_reuse_in_graphs(bool on);
 
   /// What another process needs to map the live block that holds `address`.
   Export export_block(Address address);
@@ -195,6 +205,7 @@ class Allocator {
   ModeChoice pick_mode(Backend& backend, Device device, const std::optional<Paging>& known)
       TALLY_REQUIRES(mutex_);
   void tune(DeviceCache& cache) TALLY_REQUIRES(mutex_);
+  void tune_all() TALLY_REQUIRES(mutex_);
   void drop_observer(Observer& observer) noexcept TALLY_REQUIRES(mutex_);
   void report_release(const Release& release);
   void set_log(bool on) TALLY_REQUIRES(mutex_);
@@ -222,6 +233,8 @@ class Allocator {
   Ledger ledger_;
   std::array<std::shared_ptr<Backend>, kDeviceTypes> backends_ TALLY_GUARDED_BY(mutex_);
   std::array<Bytes, kDeviceTypes> smallest_gpu_ TALLY_GUARDED_BY(mutex_){};
+  std::array<bool, kDeviceTypes> timer_allowed_ TALLY_GUARDED_BY(mutex_){};
+  bool reuse_in_graphs_ TALLY_GUARDED_BY(mutex_) = false;
   std::unique_ptr<Recorder> recorder_;  // set before the first device is published
 
   // Both only grow, and are read without the mutex.
@@ -235,6 +248,7 @@ class Allocator {
   std::atomic<std::uint64_t> last_pool_ = 0;
   std::atomic<bool> log_ = false;
   std::optional<ToleratedErrorLog> error_log_ TALLY_GUARDED_BY(mutex_);
+  std::optional<Timer> timer_{[this] { return run_timer_step(); }};
   // The last member, so that a child never runs it on a partly constructed allocator.
   ForkGuard::Entry in_child_{[this] { after_fork(); }};
 };

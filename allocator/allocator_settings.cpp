@@ -1,6 +1,7 @@
 // How the Allocator's settings change, and reach each device.
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "allocator/allocator.h"
 #include "allocator/device/device_cache.h"
@@ -8,6 +9,13 @@
 #include "base/text.h"
 
 namespace tally {
+namespace {
+
+/// A share of the host's memory would be more than most jobs ever free. An adaptive release does a
+/// steady job no harm, so this can be small.
+constexpr Bytes kHostThreshold = 256 * kMiB;
+
+}  // namespace
 
 ModeChoice Allocator::pick_mode(Backend& backend, Device device,
                                 const std::optional<Paging>& known) {
@@ -57,13 +65,38 @@ void Allocator::tune(DeviceCache& cache) {
     }
     threshold = smallest / 3;
   }
+  if (!settings_.release_threshold && device == kHost &&
+      settings_.policy() == ReleasePolicy::kAdaptive) {
+    threshold = kHostThreshold;
+  }
+  // Freeing pinned memory could disturb a capture on any GPU.
+  const bool timer =
+      device != kPinnedHost && settings_.timer.value_or(timer_allowed_[slot(device.type)]);
   Bytes limit = settings_.limit_on(cache.capacity());
   if (const auto own = fractions_.find(device); own != fractions_.end()) {
     limit =
         std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
   }
   cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit_on(cache.capacity()),
-              settings_.moves, settings_.trim});
+              settings_.moves, settings_.trim, timer, reuse_in_graphs_});
+}
+
+void Allocator::tune_all() {
+  any_cache([this](DeviceCache& it) TALLY_REQUIRES(mutex_) {
+    tune(it);
+    return false;
+  });
+}
+
+void Allocator::set_reuse_in_graphs(bool on) {
+  const MutexLock lock(mutex_);
+  if (std::exchange(reuse_in_graphs_, on) != on) tune_all();
+}
+
+void Allocator::allow_timer(DeviceType type) {
+  const MutexLock lock(mutex_);
+  timer_allowed_[slot(type)] = true;
+  tune_all();
 }
 
 void Allocator::set_fraction(Device device, double fraction) {
@@ -108,10 +141,7 @@ Settings Allocator::configure(std::string_view text) {
   if (wanted.trace != settings_.trace) recorder_.reset();
   std::swap(settings_, wanted);
   set_log(settings_.log);
-  any_cache([this](DeviceCache& it) TALLY_REQUIRES(mutex_) {
-    tune(it);
-    return false;
-  });
+  tune_all();
   return wanted;
 }
 

@@ -30,6 +30,7 @@ Blocks without(const Blocks& all, const Blocks& excepted) {
 }  // namespace
 
 Checkpoint take_checkpoint(Allocator& allocator, Device device, PoolId pool) {
+  allocator.set_pool_option(device, pool, PoolOption::kShrinks, false);
   return {device, pool, blocks_in(allocator.layout(device, pool), BlockView::State::kLive)};
 }
 

@@ -27,9 +27,10 @@ constexpr auto kMoves = words("on", "completed", "off");
 constexpr auto kPolicies = words("strict", "adaptive", "auto");
 constexpr auto kStreams = words("transient", "durable");
 constexpr auto kSwitch = words("off", "on", "0", "1", "false", "true");
+constexpr auto kSwitchOrAuto = words("off", "on", "0", "1", "false", "true", "auto");
 
 constexpr auto kKeys = words("mode", "release_threshold", "release_policy", "moves", "trim",
-                             "limit", "cache_limit", "streams", "trace", "log");
+                             "limit", "cache_limit", "streams", "trace", "log", "timer");
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
@@ -133,6 +134,9 @@ void apply(Settings& settings, const Entry& entry) {
     settings.moves = static_cast<Moves>(entry.one_of(kMoves));
   } else if (key == "trim") {
     settings.trim = entry.one_of(kSwitch) % 2 == 1;
+  } else if (key == "timer") {
+    settings.timer = entry.one_of(kSwitchOrAuto) % 2 == 1;
+    if (entry.is("auto")) settings.timer.reset();
   } else if (key == "limit") {
     set_limit(settings, entry);
   } else if (key == "cache_limit") {
@@ -223,7 +227,8 @@ std::string Settings::text() const {
                 ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),
                 ",limit=", limit_text(*this), ",cache_limit=", most_cached,
                 ",streams=", word(kStreams, durable_streams),
-                ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0");
+                ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
+                ",timer=", timer ? word(kSwitch, *timer) : "auto");
 }
 
 Bytes Settings::limit_on(Bytes device_memory) const {

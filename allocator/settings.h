@@ -20,6 +20,7 @@ struct Settings {
   std::optional<ReleasePolicy> release_policy;  ///< Absent follows the threshold.
   Moves moves = Moves::kOn;
   bool trim = false;
+  std::optional<bool> timer;  ///< Absent is `auto`.
   Bytes limit = kUnlimited;
   double limit_fraction = 1;  ///< Of each device's memory. At most one of the two limits is set.
   Bytes cache_limit = kUnlimited;  ///< Of idle bytes on each device.

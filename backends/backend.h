@@ -8,8 +8,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/bytes.h"
 #include "base/device.h"
@@ -35,7 +37,6 @@ struct DeviceInfo {
 struct Paging {
   Bytes granularity = 0;  ///< A power of two, or 0 if only segments work.
   bool advised = true;    ///< False where pages work but should be used only on request.
-  Nanos move_cost{};      ///< Driver time to give one page a new address and drop the old one.
   std::string note;       ///< Why pages are missing, not advised or limited.
   std::string risk;       ///< A warning for the user who sets mode=pages, if there is one.
 };
@@ -53,6 +54,15 @@ struct StreamInfo {
   std::uint64_t id = 0;
   /// The driver has no ids, so an earlier stream with this handle may have had this `id` after all.
   bool anonymous = false;
+};
+
+enum class GraphNode : std::uintptr_t {};
+
+/// How far a stream has come in the graph that is being captured.
+struct CaptureTail {
+  std::uint64_t capture = 0;     ///< Tells this capture from every other.
+  std::vector<GraphNode> nodes;  ///< Those that its next work will depend on.
+  bool partly = false;           ///< That work may start before some other nodes of the tail end.
 };
 
 /// The driver does not know a stream's handle: the stream, or its context, has been destroyed.
@@ -112,7 +122,7 @@ class Backend {
       TALLY_EXCLUDES(device_lock) = 0;
 
   // Streams, which must be alive. `device` gives meaning to handles such as the default stream's.
-  // Only the first two may be given a stream that is capturing.
+  // Of these, only the first two may be given a stream that is capturing.
   virtual StreamKind stream_kind(Stream stream) const noexcept = 0;
   /// Throws DestroyedStream if the driver can tell that the stream is gone.
   virtual StreamInfo describe_stream(int device, Stream stream) = 0;
@@ -133,6 +143,11 @@ class Backend {
   /// Like record(). False if the driver has no such call.
   virtual bool record_device(int /*device*/, Event /*event*/) { return false; }
 
+  // The graph that is being captured. Edges that let a node start early are left out.
+  /// Nothing if the stream is not capturing, or the driver cannot say.
+  virtual std::optional<CaptureTail> capture_tail(int /*device*/, Stream /*stream*/) { return {}; }
+  virtual std::vector<GraphNode> dependencies_of(int /*device*/, GraphNode /*node*/) { return {}; }
+
   // CUDA's green contexts. Once a device is known to have one, record() may act as record_device(),
   // because a green context's streams take no event of ours, and it has a default stream of its
   // own.
@@ -145,6 +160,8 @@ class Backend {
 
   // Time, which a simulation may supply.
   virtual Nanos now();
+  /// For timing driver calls. A simulation's now() stands still during them, but this does not.
+  virtual Nanos stopwatch() { return now(); }
   virtual void pause(Nanos duration) TALLY_EXCLUDES(device_lock, mapping_lock);
 };
 

@@ -10,9 +10,9 @@
 #include <system_error>
 #include <type_traits>
 
-#include "adapters/service_thread.h"
 #include "base/attempt.h"
 #include "base/fork_guard.h"
+#include "base/service_thread.h"
 #include "base/text.h"
 
 namespace tally::ipc {

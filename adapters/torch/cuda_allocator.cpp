@@ -184,7 +184,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 #if TALLY_TORCH >= 211
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool,
                           std::shared_ptr<CUDAAllocator> plugin) override {
-    bridge->retain_pool(known(device), pool, source_of(std::move(plugin)));
+    retain_pool(device, pool, source_of(std::move(plugin)));
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
@@ -194,7 +194,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 #else
   // The Python package keeps the plug-in alive.
   void createOrIncrefPool(DeviceIndex device, MempoolId_t pool, CUDAAllocator* plugin) override {
-    bridge->retain_pool(known(device), pool, source_of({std::shared_ptr<void>(), plugin}));
+    retain_pool(device, pool, source_of({std::shared_ptr<void>(), plugin}));
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
@@ -391,6 +391,16 @@ class CudaAllocator final : public native::CUDAAllocator {
     return gpu(device);
   }
 
+  // Only a MemPool makes a pool this way. Those of graphs, and of torch.compile, are made by their
+  // first scope, and keep their memory as they do under PyTorch.
+  void retain_pool(DeviceIndex device, MempoolId_t pool,
+                   const std::shared_ptr<SegmentSource>& source) {
+    const bool is_new = getPoolUseCount(device, pool) == 0;
+    bridge->retain_pool(known(device), pool, source);
+    if (is_new && source == nullptr)
+      bridge->set_pool_option(known(device), pool, PoolOption::kShrinks, true);
+  }
+
   void* allocate_on(std::size_t size, CUDAStream stream, const void* address = nullptr) {
     // The default stream has the id 0 and the null handle, which saves a call.
     cudaStream_t handle = stream.id() != 0 ? stream.stream() : nullptr;
@@ -432,6 +442,7 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     c10::SetAllocator(c10::kCUDA, allocator, 1);
     native::allocator.store(allocator);
     bridge->promise_peer_reports();
+    bridge->allow_timer(kGpuType);
     bridge->set_tag_relay(kTagRelay);
   });
 }

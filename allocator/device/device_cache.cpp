@@ -9,7 +9,7 @@
 namespace tally {
 
 DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
-                         ReleaseListener on_release)
+                         ReleaseListener on_release, std::function<void()> wake_timer)
     : mutex_(account.mutex),
       backend_(backend),
       device_(device),
@@ -21,7 +21,8 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool
       budget_(backend, journal_, capacity_,
               [this](Bytes size, Nanos now)
                   TALLY_REQUIRES(device_lock) { releases_.note_growth(size, now); }),
-      on_release_(std::move(on_release)) {}
+      on_release_(std::move(on_release)),
+      wake_timer_(std::move(wake_timer)) {}
 
 DeviceCache::~DeviceCache() {
   attempt([this] {
@@ -44,15 +45,16 @@ void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
     pager_.enable(paging_);
     has_pages_ = true;
   }
+  Pool* ended = nullptr;
   if (mode.pages() && pools_.has_ordinary_pool()) {
-    pools_.end_ordinary_pool();
-    reclaimer_.retire_pools();
+    ended = &pools_.end_ordinary_pool();
   } else if (!mode.pages() && has_pages_ && !pools_.has_ordinary_pool()) {
     pools_.begin_ordinary_pool(spare_id);
   }
   mode_ = std::move(mode);
   const bool hits = device_ != kPinnedHost && !pools_.has_ordinary_pool();
   hit_lists_ = hits ? &streams_.default_stream().free_lists() : nullptr;
+  if (ended != nullptr) reclaimer_.retire(*ended);
 }
 
 std::optional<Paging> DeviceCache::paging() {
@@ -66,41 +68,13 @@ void DeviceCache::tune(const Tuning& tuning) {
   budget_.set_limit(tuning.limit);
   pager_.set_moves(tuning.moves);
   misses_.set_trim(tuning.trim);
+  pending_.set_reuse_in_graphs(tuning.reuse_in_graphs);
+  timer_.on = tuning.timer;
   if (!forked_) releases_.shrink_to(tuning.limit);
 }
 
 StreamState& DeviceCache::resolve(Stream handle, OnFailure on_failure, Lifetime lifetime) {
   return streams_.resolve(ordinal_of(backend_, device_), handle, on_failure, lifetime);
-}
-
-void DeviceCache::run_maintenance(StreamState& caller) {
-  if (forked_) {
-    // This keeps allocations off the hit path, so that they reach refuse_if_forked().
-    schedule_.run_at_next_call();
-    return;
-  }
-  const StreamRef keep_caller(caller);
-  if (const std::optional<Release> release = releases_.step(backend_.now(), &caller)) {
-    const DeviceUnlock telling(mutex_);
-    attempt([&] { on_release_(*release); });
-  }
-}
-
-void DeviceCache::release(bool capture_elsewhere) {
-  std::optional<Release> release;
-  {
-    const DeviceLock lock(mutex_);
-    journal_.note_release_request();
-    if (!forked_) release = releases_.release_on_request(capture_elsewhere);
-  }
-  if (!release) return;
-  attempt([&] { on_release_(*release); });
-  imports_.close_unused();
-}
-
-void DeviceCache::return_pools() {
-  const DeviceLock lock(mutex_);
-  if (!forked_) reclaimer_.return_pools();
 }
 
 void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
@@ -111,18 +85,22 @@ void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, 
 void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
   const DeviceLock lock(mutex_);
   Pool& pool = pools_.at(id);
-  (option == PoolOption::kLends ? pool.lends : pool.unsplit) = on;
+  (option == PoolOption::kLends     ? pool.lends
+   : option == PoolOption::kUnsplit ? pool.unsplit
+                                    : pool.shrinks) = on;
 }
 
 void DeviceCache::add_pool_references(PoolId id, int change) {
   const DeviceLock lock(mutex_);
-  if (pools_.add_references(id, change) == 0) reclaimer_.retire_pools();
+  Pool& pool = pools_.add_references(id, change);
+  if (pool.references == 0 && !forked_) reclaimer_.retire(pool);
 }
 
 void DeviceCache::begin_capture(Stream stream) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
   captures_.announce(resolve(stream, OnFailure::kThrow));
+  wait_for_timer_step();
 }
 
 void DeviceCache::end_capture(Stream stream) {
@@ -137,6 +115,7 @@ void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime
   refuse_if_forked();
   captures_.expect(stream ? resolve(*stream, OnFailure::kThrow, lifetime)
                           : streams_.default_stream());
+  wait_for_timer_step();
 }
 
 void DeviceCache::end_expected_captures() {
@@ -190,6 +169,10 @@ void DeviceCache::after_fork() {
   budget_.after_fork();
   segments_.after_fork();
   forked_ = device_ != kHost;
+  timer_.awake = timer_.stepping = false;
+  // The parent will write to its idle pages again, and the child would then keep a copy of each.
+  if (!forked_)
+    attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.return_all({}, Wait::kNever); });
   schedule_.run_at_next_call();
 }
 

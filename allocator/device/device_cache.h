@@ -26,13 +26,16 @@ struct Tuning {
   Bytes cache_limit = kUnlimited;
   Moves moves = Moves::kOn;
   bool trim = false;
+  bool timer = false;
+  bool reuse_in_graphs = false;
 };
 
 class DeviceCache {
  public:
-  /// `on_release` is called after each release, with no lock held.
+  /// `on_release` is called after each release, and `wake_timer` when run_timer_step() has to be
+  /// called again. Neither is called with a lock held.
   DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
-              ReleaseListener on_release);
+              ReleaseListener on_release, std::function<void()> wake_timer);
   DeviceCache(const DeviceCache&) = delete;
   DeviceCache& operator=(const DeviceCache&) = delete;
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
@@ -69,6 +72,9 @@ class DeviceCache {
   /// `capture_elsewhere` defers it, as a capture on this device does.
   void release(bool capture_elsewhere);
   void return_pools();
+  /// Runs a release that is owed, if the job has made no call since the last step. Says how soon
+  /// the next step is wanted, or nothing if that can wait for `wake_timer`.
+  std::optional<Nanos> run_timer_step();
 
   // Pools.
   void create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name);
@@ -136,6 +142,9 @@ class DeviceCache {
       TALLY_REQUIRES(device_lock);
   void run_maintenance(StreamState& caller) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
+  /// For a capture that has just been announced, and so keeps the timer from another step.
+  void wait_for_timer_step() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void note_pool_call(Pool* pool, int change_in_blocks) TALLY_REQUIRES(device_lock);
   void refuse_if_forked() const;
 
   // What a hit uses comes first.
@@ -146,7 +155,7 @@ class DeviceCache {
   const Device device_;
   const Bytes unit_ = block_unit_of(device_);
   const Bytes capacity_;
-  MaintenanceSchedule schedule_ TALLY_GUARDED_BY(device_lock);
+  MaintenanceSchedule schedule_ TALLY_GUARDED_BY(device_lock){backend_};
   Journal journal_ TALLY_GUARDED_BY(device_lock);
   LiveTable live_ TALLY_GUARDED_BY(device_lock);
   Heap heap_ TALLY_GUARDED_BY(device_lock){journal_};
@@ -155,14 +164,15 @@ class DeviceCache {
   StreamTable streams_ TALLY_GUARDED_BY(device_lock);
   Captures captures_ TALLY_GUARDED_BY(device_lock){backend_, streams_};
   Fences fences_{backend_, mutex_, streams_, captures_};
-  PendingBlocks pending_ TALLY_GUARDED_BY(device_lock){heap_, journal_, streams_, captures_,
-                                                       fences_};
+  PendingBlocks pending_ TALLY_GUARDED_BY(device_lock){backend_, heap_,     journal_,
+                                                       streams_, captures_, fences_};
   IdleStreams idle_streams_ TALLY_GUARDED_BY(device_lock){heap_, streams_, fences_};
 
   Budget budget_ TALLY_GUARDED_BY(device_lock);
   Pools pools_ TALLY_GUARDED_BY(device_lock){device_, mutex_, journal_};
-  Pager pager_{backend_, device_.index, mutex_, heap_, journal_, budget_, streams_, fences_};
-  Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, fences_};
+  Pager pager_{backend_, device_.index, mutex_,   heap_,  journal_,
+               budget_,  pools_,        streams_, fences_};
+  Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, pools_, fences_};
 
   Reclaimer reclaimer_{backend_,  mutex_,    mapping_mutex_, heap_,         journal_,
                        captures_, fences_,   pending_,       idle_streams_, pools_,
@@ -179,6 +189,17 @@ class DeviceCache {
   Paging paging_ TALLY_GUARDED_BY(device_lock);
   std::atomic<bool> has_pages_ = false;
   const ReleaseListener on_release_;
+
+  struct TimerState {
+    bool on = false;
+    bool awake = false;     // it will come again by itself
+    bool stepping = false;  // with the device perhaps unlocked
+    std::uint64_t calls_at_last_step = 0;
+    // Listeners run only inside the program's own calls, so they hear of this at the next one.
+    std::optional<Release> unreported;
+  };
+  TimerState timer_ TALLY_GUARDED_BY(device_lock);
+  const std::function<void()> wake_timer_;
   bool forked_ = false;  // set while the process has one thread
 };
 

@@ -77,14 +77,21 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   }
   std::move(cancel_room).Cancel();
 
-  const Pool* const pool = block->free_list->pool;
-  if (pool != nullptr && pool->unsplit && block->after != nullptr &&
+  Pool* const pool = block->free_list->pool;
+  note_pool_call(pool, 1);
+  if (pool != nullptr && pool->unsplit && !block->region->paged && block->after != nullptr &&
       block->after->state == Range::State::kFree) {
     heap_.unlist(block->after);
     heap_.join(block, block->after);
   }
   block->capture = stream.capture_number();
   return hand_out(block, *block->free_list, request);
+}
+
+void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) {
+  if (pool == nullptr) return;
+  pool->note_call(streams_.captures_so_far(), streams_.may_be_capturing());
+  pool->live_blocks += change_in_blocks;
 }
 
 Range* DeviceCache::find_fit(const Miss& miss) const {
@@ -96,12 +103,7 @@ Range* DeviceCache::find_fit(const Miss& miss) const {
 }
 
 Range* DeviceCache::claim_after_miss(const Miss& miss, const Request& request) {
-  // The device may be unlocked from here on. A pool that counts a region is not destroyed.
-  Pool* const pool = miss.free_list.pool;
-  if (pool != nullptr) ++pool->regions;
-  const absl::Cleanup uncount = [pool] {
-    if (pool != nullptr) --pool->regions;
-  };
+  const Pools::Hold hold(pools_, miss.free_list.pool);
   if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
   if (request.on_miss != nullptr) {
     const DeviceUnlock calling(mutex_);
@@ -151,11 +153,12 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
     own_may_be_destroyed = own.destroyed() && caller->handle() == own.handle();
   }
   const StreamRef keep_caller(*caller);
-  const Pool* const pool = block->free_list->pool;
+  Pool* const pool = block->free_list->pool;
+  note_pool_call(pool, -1);
   end_life(entry);
   if (journal_.wants_events()) journal_.publish(block_event(Journal::Kind::kFree, *block));
   pending_.free(block, *caller, own_may_be_destroyed);
-  if (pool != nullptr && pool->references == 0) reclaimer_.retire_pools();
+  if (pool != nullptr && pool->references == 0 && !forked_) reclaimer_.retire(*pool);
   if (maintenance_due_after_free()) {
     run_maintenance(own_may_be_destroyed ? streams_.default_stream() : *caller);
   }

@@ -16,6 +16,28 @@ namespace {
 /// Other threads may take what a flush has made free, so it is repeated, but not for ever.
 constexpr int kMostFlushes = 8;
 
+// How far a miss looks for other streams' memory, unless memory is short. With these, its time
+// grows neither with the number of streams nor with the number of gaps.
+constexpr std::size_t kEnoughLists = 64;
+constexpr std::size_t kEnoughRangesOfAList = 1024;
+
+bool is_segment_of_its_size(const Range& range, const Miss& miss) {
+  return range.before == nullptr && range.after == nullptr &&
+         range.size == round_up(miss.size, kSegmentUnit);
+}
+
+template <typename Visit>
+void for_each_free_of_others(const Miss& miss, Visit visit) {
+  for (const FreeList* const other : miss.others) {
+    if (other->band != miss.free_list.band) continue;
+    other->index.for_each_of_largest(miss.at_most(kEnoughRangesOfAList), [&](Range* range) {
+      if (range->region->paged || miss.shares_segments || is_segment_of_its_size(*range, miss)) {
+        visit(range);
+      }
+    });
+  }
+}
+
 }  // namespace
 
 MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
@@ -39,6 +61,9 @@ MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
 
 Range* MissHandler::serve(Miss miss, Bytes requested) {
   if (miss.size > excess(budget_.ceiling(), journal_.tally().allocated)) out_of_memory(requested);
+  miss.zone = accumulation_.note_miss(journal_.tally(), miss.size);
+  miss.accumulating = accumulation_.under_way();
+  miss.shares_segments = journal_.tally().reserved < budget_.ceiling() / 2;
   if (Range* const block = try_to_serve(miss)) return block;
   miss.memory_is_short = true;
   if (Range* const block = try_to_serve(miss)) return block;
@@ -58,6 +83,9 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
     const bool others_were_allocating = budget_.any_in_flight();
     reclaimer_.flush();
     if (Range* const block = try_to_serve(miss)) return block;
+    if (!std::exchange(miss.shares_segments, true)) {
+      if (Range* const block = try_to_serve(miss)) return block;
+    }
     if (!others_were_allocating && journal_.tally().frees == frees_before) break;
   }
   return fall_back(miss, requested, false);
@@ -69,10 +97,8 @@ Range* MissHandler::try_to_serve(Miss& miss) {
     {
       const MappingLock mapping(mapping_mutex_.lock_in_order());
       if (Range* const block = from_cache(miss)) return block;
-      if (miss.free_list.pool == nullptr) {
-        std::optional<Window> window = find_window(miss);
-        if (!window && pager_.enabled() && pager_.add_addresses(miss)) window = find_window(miss);
-        if (window) return pager_.fill(miss, *window);
+      if (std::optional<Window> window = find_window(miss)) {
+        return pager_.serve(miss, std::move(*window));
       }
     }
     return from_segment(miss);
@@ -87,16 +113,22 @@ Range* MissHandler::try_to_serve(Miss& miss) {
 
 // Polling the streams can add ranges to the request's free list, so it is searched again.
 Range* MissHandler::from_cache(Miss& miss) {
-  const Epoch to_fence = latest_free_of_use_to(miss);
-  reclaimer_.catch_up(to_fence);
-  miss.shareable = fences_.safe(miss.free_list.stream);
-  if (to_fence > 0) adopt_working_set(miss);
+  if (miss.memory_is_short || fences_.take_turn()) {
+    reclaimer_.catch_up(latest_free_of_use_to(miss));
+    miss.shareable = fences_.safe(miss.free_list.stream);
+  } else {
+    miss.shareable = fences_.known_safe();
+  }
+  choose_others(miss);
+  adopt_working_set(miss);
 
-  Range* range = miss.free_list.search(miss.size, miss.alignment);
+  const std::size_t most = miss.at_most(kEnoughRangesOfAList);
+  Range* range = miss.free_list.search(miss.size, miss.alignment, most);
   if (range == nullptr && !heap_.draining().empty()) {
     segments_.take_back(miss);
     pager_.take_back(miss);
-    range = miss.free_list.search(miss.size, miss.alignment);
+    choose_others(miss);
+    range = miss.free_list.search(miss.size, miss.alignment, most);
   }
   return range != nullptr ? heap_.carve(range, miss.size, miss.alignment) : nullptr;
 }
@@ -117,6 +149,12 @@ Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
   return latest;
 }
 
+void MissHandler::choose_others(Miss& miss) {
+  if (miss.free_list.pool != nullptr) return;
+  miss.others = heap_.stocked_lists().next(miss.at_most(kEnoughLists));
+  std::erase(miss.others, &miss.free_list);
+}
+
 // If a stream took other streams' memory one request at a time, that memory would end up in patches
 // that only moves could join again. So it takes as much as it has needed before, all at once. It
 // takes no more, or streams that are busy together would empty each other's free lists in turn, and
@@ -124,10 +162,12 @@ Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
 void MissHandler::adopt_working_set(const Miss& miss) {
   FreeList& free_list = miss.free_list;
   Bytes wanted = excess(free_list.peak_live, free_list.live);
-  free_list.index.for_each(0, [&](const Range* range) { wanted = excess(wanted, range->size); });
+  if (wanted == 0 || miss.others.empty()) return;
+  free_list.index.for_each_of_largest(
+      kEnoughRangesOfAList, [&](const Range* range) { wanted = excess(wanted, range->size); });
   if (wanted == 0) return;
   std::vector<Range*> ranges;
-  streams_.for_each_free_of_others(free_list, [&](Range* range) {
+  for_each_free_of_others(miss, [&](Range* range) {
     if (miss.may_take(*range)) ranges.push_back(range);
   });
   std::ranges::sort(ranges, {}, &Range::address);
@@ -141,11 +181,18 @@ void MissHandler::adopt_working_set(const Miss& miss) {
   }
 }
 
+// Without pages, a window can still be made of other streams' parts of a segment.
 std::optional<Window> MissHandler::find_window(const Miss& miss) {
-  WindowSearch search(miss);
-  search.search_around_holes(heap_);
-  streams_.for_each_free_of_others(miss.free_list, [&](Range* it) { search.search_around(it); });
-  return std::move(search).best();
+  const Pool* const pool = miss.free_list.pool;
+  if (pool != nullptr && (!pager_.serves(*pool) || pools_.has_ordinary_pool())) return {};
+  const auto search = [&]() TALLY_REQUIRES(device_lock) {
+    WindowSearch windows(heap_, miss);
+    for_each_free_of_others(miss, [&](Range* it) { windows.search_around(it); });
+    return std::move(windows).best();
+  };
+  std::optional<Window> window = search();
+  if (!window && pager_.enabled() && pager_.add_addresses(miss)) window = search();
+  return window;
 }
 
 Range* MissHandler::from_segment(const Miss& miss) {
@@ -153,6 +200,7 @@ Range* MissHandler::from_segment(const Miss& miss) {
   if (trim_ && tally.reserved + segments_.size_for(miss) > tally.peak_reserved) {
     reclaimer_.trim(*miss.free_list.stream);
   }
+  fences_.note_driver_work(miss.size);
   return segments_.allocate(miss);
 }
 
@@ -181,8 +229,9 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
       const MappingLock mapping(mapping_mutex_.lock_in_order());
       reclaimer_.catch_up();
       miss.shareable = fences_.safe(miss.free_list.stream);
+      choose_others(miss);
       if (const std::optional<Window> window = window_at(heap_, miss, address)) {
-        if (Range* const block = pager_.fill(miss, *window)) return block;
+        if (Range* const block = pager_.serve_exactly(miss, *window)) return block;
         break;
       }
     }

@@ -12,6 +12,7 @@
 #include <optional>
 #include <string>
 
+#include "allocator/memory/accumulation.h"
 #include "allocator/reclaim/reclaimer.h"
 
 namespace tally {
@@ -42,8 +43,9 @@ class MissHandler {
   Range* try_to_serve(Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   Range* from_cache(Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   Epoch latest_free_of_use_to(const Miss& miss) TALLY_REQUIRES(device_lock);
+  void choose_others(Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   void adopt_working_set(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
-  std::optional<Window> find_window(const Miss& miss) TALLY_REQUIRES(device_lock);
+  std::optional<Window> find_window(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   Range* from_segment(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// Step 7, or else the error.
   Range* fall_back(const Miss& miss, Bytes requested, bool capturing) TALLY_REQUIRES(device_lock)
@@ -63,6 +65,7 @@ class MissHandler {
   Pager& pager_;
   Segments& segments_;
   Reclaimer& reclaimer_;
+  Accumulation accumulation_ TALLY_GUARDED_BY(device_lock);
   bool trim_ TALLY_GUARDED_BY(device_lock) = false;
   bool told_of_fallback_ TALLY_GUARDED_BY(device_lock) = false;
 };

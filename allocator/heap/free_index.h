@@ -17,8 +17,10 @@ inline constexpr Bytes kLargestBlock = Bytes{1} << 55;
 
 class FreeIndex {
  public:
+  /// The range at the top of a region counts as the largest, so it is the last to be cut up. It can
+  /// grow in place, but not once a block that stays has been put in it.
   void insert(Range* range) {
-    const unsigned bin = bin_of(range->size);
+    const unsigned bin = range->end() == range->region->top ? kTopBin : bin_of(range->size);
     range->bin = static_cast<std::uint16_t>(bin);
     range->no_whole_page = false;
     bins_[bin].push(range);
@@ -43,10 +45,12 @@ class FreeIndex {
     return larger < kBins ? best_of(larger, size) : nullptr;
   }
 
-  /// Finds a fit if there is any.
-  Range* search(Bytes size, Bytes alignment) const {
+  /// Finds a fit if there is any among the first `most` ranges of each bin.
+  Range* search(Bytes size, Bytes alignment, std::size_t most = SIZE_MAX) const {
     for (unsigned bin = next_bin(bin_of(size)); bin < kBins; bin = next_bin(bin + 1)) {
+      std::size_t looked = 0;
       for (Range* const range : bins_[bin]) {
+        if (looked++ == most) break;
         if (range->fits(size, alignment)) return range;
       }
     }
@@ -79,6 +83,21 @@ class FreeIndex {
     }
   }
 
+  /// Visits up to `most` ranges, larger bins first.
+  template <typename Visit>
+  void for_each_of_largest(std::size_t most, Visit visit) const {
+    for (std::uint64_t levels = levels_; levels != 0; levels ^= std::bit_floor(levels)) {
+      const auto level = static_cast<unsigned>(std::bit_width(levels)) - 1;
+      for (std::uint32_t steps = occupied_[level]; steps != 0; steps ^= std::bit_floor(steps)) {
+        const auto step = static_cast<unsigned>(std::bit_width(steps)) - 1;
+        for (Range* const range : bins_[level * kSteps + step]) {
+          if (most-- == 0) return;
+          visit(range);
+        }
+      }
+    }
+  }
+
   /// What a search for whole pages has found in one range.
   enum class Found : std::uint8_t { kNoPage, kSome, kEnough };
 
@@ -106,7 +125,7 @@ class FreeIndex {
     for (unsigned bin = 0; bin < kBins; ++bin) {
       if ((next_bin(bin) == bin) == bins_[bin].empty()) return false;
       for (const Range* const range : bins_[bin]) {
-        if (range->bin != bin || bin_of(range->size) != bin) return false;
+        if (range->bin != bin || (bin != kTopBin && bin_of(range->size) != bin)) return false;
       }
     }
     return true;
@@ -119,6 +138,7 @@ class FreeIndex {
   static constexpr unsigned kUnitBits = 6;
   static constexpr unsigned kLevels = std::bit_width(kLargestBlock) - kUnitBits - kStepBits + 2;
   static constexpr unsigned kBins = kLevels * kSteps;
+  static constexpr unsigned kTopBin = kBins - 1;
   static constexpr int kLookAtMost = 8;
 
   static unsigned bin_of(Bytes size) {
@@ -161,14 +181,17 @@ struct FreeList {
   StreamState* stream = nullptr;
   Pool* pool = nullptr;  ///< Null for ordinary memory.
   Band band = kSmallBand;
-  Bytes live = 0;  ///< In the blocks that came from here.
+  bool stocked = false;  ///< See StockedLists.
+  Bytes live = 0;        ///< In the blocks that came from here.
   Bytes peak_live = 0;
   FreeIndex index;
+  FreeList* next_stocked = nullptr;
+  RangeList holes;  ///< In a pool, each free list has address reservations of its own.
 
   /// Finds a fit if there is any. Ranks that make the same requests of a pool must get the same
   /// offsets, as symmetric memory and NCCL's windows address a peer's blocks by their own.
-  Range* search(Bytes size, Bytes alignment) const {
-    return pool != nullptr ? index.best_fit(size, alignment) : index.search(size, alignment);
+  Range* search(Bytes size, Bytes alignment, std::size_t most = SIZE_MAX) const {
+    return pool != nullptr ? index.best_fit(size, alignment) : index.search(size, alignment, most);
   }
 };
 

@@ -5,9 +5,16 @@
 #include <stdexcept>
 #include <utility>
 
+#include "base/attempt.h"
 #include "base/text.h"
 
 namespace tally {
+namespace {
+
+constexpr int kRangesPerLandmark = 16;
+constexpr std::size_t kMostLandmarks = std::size_t{1} << 18;
+
+}  // namespace
 
 Heap::Detached Heap::make_region(Region region) {
   nodes_.reserve(1);
@@ -26,25 +33,36 @@ Range* Heap::add_region(Detached region, Bytes unit) noexcept {
   return added.first;
 }
 
-Heap::Detached Heap::remove_region(Range* whole) noexcept {
-  return {regions_.extract(whole->region->base), nodes_};
-}
-
 Range* Heap::range_at(Address address) {
   const auto after = regions_.upper_bound(address);
   if (after == regions_.begin()) return nullptr;
   const Region& region = std::prev(after)->second;
   if (address - region.base >= region.size) return nullptr;
   Range* range = region.first;
-  while (range != nullptr && range->end() <= address) range = range->after;
+  if (landmarks_.size() > kMostLandmarks) landmarks_.clear();
+  for (auto next = landmarks_.upper_bound(address); next != landmarks_.begin();) {
+    const auto [at, landmark] = *std::prev(next);
+    if (at < region.base) break;
+    if (landmark->region == &region && landmark->address == at) {
+      range = landmark;
+      break;
+    }
+    landmarks_.erase(std::prev(next));
+  }
+  for (int walked = 1; range != nullptr && range->end() <= address; ++walked) {
+    if (walked % kRangesPerLandmark == 0) attempt([&] { landmarks_[range->address] = range; });
+    range = range->after;
+  }
   return range != nullptr && range->address <= address ? range : nullptr;
 }
 
 std::map<Heap::State, Bytes> Heap::validate() const {
   std::map<State, Bytes> bytes;
   std::set<const FreeList*> free_lists;
+  std::set<const RangeList*> lists{&pending_, &stale_, &draining_};
   Bytes gap_bytes = 0;
   for (const auto& [base, region] : regions_) {
+    if (region.paged) lists.insert(region.holes);
     require_invariant(region.first->before == nullptr, "a region starts with its first range");
     for (const Range* range = region.first; range != nullptr; range = range->after) {
       bytes[range->state] += range->size;
@@ -55,6 +73,8 @@ std::map<Heap::State, Bytes> Heap::validate() const {
         require_invariant(
             range->free_list->band == region.band && range->free_list->pool == region.pool,
             "a free range is in a free list of its region's band and pool");
+        require_invariant(range->free_list->stocked == (region.pool == nullptr),
+                          "other streams can find a free list that has ranges");
         free_lists.insert(range->free_list);
       }
       if (range->state == State::kFree && is_gap(*range)) gap_bytes += range->size;
@@ -75,9 +95,8 @@ std::map<Heap::State, Bytes> Heap::validate() const {
     require_invariant(free_list->index.valid(), "an index agrees with its ranges");
     free_list->index.for_each(0, count);
   }
-  for (const RangeList& list :
-       {holes_[kSmallBand], holes_[kLargeBand], pending_, stale_, draining_}) {
-    for (const Range* range : list) count(range);
+  for (const RangeList* list : lists) {
+    for (const Range* range : *list) count(range);
   }
   require_invariant(listed == bytes, "each range is in the list for its state");
   require_invariant(gap_bytes == journal_.statistics().gap_bytes.all.current(),

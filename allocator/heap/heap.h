@@ -13,6 +13,7 @@
 #include "allocator/heap/free_index.h"
 #include "allocator/heap/node_pool.h"
 #include "allocator/heap/range.h"
+#include "allocator/heap/stocked_lists.h"
 
 namespace tally {
 
@@ -31,9 +32,16 @@ class Heap {
   /// std::bad_alloc. It must be destroyed under the device lock.
   class Detached {
    public:
+    /// Takes a region out of the heap. `whole` is listed, and is the region's only range.
+    Detached(Heap& heap, Range* whole) noexcept : nodes_(heap.nodes_) {
+      heap.unlist(whole);
+      entry_ = heap.regions_.extract(whole->region->base);
+    }
     Detached(Detached&&) = default;
     ~Detached() {
-      if (entry_) nodes_.give(entry_.mapped().first);
+      if (!entry_) return;
+      entry_.mapped().first->region = nullptr;
+      nodes_.give(entry_.mapped().first);
     }
     Region& operator*() const { return entry_.mapped(); }
     Region* operator->() const { return &entry_.mapped(); }
@@ -50,12 +58,10 @@ class Heap {
   Detached make_region(Region region);
   /// Gives the claimed range that covers the region from its first multiple of `unit` to its last.
   Range* add_region(Detached region, Bytes unit) noexcept;
-  /// `whole` is claimed, and the only range of its region.
-  Detached remove_region(Range* whole) noexcept;
   std::map<Address, Region>& regions() { return regions_; }
   const std::map<Address, Region>& regions() const { return regions_; }
 
-  /// The range that holds `address`, or null. Slow: it walks a region.
+  /// The range that holds `address`, or null.
   Range* range_at(Address address);
 
   /// Claims [from, to) of a listed range. If there is anything before `from`, that part keeps the
@@ -104,6 +110,8 @@ class Heap {
   void list(Range* range, State state) {
     if (state == State::kFree) return list_free(range);
     range->state = state;
+    if (state == State::kHole && range->after == nullptr) range->region->top = range->address;
+    if (state == State::kStale || state == State::kDraining) raise_to(last_leaving_, range->epoch);
     list_for(*range).push(range);
   }
 
@@ -121,6 +129,7 @@ class Heap {
     range->epoch = std::max(range->epoch, after->epoch);
     range->after = after->after;
     if (range->after != nullptr) range->after->before = range;
+    after->region = nullptr;
     nodes_.give(after);
   }
 
@@ -130,10 +139,15 @@ class Heap {
     return split_off(range, at);
   }
 
-  const RangeList& holes(Band band) const { return holes_[band]; }
+  StockedLists& stocked_lists() { return stocked_; }
+  /// Those outside the pools.
+  RangeList& holes(Zone zone) { return holes_[static_cast<std::size_t>(zone)]; }
   const RangeList& pending() const { return pending_; }
   const RangeList& stale() const { return stale_; }
   const RangeList& draining() const { return draining_; }
+
+  /// No stale or draining range has a later epoch.
+  Epoch last_leaving() const { return stale_.empty() && draining_.empty() ? 0 : last_leaving_; }
 
   /// Bytes in each state, counted the slow way. Throws std::logic_error if an invariant is broken.
   std::map<State, Bytes> validate() const;
@@ -147,6 +161,7 @@ class Heap {
   void list_free(Range* range) {
     range->state = State::kFree;
     range->free_list->index.insert(range);
+    stocked_.note(*range->free_list);
     if (is_gap(*range)) journal_.add_gap(range->region->band, range->size);
   }
 
@@ -174,7 +189,7 @@ class Heap {
   }
 
   RangeList& list_for(const Range& range) {
-    if (range.state == State::kHole) return holes_[range.region->band];
+    if (range.state == State::kHole) return *range.region->holes;
     if (range.state == State::kPending) return pending_;
     return range.state == State::kStale ? stale_ : draining_;
   }
@@ -200,11 +215,17 @@ class Heap {
   Journal& journal_;
   std::uint64_t regions_ever_ = 0;
   NodePool<Range> nodes_;
-  std::array<RangeList, kBands> holes_;
+  std::array<RangeList, kZones> holes_;
   RangeList pending_;
   RangeList stale_;
   RangeList draining_;
+  Epoch last_leaving_ = 0;
+  StockedLists stocked_;
   std::map<Address, Region> regions_;
+  // Ranges that range_at() has passed, so that it need not start from a region's first. Splits and
+  // merges do not keep this up to date. Instead a node loses its region when it is recycled, and an
+  // entry is checked before it is used.
+  std::map<Address, Range*> landmarks_;
 };
 
 /// For the validate() functions.

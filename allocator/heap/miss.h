@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "allocator/heap/free_index.h"
 
@@ -17,6 +18,16 @@ struct Miss {
   bool memory_is_short = false;
   /// Why the latest try got no pages, if a segment may still work. See PagesRefused.
   std::string refusal;
+  bool accumulating = false;  ///< See Accumulation.
+  Zone zone = Zone::kSmall;
+  /// Whether it may cut up other streams' segments. One that is in use on several streams is less
+  /// often idle as a whole, and only then can a flush return it.
+  bool shares_segments = false;
+  /// The other free lists to look in. They last as long as the mapping lock is held.
+  std::vector<FreeList*> others;
+
+  /// Limits a search, unless the request would otherwise fail.
+  std::size_t at_most(std::size_t count) const { return memory_is_short ? SIZE_MAX : count; }
 
   /// Whether free or draining memory may be handed to this request.
   bool may_take(const Range& range) const {

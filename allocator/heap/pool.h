@@ -1,5 +1,5 @@
-// A private pool: segments that only its own requests use, and that stay at their addresses for as
-// long as it is referenced. Lock: the device lock.
+// A private pool: memory that only its own requests use. Its pages never move, and unless it
+// `shrinks`, its memory stays for as long as it is referenced. Lock: the device lock.
 #pragma once
 
 #include <map>
@@ -14,16 +14,37 @@ struct Pool {
   PoolId id = PoolId::kNone;
   PoolName name;
   int references = 1;
-  int regions = 0;  ///< Its segments, and those that the driver is being asked for.
+  int regions = 0;  ///< Those in the heap, and one for each Pools::Hold.
   Bytes reserved = 0;
   bool lends = false;  ///< See PoolOption.
   bool unsplit = false;
+  bool shrinks = false;
+  /// A capture has met the pool in use, so a graph may touch any of its memory.
+  bool seen_by_graph = false;
+  std::int64_t live_blocks = 0;
+  std::uint64_t captures_at_last_call = 0;
   /// It serves ordinary requests while a device that has had pages is switched to segments.
   bool ordinary = false;
   std::shared_ptr<SegmentSource> source;
   /// A graph may replay on any stream, so no event can show that its memory is idle. Memory
   /// therefore never passes from one stream to another inside a pool.
   std::map<StreamState*, FreeLists> free_lists;
+
+  /// Visits at least the free ranges of `least` bytes or more.
+  template <typename Visit>
+  void for_each_free(Bytes least, Visit visit) const {
+    for (const auto& [stream, lists] : free_lists) {
+      for (const FreeList& free_list : lists) free_list.index.for_each(least, visit);
+    }
+  }
+
+  /// Comes before each allocation and free. `captures` counts the device's captures so far.
+  void note_call(std::uint64_t captures, bool capturing) {
+    seen_by_graph |= capturing || (live_blocks > 0 && captures != captures_at_last_call);
+    captures_at_last_call = captures;
+  }
+  /// Whether no graph can touch its idle memory.
+  bool is_plain() const { return shrinks && !seen_by_graph; }
 };
 
 /// Whether idle memory there is ordinary cache, which a release returns like any other.

@@ -23,12 +23,19 @@ inline constexpr Band kLargeBand = 1;
 inline constexpr Band kBands = 2;
 
 inline Band band_of(Bytes size) {
-  return size < 512 * kKiB ? kSmallBand : kLargeBand;
+  return size <= kMiB ? kSmallBand : kLargeBand;
 }
+
+/// Which address reservations a request may add pages to. Medium and large requests share the large
+/// band's free list, so either can use what the other has freed. But they grow apart, or each
+/// medium block that stays would pin the pages of large neighbours that have gone.
+enum class Zone : std::uint8_t { kSmall, kMedium, kLarge };
+inline constexpr std::size_t kZones = 3;
 
 struct FreeList;
 struct Pool;
 struct Range;
+class RangeList;
 class SegmentSource;
 class StreamState;
 
@@ -38,6 +45,9 @@ struct Region {
   Bytes size = 0;
   Band band = kSmallBand;
   bool paged = false;
+  /// If it is paged: where the hole at its end begins, and the list that its holes are in.
+  Address top = 0;
+  RangeList* holes = nullptr;
   int device = 0;                    ///< The back end's device that it came from.
   Stream stream = Stream::kDefault;  ///< The stream of the request that it was made for.
   std::uint64_t serial = 0;

@@ -7,7 +7,7 @@ namespace {
 
 /// Any window will do as far as memory goes, and a better one only saves moves. So a search that
 /// has one looks no further than the holes that changed last.
-constexpr int kEnoughHoles = 256;
+constexpr std::size_t kEnoughHoles = 256;
 
 bool usable_by(const Miss& miss, const Range* range) {
   return range != nullptr &&
@@ -20,10 +20,22 @@ bool WindowSearch::usable(const Range* range) const {
   return usable_by(miss_, range);
 }
 
-void WindowSearch::search_around_holes(const Heap& heap) {
-  int looked = 0;
-  for (Range* const hole : heap.holes(miss_.free_list.band)) {
-    if (++looked > kEnoughHoles && found() && !miss_.memory_is_short) break;
+RangeList& holes_for(Heap& heap, const Miss& miss) {
+  return miss.free_list.pool != nullptr ? miss.free_list.holes : heap.holes(miss.zone);
+}
+
+WindowSearch::WindowSearch(Heap& heap, const Miss& miss)
+    : miss_(miss), own_holes_(holes_for(heap, miss)) {
+  search_around(own_holes_);
+  if (miss.memory_is_short && miss.free_list.pool == nullptr && miss.zone != Zone::kSmall) {
+    search_around(heap.holes(miss.zone == Zone::kLarge ? Zone::kMedium : Zone::kLarge));
+  }
+}
+
+void WindowSearch::search_around(const RangeList& holes) {
+  std::size_t looked = 0;
+  for (Range* const hole : holes) {
+    if (++looked > miss_.at_most(kEnoughHoles) && found()) break;
     search_around(hole);
   }
 }
@@ -60,6 +72,10 @@ void WindowSearch::consider(std::size_t first) {
   const Bytes after = run_[last]->end() - end;
   const Bytes outside = (is_hole(run_[first]) ? before : 0) + (is_hole(run_[last]) ? after : 0);
   const Bytes missing = unmapped_before_[last + 1] - unmapped_before_[first] - outside;
+  // A request adds pages in another zone only to make use of idle memory there, and only if it
+  // must.
+  const bool own_zone = run_[first]->region->holes == &own_holes_;
+  if (!own_zone && missing > 0 && (!miss_.memory_is_short || missing == miss_.size)) return;
   const auto rank = std::tuple(missing, before + after, start);
   if (found() && rank >= best_rank_) return;
   best_rank_ = rank;
@@ -69,6 +85,18 @@ void WindowSearch::consider(std::size_t first) {
 std::optional<Window> WindowSearch::best() && {
   if (!found()) return {};
   return std::move(best_);
+}
+
+std::optional<Window> window_with_headroom(Heap& heap, const Miss& miss, Bytes headroom,
+                                           Bytes granule) {
+  Range* largest = nullptr;
+  for (Range* const hole : holes_for(heap, miss)) {
+    if (largest == nullptr || hole->size > largest->size) largest = hole;
+  }
+  const Bytes alignment = std::max(granule, miss.alignment);
+  if (largest == nullptr || largest->size < 3 * (miss.size + alignment)) return {};
+  const Bytes gap = std::min(headroom, (largest->size - miss.size - alignment) / 2);
+  return Window{round_up(largest->address + gap, alignment), miss.size, {largest}};
 }
 
 std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start) {

@@ -22,9 +22,9 @@ struct Window {
 /// would have served it otherwise. So the search starts from those.
 class WindowSearch {
  public:
-  explicit WindowSearch(const Miss& miss) : miss_(miss) {}
+  /// Searches around the holes.
+  WindowSearch(Heap& heap, const Miss& miss);
 
-  void search_around_holes(const Heap& heap);
   /// `seed` is a hole, or another stream's free range.
   void search_around(Range* seed);
 
@@ -32,15 +32,25 @@ class WindowSearch {
 
  private:
   bool found() const { return !best_.ranges.empty(); }
+  void search_around(const RangeList& holes);
   bool usable(const Range* range) const;
   void consider(std::size_t first);
 
   const Miss& miss_;
+  const RangeList& own_holes_;
   std::vector<Range*> run_;             // usable neighbours, in address order
   std::vector<Bytes> unmapped_before_;  // the bytes in holes before each of those
   Window best_;
   std::tuple<Bytes, Bytes, Address> best_rank_;
 };
+
+/// The holes of the address reservations that a request grows in.
+RangeList& holes_for(Heap& heap, const Miss& miss);
+
+/// A window in the largest hole, with up to `headroom` unmapped bytes on each side. The blocks that
+/// later reuse it, and those that reuse the memory before it, can then grow in place.
+std::optional<Window> window_with_headroom(Heap& heap, const Miss& miss, Bytes headroom,
+                                           Bytes granule);
 
 /// The window that starts at `start`, if the request may have all of it.
 std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start);

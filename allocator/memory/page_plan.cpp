@@ -7,23 +7,30 @@
 namespace tally {
 namespace {
 
-constexpr int kEnoughRanges = 256;
+constexpr std::size_t kEnoughRanges = 256;
 
 // A driver call costs the same for any size of page, while each gap between live blocks strands
-// about one page. So pages grow with the heap, and are doubled inside a request that takes very
-// many.
+// about one page. So pages grow with the heap. They are smaller where several streams each have
+// gaps of their own, and larger where few gaps are to be expected: among blocks that pile up, and
+// inside a request that takes very many.
 Bytes new_page_size(const Miss& miss, Bytes held, Bytes granule) {
   const Bytes heap = held + miss.size;
-  if (miss.free_list.band == kSmallBand || heap <= 256 * kMiB) return granule;
-  const Bytes usual = heap < 6 * kGiB ? 4 * kMiB : heap < 48 * kGiB ? 8 * kMiB : 16 * kMiB;
-  return std::max(granule, miss.size >= 192 * usual ? 2 * usual : usual);
+  if (miss.free_list.band == kSmallBand || heap <= 128 * kMiB) return granule;
+  const bool several_streams = std::ranges::any_of(
+      miss.others, [&](const FreeList* other) { return other->stream != miss.free_list.stream; });
+  const Bytes for_heap = heap < 6 * kGiB ? 4 * kMiB : heap < 48 * kGiB ? 8 * kMiB : 16 * kMiB;
+  const Bytes usual = std::max({granule, 4 * kMiB, several_streams ? for_heap / 2 : for_heap});
+  if (miss.accumulating && !miss.memory_is_short) {
+    return std::clamp(std::bit_floor(miss.size), usual, 2 * usual);
+  }
+  return miss.size >= 192 * usual ? 2 * usual : usual;
 }
 
 /// Idle pages, until there are `enough` bytes of them. The request's own free list comes first, and
 /// in each free list the short ranges, which serve the fewest requests.
-std::vector<PagePlan::Page> find_donors(StreamTable& streams, const PageTable& table,
-                                        const Miss& miss, const Window& window,
-                                        const PageRules& rules, Bytes enough) {
+std::vector<PagePlan::Page> find_donors(const PageTable& table, const Miss& miss,
+                                        const Window& window, const PageRules& rules,
+                                        Bytes enough) {
   if (!rules.movable) return {};
   using Found = FreeIndex::Found;
   std::vector<PagePlan::Page> donors;
@@ -48,7 +55,7 @@ std::vector<PagePlan::Page> find_donors(StreamTable& streams, const PageTable& t
     // Ranges beside a hole come first, as taking their pages splits no run of mapped addresses.
     // That search is bounded. The second one takes from any range.
     std::vector<const Range*> taken;
-    int looked = 0;
+    std::size_t looked = 0;
     free_list.index.find_pages(rules.granule, [&](Range* range) {
       if (++looked > kEnoughRanges) return Found::kEnough;
       if (!is_hole(range->before) && !is_hole(range->after)) return Found::kSome;
@@ -56,30 +63,35 @@ std::vector<PagePlan::Page> find_donors(StreamTable& streams, const PageTable& t
       if (result != Found::kNoPage) taken.push_back(range);
       return result;
     });
-    return found >= enough || free_list.index.find_pages(rules.granule, [&](Range* range) {
-      return std::ranges::count(taken, range) > 0 ? Found::kSome : take_from(range);
+    if (found >= enough) return true;
+    std::size_t in_vain = 0;
+    free_list.index.find_pages(rules.granule, [&](Range* range) {
+      if (std::ranges::count(taken, range) > 0) return Found::kSome;
+      const Bytes before = found;
+      const Found result = take_from(range);
+      if (result == Found::kSome && found == before) ++in_vain;
+      return in_vain > miss.at_most(kEnoughRanges) ? Found::kEnough : result;
     });
+    return found >= enough;
   };
   if (take_from_list(miss.free_list)) return donors;
-  for (const StreamState& stream : streams) {
-    for (const FreeList& free_list : stream.free_lists()) {
-      if (&free_list != &miss.free_list && take_from_list(free_list)) return donors;
-    }
+  for (const FreeList* const other : miss.others) {
+    if (take_from_list(*other)) break;
   }
   return donors;
 }
 
 }  // namespace
 
-PagePlan plan_pages(StreamTable& streams, const PageTable& table, const Miss& miss,
-                    const Window& window, const PageRules& rules) {
+PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& window,
+                    const PageRules& rules) {
   const Bytes granule = rules.granule;
   PagePlan plan;
   if (window.missing == 0) return plan;
   const Bytes page_size = new_page_size(miss, table.held(), granule);
   // A few more than are missing, as not every size of page fits in every hole.
-  std::vector<PagePlan::Page> donors = find_donors(
-      streams, table, miss, window, rules, window.missing + window.ranges.size() * page_size);
+  std::vector<PagePlan::Page> donors =
+      find_donors(table, miss, window, rules, window.missing + window.ranges.size() * page_size);
   auto unused = donors.begin();
 
   for (Range* const hole : window.ranges) {
@@ -90,15 +102,16 @@ PagePlan plan_pages(StreamTable& streams, const PageTable& table, const Miss& mi
     const Bytes needed = std::min(room, round_up(window.start + miss.size, granule) - fill.address);
     // New pages get smaller toward the block's end, which is where a page is later stranded.
     const auto add_new_page = [&] {
-      const Bytes size = std::min(page_size, std::bit_floor(needed - fill.size));
+      const Bytes left = needed - fill.size;
+      const Bytes size = std::min(page_size, std::bit_floor(left));
       fill.pages.push_back({size});
       fill.size += size;
       plan.created += size;
     };
-    while (fill.size < needed && plan.created + page_size <= rules.slack) add_new_page();
     for (auto donor = unused; donor != donors.end() && fill.size < needed; ++donor) {
       if (donor->size > 0 && donor->size <= room - fill.size) {
         fill.pages.push_back(*donor);
+        plan.moved += donor->size;
         fill.size += std::exchange(donor->size, 0);
         ++plan.moved_pages;
       }

@@ -7,7 +7,6 @@
 
 #include "allocator/heap/window.h"
 #include "allocator/memory/page_table.h"
-#include "allocator/streams/stream_table.h"
 
 namespace tally {
 
@@ -28,16 +27,16 @@ struct PagePlan {
 
   std::vector<Fill> fills;
   Bytes created = 0;
+  Bytes moved = 0;
   std::size_t moved_pages = 0;
 };
 
 struct PageRules {
-  Bytes granule = 0;  ///< The smallest page.
-  Bytes slack = 0;    ///< How many bytes of new pages to create even though idle ones could move.
+  Bytes granule = 0;             ///< The smallest page.
   std::optional<Epoch> movable;  ///< Pages freed up to this epoch may move. If absent, none may.
 };
 
-PagePlan plan_pages(StreamTable& streams, const PageTable& table, const Miss& miss,
-                    const Window& window, const PageRules& rules);
+PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& window,
+                    const PageRules& rules);
 
 }  // namespace tally

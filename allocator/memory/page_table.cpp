@@ -33,6 +33,8 @@ void PageTable::map(Address address, Pages::iterator page) {
 }
 
 Address PageTable::unmap_all(Address from, Address to) noexcept {
+  const Nanos start = backend_.stopwatch();
+  int unmapped = 0;
   while (const auto* const mapping = mappings_.last_in(from, to)) {
     const Address address = mapping->address;
     const Pages::iterator page = mapping->value;
@@ -42,7 +44,9 @@ Address PageTable::unmap_all(Address from, Address to) noexcept {
     mappings_.erase(address);
     to = address;
     if (--page->mappings == 0) unmapped_.splice(unmapped_.begin(), mapped_, page);
+    ++unmapped;
   }
+  if (unmapped > 0) unmap_time_ += ((backend_.stopwatch() - start) / unmapped - unmap_time_) / 4;
   return from;
 }
 

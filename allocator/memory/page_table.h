@@ -39,6 +39,8 @@ class PageTable {
     return mapping != nullptr ? &*mapping->value : nullptr;
   }
   Bytes held() const { return held_; }
+  /// What unmapping one page has lately taken.
+  Nanos unmap_time() const { return unmap_time_; }
   bool has_unmapped() const { return !unmapped_.empty(); }
 
   // Addresses to map pages at. These two change nothing here, and need no lock.
@@ -83,6 +85,7 @@ class PageTable {
   Pages unmapped_;  // still held
   AddressMap<Pages::iterator> mappings_;
   Bytes held_ = 0;
+  Nanos unmap_time_{};
   std::uint64_t pages_ever_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -12,13 +13,14 @@ using State = Range::State;
 }  // namespace
 
 Pager::Pager(Backend& backend, int device, DeviceMutex& mutex, Heap& heap, Journal& journal,
-             Budget& budget, StreamTable& streams, Fences& fences)
+             Budget& budget, Pools& pools, StreamTable& streams, Fences& fences)
     : backend_(backend),
       device_(device),
       mutex_(mutex),
       heap_(heap),
       journal_(journal),
       budget_(budget),
+      pools_(pools),
       streams_(streams),
       fences_(fences),
       table_(backend, device) {}
@@ -26,17 +28,32 @@ Pager::Pager(Backend& backend, int device, DeviceMutex& mutex, Heap& heap, Journ
 void Pager::enable(const Paging& paging) {
   enabled_ = true;
   granule_ = std::max(paging.granularity, 2 * kMiB);
-  move_cost_ = paging.move_cost;
+  serves_pools_ = paging.advised;
+}
+
+Bytes Pager::usual_reservation(const Miss& miss) const {
+  const bool small = miss.free_list.band == kSmallBand;
+  // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
+  if (miss.free_list.pool == nullptr) {
+    return small ? kGiB : std::min(2 * budget_.capacity(), 256 * kGiB);
+  }
+  // A pool may grow to any size, but there are not enough addresses to let thousands do so in
+  // place.
+  if (!small && heap_.regions().size() < 64) return std::min(budget_.capacity(), 256 * kGiB);
+  return std::max(64 * kMiB,
+                  std::min(16 * (miss.free_list.pool->reserved + miss.size), budget_.capacity()));
 }
 
 bool Pager::add_addresses(const Miss& miss) {
-  // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
-  const Band band = miss.free_list.band;
-  const Bytes usual = band != kSmallBand ? std::min(2 * budget_.capacity(), 256 * kGiB) : kGiB;
+  const Bytes usual = usual_reservation(miss);
   // The driver's own granularity may be finer than ours, and then both ends are trimmed.
   const Bytes least = round_up(miss.size, granule_) + std::max(miss.alignment, granule_);
-  Heap::Detached region = heap_.make_region(
-      {.band = band, .paged = true, .device = device_, .stream = miss.free_list.stream->handle()});
+  Heap::Detached region = heap_.make_region({.band = miss.free_list.band,
+                                             .paged = true,
+                                             .holes = &holes_for(heap_, miss),
+                                             .device = device_,
+                                             .stream = miss.free_list.stream->handle(),
+                                             .pool = miss.free_list.pool});
   {
     const DeviceUnlock calling(mutex_);
     Bytes& size = region->size;
@@ -48,25 +65,56 @@ bool Pager::add_addresses(const Miss& miss) {
       size = std::max(least, round_up(size / 4, granule_));
     }
   }
+  Pools::add_region(region->pool);
   heap_.make_hole(heap_.add_region(std::move(region), granule_));
   return true;
 }
 
-PageRules Pager::rules_for(const Miss& miss) const {
+// Growing blocks (see GrowingBlocks) are helped in one of two ways. A large one gets unmapped
+// addresses after it, and its successors there grow in place by a page at a time. For smaller ones
+// the page that this strands would be too much. They get new pages instead, so that their freed
+// predecessors keep theirs, merge with the next ones to be freed, and are then large enough.
+Range* Pager::serve(const Miss& miss, Window best) {
+  const FreeList& free_list = miss.free_list;
+  const Bytes nearly = GrowingBlocks::nearly(miss.size);
+  if (miss.memory_is_short || free_list.pool != nullptr || free_list.band == kSmallBand ||
+      free_list.index.find(nearly) == nullptr) {
+    return fill(miss, best);
+  }
+  if (miss.size < 32 * kMiB) {
+    return fill(miss, best, !move_budget_.has_room_for_spares(miss.size, table_.held()));
+  }
+  if (best.missing >= miss.size / 2 && growing_.note_near_miss(miss.size)) {
+    const Bytes headroom = std::max(miss.size, std::min(16 * miss.size, budget_.capacity() / 32));
+    best = window_with_headroom(heap_, miss, headroom, granule_).value_or(std::move(best));
+  }
+  return fill(miss, best);
+}
+
+Range* Pager::serve_exactly(const Miss& miss, const Window& window) {
+  return fill(miss, window);
+}
+
+PageRules Pager::rules_for(const Miss& miss, const Window& window, bool may_move) const {
   PageRules rules{.granule = granule_};
-  if (!miss.memory_is_short && miss.free_list.band != kSmallBand) rules.slack = slack_.allowance();
-  if (moves_ != Moves::kOff)
-    rules.movable = moves_ == Moves::kCompleted ? fences_.safe() : kNoEpoch;
+  const bool spared =
+      !miss.memory_is_short &&
+      move_budget_.spares_moves(round_down(window.missing, granule_), table_.held());
+  if (may_move && !spared && moves_ != Moves::kOff && miss.free_list.pool == nullptr) {
+    rules.movable = moves_ == Moves::kCompleted ? fences_.known_safe() : kNoEpoch;
+  }
   return rules;
 }
 
-Range* Pager::fill(const Miss& miss, const Window& window) {
-  const PagePlan plan = plan_pages(streams_, table_, miss, window, rules_for(miss));
+Range* Pager::fill(const Miss& miss, const Window& window, bool may_move) {
+  move_budget_.note_miss(backend_.now(), journal_.tally().allocated + miss.size);
+  const PagePlan plan = plan_pages(table_, miss, window, rules_for(miss, window, may_move));
   if (plan.created > budget_.room()) return nullptr;
 
   const std::vector<Claim> claims = claim(miss, window, plan);
   if (!plan.fills.empty()) {
     const Nanos start = backend_.now();
+    const Nanos stopwatch = backend_.stopwatch();
     try {
       const Budget::InFlight in_flight(budget_, plan.created);
       const DeviceUnlock mapping(mutex_);
@@ -76,9 +124,27 @@ Range* Pager::fill(const Miss& miss, const Window& window) {
       throw;
     }
     count_held(start);
-    slack_.note_miss(backend_.now(), move_cost_ * plan.moved_pages, plan.created, table_.held());
+    if (plan.moved > 0) pay_for_moves(miss, plan, backend_.stopwatch() - stopwatch);
+    fences_.note_driver_work(plan.created);
   }
   return commit(miss, window.start, plan, claims);
+}
+
+void Pager::pay_for_moves(const Miss& miss, const PagePlan& plan, Nanos took) {
+  std::size_t pages = 0;
+  for (const PagePlan::Fill& fill : plan.fills) pages += fill.pages.size();
+  const Nanos cost = (took / pages + table_.unmap_time()) * plan.moved_pages;
+  if (!miss.memory_is_short) return move_budget_.note_moves(cost, plan.moved, table_.held());
+  if (!move_budget_.note_forced_moves(cost, table_.held()) ||
+      std::exchange(told_of_slow_moves_, true)) {
+    return;
+  }
+  attempt([&] {
+    tell_user(
+        concat("memory is so short on ", to_string(Device{backend_.type(), device_}),
+               " that the job fits only because pages keep being moved, which slows it down. A "
+               "little more free memory, or a higher limit, would end that"));
+  });
 }
 
 std::vector<Pager::Claim> Pager::claim(const Miss& miss, const Window& window,
@@ -129,15 +195,13 @@ Range* Pager::commit(const Miss& miss, Address start, const PagePlan& plan,
                      const std::vector<Claim>& claims) {
   Epoch epoch = 0;
   for (const Claim& it : claims) epoch = std::max(epoch, it.range->epoch);
-  Bytes moved = 0;
   for (const Claim& it : claims) {
     if (!it.donor) continue;
-    moved += it.to - it.from;
     budget_.remove_span(*it.range->region, it.from, it.to - it.from);
     it.range->free_list = nullptr;
     heap_.list(it.range, State::kStale);
   }
-  if (moved > 0) journal_.count_move(plan.moved_pages, moved);
+  if (plan.moved > 0) journal_.count_move(plan.moved_pages, plan.moved);
   Range* whole = nullptr;
   for (const Claim& it : claims) {
     if (it.hole) budget_.add_span(*it.range->region, it.from, it.to - it.from);
@@ -147,36 +211,37 @@ Range* Pager::commit(const Miss& miss, Address start, const PagePlan& plan,
 }
 
 void Pager::roll_back(const std::vector<Claim>& claims) {
-  RangeList mapped;
   for (const Claim& it : claims) {
-    if (it.hole) {
-      mapped.push(it.range);
-    } else {
-      heap_.give(it.range, *it.range->free_list, it.range->epoch);
-    }
+    if (!it.hole) heap_.give(it.range, *it.range->free_list, it.range->epoch);
   }
-  unmap_claimed(mapped);
+  for (const Claim& it : claims) {
+    if (Range* const left = it.hole ? unmap_claimed(it.range) : nullptr)
+      heap_.list(left, State::kStale);
+  }
+  release_unmapped();
 }
 
-// The mappings in each range start at its first address, and may stop short of its end.
-void Pager::unmap_claimed(const RangeList& ranges) {
-  const Nanos start = backend_.now();
-  for (Range* const range : ranges) {
-    Address until = 0;
-    {
-      const DeviceUnlock unmapping(mutex_);
-      until = table_.unmap_all(range->address, range->end());
-    }
-    if (until == range->address) {
-      heap_.make_hole(range);
-      continue;
-    }
-    if (until < range->end())
-      attempt([&]() TALLY_REQUIRES(device_lock) { heap_.make_hole(heap_.split(range, until)); });
-    range->free_list = nullptr;
-    heap_.list(range, State::kStale);
-  }
+// The mappings in the range start at its first address, and may stop short of its end.
+Range* Pager::unmap_claimed(Range* range) {
+  Address until = 0;
   {
+    const DeviceUnlock unmapping(mutex_);
+    until = table_.unmap_all(range->address, range->end());
+  }
+  if (until == range->address) {
+    heap_.make_hole(range);
+    return nullptr;
+  }
+  if (until < range->end()) {
+    attempt([&]() TALLY_REQUIRES(device_lock) { heap_.make_hole(heap_.split(range, until)); });
+  }
+  range->free_list = nullptr;
+  return range;
+}
+
+void Pager::release_unmapped() {
+  const Nanos start = backend_.now();
+  if (table_.has_unmapped()) {
     const DeviceUnlock releasing(mutex_);
     table_.release_unmapped();
   }
@@ -188,126 +253,6 @@ void Pager::count_held(Nanos start) {
   if (held > counted_) budget_.count_growth(held - counted_, start);
   if (held < counted_) budget_.count_return(counted_ - held, start);
   counted_ = held;
-}
-
-Bytes Pager::drain(Bytes wanted, bool at_least) {
-  if (wanted < (at_least ? 1 : granule_)) return 0;
-  // A page may be idle although several streams each hold a part of it, so this goes by runs.
-  struct Run {
-    Range* last = nullptr;
-    Address from = 0;
-  };
-  const auto is_free = [](const Range* range) { return range && range->state == State::kFree; };
-  std::vector<Run> runs;
-  streams_.for_each_free(0, [&](Range* last) {
-    if (!last->region->paged || is_free(last->after)) return;
-    const Range* first = last;
-    while (is_free(first->before)) first = first->before;
-    if (last->end() - first->address >= granule_) runs.push_back({last, first->address});
-  });
-  // What stays should be in few long runs, so the short ones go first, each from its end.
-  std::ranges::sort(runs, {},
-                    [](const Run& run) { return std::pair(run.last->end() - run.from, run.from); });
-  Bytes drained = 0;
-  for (const Run& run : runs) {
-    Range* cursor = run.last;
-    const Address to = cursor->end();
-    for (Address end = to; end > run.from;) {
-      const Address at = table_.start_of(end - 1);
-      const PageTable::Page& page = table_.page_at(at);
-      end = at;
-      if (at < run.from || at + page.size > to) continue;
-      if (at_least ? drained >= wanted : page.size > wanted - drained) break;
-      drained += page.size;
-      cursor = drain_page(cursor, at, at + page.size);
-    }
-  }
-  if (drained > 0) slack_ = {};
-  return drained;
-}
-
-Range* Pager::drain_page(Range* cursor, Address from, Address to) {
-  heap_.reserve_cuts(2);
-  while (cursor->address >= to) cursor = cursor->before;
-  Range* page = heap_.cut(cursor, std::max(cursor->address, from), to);
-  while (page->address > from) {
-    Range* const front =
-        heap_.cut(page->before, std::max(page->before->address, from), page->address);
-    heap_.join(front, page);
-    page = front;
-  }
-  if (Range* const after = page->after; after != nullptr && after->state == State::kDraining &&
-                                        after->free_list == page->free_list &&
-                                        after->epoch == page->epoch) {
-    heap_.unlist(after);
-    heap_.join(page, after);
-  }
-  heap_.list(page, State::kDraining);
-  return page;
-}
-
-Bytes Pager::idle_bytes() const {
-  Bytes idle = 0;
-  streams_.for_each_free(granule_, [&](const Range* range) TALLY_REQUIRES(mapping_lock) {
-    table_.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {
-      if (at + page.size <= range->end()) idle += page.size;
-      return true;
-    });
-  });
-  return idle;
-}
-
-void Pager::take_back(const Miss& miss) {
-  std::vector<Range*> ranges;
-  for (Range* const range : heap_.draining()) {
-    if (range->region->paged && miss.may_take(*range)) ranges.push_back(range);
-  }
-  std::ranges::sort(ranges, {}, [&](const Range* range) {
-    return std::pair(range->region->band != miss.free_list.band, kUnlimited - range->size);
-  });
-  Bytes wanted = miss.size;
-  for (Range* const range : ranges) {
-    if (wanted == 0) break;
-    const Address end = page_end(*range, range->address + std::min(wanted, range->size));
-    Range* const taken = heap_.cut(range, range->address, end);
-    wanted = excess(wanted, taken->size);
-    heap_.give(taken, miss.free_list.stream->free_lists()[taken->region->band], taken->epoch);
-  }
-}
-
-void Pager::unmap_safe() {
-  const Epoch safe = fences_.safe();
-  RangeList ranges;
-  for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
-    for (Range* const range : list) {
-      if (!range->region->paged || range->epoch > safe) continue;
-      if (range->state == State::kDraining) {
-        budget_.remove_span(*range->region, range->address, range->size);
-      }
-      heap_.unlist(range);
-      ranges.push(range);
-    }
-  }
-  if (!ranges.empty() || table_.has_unmapped()) unmap_claimed(ranges);
-}
-
-void Pager::drop_empty_regions() {
-  std::vector<Range*> empty;
-  for (auto& [base, region] : heap_.regions()) {
-    if (region.first->state == State::kHole && region.first->after == nullptr) {
-      empty.push_back(region.first);
-    }
-  }
-  for (Range* const range : empty) {
-    // The driver may hand the addresses out again at once, so the region goes first.
-    heap_.unlist(range);
-    Heap::Detached region = heap_.remove_region(range);
-    const bool dropped = attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      const DeviceUnlock calling(mutex_);
-      table_.unreserve(region->base, region->size);
-    });
-    if (!dropped) heap_.make_hole(heap_.add_region(std::move(region), granule_));
-  }
 }
 
 Address Pager::page_end(const Range& range, Address address) const {

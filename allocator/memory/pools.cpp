@@ -1,6 +1,5 @@
 #include "allocator/memory/pools.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
@@ -8,57 +7,72 @@
 namespace tally {
 
 void Pools::create(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
+  int& namesakes = pools_by_name_[name];
   journal_.add_pool(id, name);
-  pools_[id] = {.id = id, .name = name, .source = std::move(source)};
+  referenced_[id] = {.id = id, .name = name, .source = std::move(source)};
+  ++namesakes;
 }
 
 Pool& Pools::at(PoolId id) {
-  const auto found = pools_.find(id);
-  if (found == pools_.end() || found->second.references == 0) {
+  const auto found = referenced_.find(id);
+  if (found == referenced_.end()) {
     throw Error(Errc::kInvalidArgument,
                 concat(to_string(device_), " has no pool ", static_cast<std::uint64_t>(id)));
   }
   return found->second;
 }
 
-int Pools::add_references(PoolId id, int change) {
-  const int left = at(id).references += change;
-  if (left == 0) journal_.note_pool_released(id);
-  return left;
+Pool& Pools::add_references(PoolId id, int change) {
+  Pool& pool = at(id);
+  pool.references += change;
+  if (pool.references == 0) {
+    journal_.note_pool_released(id);
+    release(pool);
+  }
+  return pool;
+}
+
+void Pools::release(Pool& pool) {
+  pool.references = 0;
+  (pool.regions > 0 ? released_ : finished_).insert(referenced_.extract(pool.id));
 }
 
 void Pools::drop_all_references() {
-  for (auto& [id, pool] : pools_) pool.references = 0;
+  while (!referenced_.empty()) release(referenced_.begin()->second);
 }
 
-bool Pools::any_unreferenced() const {
-  return std::ranges::any_of(pools_, [](const auto& it) { return it.second.references == 0; });
+void Pools::add_region(Pool* pool) {
+  if (pool != nullptr) ++pool->regions;
+}
+
+void Pools::remove_region(Pool* pool) {
+  if (pool != nullptr && --pool->regions == 0 && pool->references == 0) {
+    finished_.insert(released_.extract(pool->id));
+  }
 }
 
 void Pools::drop_finished() {
-  std::map<PoolId, Pool> finished;
-  for (auto next = pools_.begin(); next != pools_.end();) {
-    const auto entry = next++;
-    const Pool& pool = entry->second;
-    if (pool.references > 0 || pool.regions > 0) continue;
+  if (finished_.empty()) return;
+  std::map<PoolId, Pool> finished = std::exchange(finished_, {});
+  for (const auto& [id, pool] : finished) {
     for (const auto& [stream, free_lists] : pool.free_lists) stream->release();
-    finished.insert(pools_.extract(entry));
-    if (std::ranges::none_of(pools_, [&](const auto& it) { return it.second.name == pool.name; })) {
-      journal_.remove_pool_name(pool.name);
-    }
+    if (pool.ordinary || --pools_by_name_.at(pool.name) > 0) continue;
+    pools_by_name_.erase(pool.name);
+    journal_.remove_pool_name(pool.name);
   }
-  if (finished.empty()) return;
   const DeviceUnlock destroying(mutex_);
   finished.clear();
 }
 
 void Pools::begin_ordinary_pool(PoolId unused_id) {
-  pools_[unused_id] = {.id = unused_id, .lends = true, .ordinary = true};
+  referenced_[unused_id] = {.id = unused_id, .lends = true, .ordinary = true};
   ordinary_ = unused_id;
 }
 
-void Pools::end_ordinary_pool() {
-  at(std::exchange(ordinary_, PoolId::kNone)).references = 0;
+Pool& Pools::end_ordinary_pool() {
+  Pool& pool = at(std::exchange(ordinary_, PoolId::kNone));
+  release(pool);
+  return pool;
 }
 
 FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id) {
@@ -72,7 +86,7 @@ FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id) {
 
 Range* Pools::find_to_borrow(const Miss& miss) {
   if (miss.free_list.pool != nullptr) return nullptr;
-  for (auto& [id, pool] : pools_) {
+  for (auto& [id, pool] : referenced_) {
     const auto own = pool.free_lists.find(miss.free_list.stream);
     if (!pool.lends || own == pool.free_lists.end()) continue;
     const FreeIndex& index = own->second[miss.free_list.band].index;

@@ -1,4 +1,4 @@
-// One device's private pools. A pool lasts until it has neither references nor segments.
+// One device's private pools. A pool lasts until it has neither references nor regions.
 // Lock: the device lock, which is unlocked while a user's allocator is destroyed.
 #pragma once
 
@@ -13,26 +13,53 @@
 
 namespace tally {
 
+/// Whether the streams are done with a draining range, if they have all passed the epoch `safe`.
+inline bool can_go(const Range& range, Epoch safe) {
+  if (range.epoch > safe) return false;
+  // A pool's blocks, unlike others, become free while their stream still owes an event.
+  return range.region->pool == nullptr || range.free_list == nullptr ||
+         range.free_list->stream->has_passed(range.epoch);
+}
+
 class Pools {
  public:
+  /// Keeps a pool, if there is one, for a scope in which the device may be unlocked.
+  class Hold {
+   public:
+    Hold(Pools& pools, Pool* pool) : pools_(pools), pool_(pool) { add_region(pool_); }
+    Hold(const Hold&) = delete;
+    Hold& operator=(const Hold&) = delete;
+    ~Hold() { pools_.remove_region(pool_); }
+
+   private:
+    Pools& pools_;
+    Pool* const pool_;
+  };
+
   Pools(Device device, DeviceMutex& mutex, Journal& journal)
       : device_(device), mutex_(mutex), journal_(journal) {}
 
   void create(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name);
   /// Throws unless there is such a pool, and it has references.
   Pool& at(PoolId id);
-  /// Gives the number of references that are left.
-  int add_references(PoolId id, int change);
+  Pool& add_references(PoolId id, int change);
   void drop_all_references();
-  bool any_unreferenced() const;
-  /// Destroys the pools that have neither references nor segments.
+
+  // `pool` is null for ordinary memory.
+  static void add_region(Pool* pool);
+  void remove_region(Pool* pool);
+
+  std::map<PoolId, Pool>& referenced() { return referenced_; }
+  /// Those that have no references, but still have regions.
+  std::map<PoolId, Pool>& released() { return released_; }
+  /// Destroys the pools that have neither references nor regions.
   void drop_finished() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   // The free lists of a device that has had pages hold free parts of them. So while it is switched
   // to segments, ordinary requests go to a pool of their own. See Pool::ordinary.
   bool has_ordinary_pool() const { return ordinary_ != PoolId::kNone; }
   void begin_ordinary_pool(PoolId unused_id);
-  void end_ordinary_pool();
+  Pool& end_ordinary_pool();
 
   /// Where a request on `stream` looks for memory, if it names the pool `id` or PoolId::kNone.
   FreeList& free_list_for(StreamState& stream, Band band, PoolId id);
@@ -41,10 +68,16 @@ class Pools {
   Range* find_to_borrow(const Miss& miss);
 
  private:
+  void release(Pool& pool);
+
   const Device device_;
   DeviceMutex& mutex_;
   Journal& journal_;
-  std::map<PoolId, Pool> pools_;
+  // A pool passes through these in turn, and keeps its address.
+  std::map<PoolId, Pool> referenced_;
+  std::map<PoolId, Pool> released_;
+  std::map<PoolId, Pool> finished_;
+  std::map<PoolName, int> pools_by_name_;
   PoolId ordinary_ = PoolId::kNone;
 };
 

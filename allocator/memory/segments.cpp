@@ -1,7 +1,10 @@
 #include "allocator/memory/segments.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <bit>
+#include <list>
 #include <utility>
 
 #include "allocator/heap/pool.h"
@@ -12,9 +15,6 @@ namespace tally {
 namespace {
 
 using State = Range::State;
-
-/// A driver rounds the size of a segment up to this anyway.
-constexpr Bytes kSegmentUnit = 2 * kMiB;
 
 bool wholly_idle(const Region& region) {
   if (region.paged) return false;
@@ -27,13 +27,14 @@ bool wholly_idle(const Region& region) {
 }  // namespace
 
 Segments::Segments(Backend& backend, Device device, DeviceMutex& mutex, Heap& heap,
-                   const Tally& tally, Budget& budget, Fences& fences)
+                   const Tally& tally, Budget& budget, Pools& pools, Fences& fences)
     : backend_(backend),
       device_(device),
       mutex_(mutex),
       heap_(heap),
       tally_(tally),
       budget_(budget),
+      pools_(pools),
       fences_(fences) {}
 
 Bytes Segments::size_for(const Miss& miss) const {
@@ -42,20 +43,19 @@ Bytes Segments::size_for(const Miss& miss) const {
   const Pool* const pool = miss.free_list.pool;
   if (miss.free_list.band == kSmallBand || (pool != nullptr && pool->unsplit)) return least;
   // Ranks that register a user's pool with one another need the same segments in it, however much
-  // room each has. These are the sizes that PyTorch would ask the user's allocator for.
-  if (pool != nullptr && pool->source != nullptr) {
-    return miss.size > kMiB && miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
-  }
-  if (miss.memory_is_short) return least;
-  // Memory cannot move between segments, so a larger one serves more of the requests to come:
-  // middling requests share one, and the others leave room for a slightly larger request later.
-  // A pool is sized by its own memory and not the device's, as there may be hundreds of pools.
-  const Bytes heap = pool != nullptr ? pool->reserved : tally_.reserved;
-  const Bytes shared = std::min(256 * kMiB, round_up(heap / 16, kSegmentUnit));
-  if (least * 2 <= shared) return shared;
-  // If little memory is idle, the job is keeping its blocks, and extra room would go unused.
-  if (pool != nullptr || tally_.cached() < least / 2) return least;
-  return round_up(least, std::max(kSegmentUnit, std::bit_floor(least) / 8));
+  // room each has.
+  if (miss.memory_is_short && (pool == nullptr || pool->source == nullptr)) return least;
+  if (device_ == kPinnedHost) return pinned_size_for(least);
+  // These are PyTorch's sizes. Larger segments hold less on some jobs, but need a higher limit on
+  // most, as they are less often idle as a whole.
+  return miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
+}
+
+// Freeing pinned memory stalls the GPUs, so a segment that the requests have outgrown stays. Powers
+// of two keep all such segments together smaller than the largest. A very large buffer is spared
+// the rounding as long as nothing shows that buffers come and go.
+Bytes Segments::pinned_size_for(Bytes least) const {
+  return least > 256 * kMiB && tally_.cached() < least / 2 ? least : std::bit_ceil(least);
 }
 
 Address Segments::allocate_memory(const Region& region) {
@@ -97,7 +97,7 @@ Range* Segments::allocate(const Miss& miss) {
     }
     budget_.count_growth(size, start);
     budget_.add_span(*region, region->base, size);
-    if (pool != nullptr) ++pool->regions;
+    Pools::add_region(pool);
     Range* const range = heap_.give(heap_.add_region(std::move(region), unit_), miss.free_list, 0);
     if (range->fits(miss.size, miss.alignment))
       return heap_.carve(range, miss.size, miss.alignment);
@@ -108,9 +108,7 @@ Range* Segments::allocate(const Miss& miss) {
 Bytes Segments::drain(Bytes wanted, bool at_least) {
   std::vector<Region*> idle;
   for (auto& [base, region] : heap_.regions()) {
-    if ((is_cache(region.pool) || region.pool->references == 0) && wholly_idle(region)) {
-      idle.push_back(&region);
-    }
+    if (is_cache(region.pool) && wholly_idle(region)) idle.push_back(&region);
   }
   std::ranges::sort(idle, std::greater(),
                     [](const Region* it) { return std::pair(it->size, it->base); });
@@ -120,18 +118,29 @@ Bytes Segments::drain(Bytes wanted, bool at_least) {
   for (Region* const region : idle) {
     smaller -= region->size;
     const bool needed = at_least && excess(wanted, drained) > smaller;
-    if (is_cache(region->pool) && region->size / 2 > excess(wanted, drained) && !needed) continue;
+    if (region->size / 2 > excess(wanted, drained) && !needed) continue;
     Range* const whole = region->first;
     heap_.unlist(whole);
     while (Range* const next = whole->after) {
       heap_.unlist(next);
       heap_.join(whole, next);
     }
-    // A graph may have been replayed long after the pool's last free.
-    if (region->pool != nullptr) whole->epoch = fences_.epoch();
     heap_.list(whole, State::kDraining);
     drained += region->size;
   }
+  return drained;
+}
+
+Bytes Segments::drain(Pool& pool) {
+  Bytes drained = 0;
+  pool.for_each_free(0, [&](Range* range) TALLY_REQUIRES(device_lock) {
+    if (range->region->paged || range->before != nullptr || range->after != nullptr) return;
+    heap_.unlist(range);
+    // A graph may have been replayed long after the pool's last free.
+    range->epoch = fences_.epoch();
+    heap_.list(range, State::kDraining);
+    drained += range->region->size;
+  });
   return drained;
 }
 
@@ -149,51 +158,41 @@ void Segments::take_back(const Miss& miss) {
   heap_.give(best, miss.free_list, best->epoch);
 }
 
-bool Segments::ready(const Range& range, Epoch safe) {
-  // A pool's blocks, unlike others, become free while their stream still owes an event.
-  const bool event_owed = range.region->pool != nullptr && range.free_list != nullptr &&
-                          range.free_list->stream->owes_event();
-  return !range.region->paged && range.epoch <= safe && !event_owed;
-}
-
-bool Segments::any_ready() const {
-  const Epoch safe = fences_.safe();
-  for (const Range* const range : heap_.draining()) {
-    if (ready(*range, safe)) return true;
-  }
-  return false;
-}
-
-void Segments::free_drained() {
-  // The driver may hand the addresses out again at once, so the regions leave the heap first.
-  std::vector<Heap::Detached> regions;
-  regions.reserve(heap_.regions().size());
-  const Epoch safe = fences_.safe();
-  for (Range* const range : heap_.draining()) {
-    if (!ready(*range, safe)) continue;
-    budget_.remove_span(*range->region, range->region->base, range->region->size);
-    heap_.unlist(range);
-    regions.push_back(heap_.remove_region(range));
-  }
+void Segments::free_drained(Epoch safe, bool pools_too, Slice& slice) {
+  const auto next = [&]() TALLY_REQUIRES(device_lock) -> Range* {
+    for (Range* const range : heap_.draining()) {
+      const Region& region = *range->region;
+      if (!region.paged && (pools_too || is_cache(region.pool)) && can_go(*range, safe))
+        return range;
+    }
+    return nullptr;
+  };
+  // Those that the driver refuses, until the others have had their turn.
+  std::list<Heap::Detached> refused;
   ++freeing_threads_;
-  for (Heap::Detached& detached : regions) {
-    Region& region = *detached;
+  const absl::Cleanup finish = [&]() TALLY_REQUIRES(device_lock) {
+    for (Heap::Detached& region : refused) {
+      budget_.add_span(*region, region->base, region->size);
+      Range* const whole = heap_.add_region(std::move(region), unit_);
+      heap_.list(whole, State::kDraining);
+    }
+    --freeing_threads_;
+  };
+  for (Range* range = next(); range != nullptr && slice.allows_more(); range = next()) {
+    // The driver may hand the addresses out again at once, so the region leaves the heap first.
+    Region& region = *refused.emplace_back(heap_, range);
+    budget_.remove_span(region, region.base, region.size);
     const Nanos start = backend_.now();
     const bool freed = attempt([&]() TALLY_REQUIRES(device_lock) {
       const DeviceUnlock freeing(mutex_);
       free_memory(region);
       region.source.reset();
     });
-    if (freed) {
-      budget_.count_return(region.size, start);
-      if (region.pool != nullptr) --region.pool->regions;
-    } else {
-      budget_.add_span(region, region.base, region.size);
-      Range* const whole = heap_.add_region(std::move(detached), unit_);
-      heap_.list(whole, State::kDraining);
-    }
+    if (!freed) continue;
+    budget_.count_return(region.size, start);
+    pools_.remove_region(region.pool);
+    refused.pop_back();
   }
-  --freeing_threads_;
 }
 
 }  // namespace tally

@@ -1,15 +1,20 @@
-// Allocates and frees plain segments (cudaMalloc and its kin): for mode=segments, private pools and
-// pinned memory, and for any request that the driver has no address range for.
-// Lock: the device lock, which is unlocked around each of those calls. The mapping lock is never
-// held then, as freeing may wait for the device, and a pool's source is a user's callback.
+// Allocates and frees plain segments (cudaMalloc and its kin): for mode=segments, a user's
+// allocator and pinned memory, and for any request that the driver has no address range for. Lock:
+// the device lock, which is unlocked around each of those calls. The mapping lock is never held
+// then, as freeing may wait for the device, and a pool's source is a user's callback.
 #pragma once
 
 #include "allocator/heap/heap.h"
 #include "allocator/heap/miss.h"
 #include "allocator/memory/budget.h"
+#include "allocator/memory/pools.h"
+#include "allocator/memory/slice.h"
 #include "allocator/streams/fences.h"
 
 namespace tally {
+
+/// A driver rounds the size of a segment up to this anyway.
+inline constexpr Bytes kSegmentUnit = 2 * kMiB;
 
 /// Blocks are multiples of this, and aligned to it.
 constexpr Bytes block_unit_of(Device device) {
@@ -24,7 +29,7 @@ inline int ordinal_of(Backend& backend, Device device) {
 class Segments {
  public:
   Segments(Backend& backend, Device device, DeviceMutex& mutex, Heap& heap, const Tally& tally,
-           Budget& budget, Fences& fences);
+           Budget& budget, Pools& pools, Fences& fences);
 
   /// How much allocate() would ask the driver for.
   Bytes size_for(const Miss& miss) const TALLY_REQUIRES(device_lock);
@@ -34,16 +39,17 @@ class Segments {
 
   /// Marks about `wanted` bytes of wholly idle segments as draining, and says how many. A segment
   /// goes if at least half of it is wanted, or with `at_least` if `wanted` cannot be met without
-  /// it. The idle segments of pools without references always go.
+  /// it. Leaves the private pools alone.
   Bytes drain(Bytes wanted, bool at_least = false) TALLY_REQUIRES(device_lock);
+  /// The same for all the idle segments of one pool.
+  Bytes drain(Pool& pool) TALLY_REQUIRES(device_lock);
 
   /// Makes the smallest draining segment that `miss` fits in free again, if there is one.
   void take_back(const Miss& miss) TALLY_REQUIRES(device_lock);
 
-  /// Whether free_drained() has anything to do.
-  bool any_ready() const TALLY_REQUIRES(device_lock);
-  /// Frees the draining segments whose epoch is safe. May wait for the whole device.
-  void free_drained() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Frees the draining segments that can_go(). May wait for the whole device.
+  void free_drained(Epoch safe, bool pools_too, Slice& slice) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
 
   /// Whether other threads are in free_drained() at this moment.
   bool being_freed() const TALLY_REQUIRES(device_lock) { return freeing_threads_ > 0; }
@@ -52,7 +58,7 @@ class Segments {
  private:
   Address allocate_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
   void free_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
-  static bool ready(const Range& range, Epoch safe);
+  Bytes pinned_size_for(Bytes least) const TALLY_REQUIRES(device_lock);
 
   Backend& backend_;
   const Device device_;
@@ -61,6 +67,7 @@ class Segments {
   Heap& heap_ TALLY_GUARDED_BY(device_lock);
   const Tally& tally_ TALLY_GUARDED_BY(device_lock);
   Budget& budget_ TALLY_GUARDED_BY(device_lock);
+  Pools& pools_ TALLY_GUARDED_BY(device_lock);
   Fences& fences_;
   int freeing_threads_ TALLY_GUARDED_BY(device_lock) = 0;
   // A source has given a base that is no multiple of the unit.

@@ -14,11 +14,9 @@ using namespace std::chrono_literals;
 /// one half of a collective does, so the wait has to end.
 constexpr Nanos kLongestWait = 500ms;
 
-Epoch newest_in(const RangeList& list) {
-  Epoch newest = 0;
-  for (const Range* const range : list) newest = std::max(newest, range->epoch);
-  return newest;
-}
+// One call may run maintenance and then miss twice. Together these stay under 5 ms.
+constexpr Nanos kSliceInMaintenance = 3ms;
+constexpr Nanos kSliceInMiss = 300us;
 
 }  // namespace
 
@@ -46,10 +44,41 @@ Bytes Reclaimer::staying() const {
   return bytes;
 }
 
+bool Reclaimer::draining_cache() const {
+  for (const Range* const range : heap_.draining()) {
+    if (is_cache(range->region->pool)) return true;
+  }
+  return sweep_.has_value();
+}
+
+Slice Reclaimer::slice(Nanos length) const {
+  return {backend_, urgent_ ? std::nullopt : std::optional(length)};
+}
+
+void Reclaimer::note_end_of(const Slice& slice) {
+  out_of_time_ = slice.used_up();
+  if (out_of_time_) schedule_.note_new_draining();
+  urgent_ &= draining_cache();
+}
+
+Bytes Reclaimer::drain(Pool& pool) {
+  return segments_.drain(pool) + pager_.drain(pool);
+}
+
+Bytes Reclaimer::drain_released_pools() {
+  Bytes drained = 0;
+  for (auto& [id, pool] : pools_.released()) drained += drain(pool);
+  return drained;
+}
+
 Bytes Reclaimer::drain(Keep keep) {
+  Bytes drained = drain_released_pools();
+  if (keep.plain_pools_too) {
+    for (auto& [id, pool] : pools_.referenced()) drained += pool.is_plain() ? drain(pool) : 0;
+  }
   const Bytes surplus = excess(staying(), keep.bytes);
-  const Bytes drained = segments_.drain(surplus, keep.is_limit);
-  return drained + pager_.drain(excess(surplus, drained), keep.is_limit);
+  const Bytes in_segments = segments_.drain(surplus, keep.is_limit);
+  return drained + in_segments + pager_.drain(excess(surplus, in_segments), keep.is_limit);
 }
 
 Bytes Reclaimer::sweep(Keep keep) {
@@ -58,6 +87,7 @@ Bytes Reclaimer::sweep(Keep keep) {
   if (heap_.draining().empty() && heap_.stale().empty() && heap_.pending().empty()) return 0;
   if (sweep_ && sweep_->keep.bytes < keep.bytes) keep = sweep_->keep;
   sweep_ = {fences_.epoch(), keep, !heap_.pending().empty()};
+  urgent_ |= keep.is_limit;
   schedule_.note_new_draining();
   fences_.fence(sweep_->epoch);
   return drained;
@@ -68,9 +98,15 @@ void Reclaimer::set_keep(Keep keep) {
 }
 
 void Reclaimer::catch_up(Epoch epoch) {
+  Slice time = slice(kSliceInMiss);
+  catch_up(epoch, time);
+  note_end_of(time);
+}
+
+void Reclaimer::catch_up(Epoch epoch, Slice& slice) {
   const bool too_many_streams = idle_streams_.too_many();
-  epoch = std::max({epoch, newest_in(heap_.stale()), newest_in(heap_.draining()),
-                    sweep_ ? sweep_->epoch : 0, too_many_streams ? fences_.epoch() : 0});
+  epoch = std::max({epoch, heap_.last_leaving(), sweep_ ? sweep_->epoch : 0,
+                    too_many_streams ? fences_.epoch() : 0});
   if (epoch > fences_.safe()) fences_.fence(epoch);
   attempt([this]() TALLY_REQUIRES(device_lock) { fences_.fence_destroyed(); });
   attempt([this]() TALLY_REQUIRES(device_lock) { fences_.poll(); });
@@ -84,39 +120,68 @@ void Reclaimer::catch_up(Epoch epoch) {
   if (sweep_ && sweep_->epoch <= fences_.safe()) {
     const Sweep ended = *std::exchange(sweep_, std::nullopt);
     if (ended.again && drain(ended.keep) > 0) {
-      sweep_ = {newest_in(heap_.draining()), ended.keep, false};
+      sweep_ = {heap_.last_leaving(), ended.keep, false};
     }
   }
-  pager_.unmap_safe();
+  pager_.unmap(fences_.safe(), false, slice);
 }
 
-void Reclaimer::catch_up_if_needed(StreamState* caller) {
-  if (!draining() && heap_.stale().empty() && heap_.pending().empty() &&
-      !idle_streams_.too_many()) {
+void Reclaimer::catch_up_if_needed(Caller caller) {
+  const bool waiting = !heap_.stale().empty() || !heap_.pending().empty();
+  if (!draining() && !idle_streams_.too_many() &&
+      !(waiting && (out_of_time_ || fences_.take_turn()))) {
+    out_of_time_ = false;
     return;
   }
+  Slice time = slice(kSliceInMaintenance);
   if (mapping_mutex_.try_lock()) {
     const MappingLock mapping(mapping_mutex_, std::adopt_lock);
-    catch_up();
+    catch_up(0, time);
   }
-  free_segments(caller, false);
+  return_with_device_wait(caller, false, time);
+  note_end_of(time);
 }
 
-// Freeing a segment waits for the whole device. So it is done only if the streams have just been
-// waited for anyway, or are idle.
-void Reclaimer::free_segments(StreamState* caller, bool just_waited) {
-  if (!segments_.any_ready()) return;
-  if (just_waited ? captures_.any_found() : !fences_.all_idle(caller)) return;
-  segments_.free_drained();
-  pools_.drop_finished();
+// Freeing a segment waits for the whole device, and so does unmapping what a graph may have used.
+// So they are done only if the streams have just been waited for anyway, or are idle.
+void Reclaimer::return_with_device_wait(Caller caller, bool just_waited, Slice& slice) {
+  const Epoch safe = fences_.safe();
+  bool segments = false;
+  bool pool_pages = false;
+  for (const Range* const range : heap_.draining()) {
+    const Region& region = *range->region;
+    if (!can_go(*range, safe) || (caller.is_timer && !is_cache(region.pool))) continue;
+    segments |= !region.paged;
+    pool_pages |= region.paged && region.pool != nullptr;
+  }
+  if (!segments && !pool_pages) return;
+  if (just_waited ? captures_.any_found() : !fences_.all_idle(caller.stream)) return;
+  if (segments) segments_.free_drained(safe, !caller.is_timer, slice);
+  if (pool_pages) unmap_pools(safe, slice);
+  if (!caller.is_timer) pools_.drop_finished();
 }
 
-void Reclaimer::return_all(StreamState* caller, Wait wait) {
+// A graph may be replayed on a stream that we have never seen, and be dropped before it has ended.
+void Reclaimer::unmap_pools(Epoch safe, Slice& slice) {
+  bool for_graphs = false;
+  for (const Range* const range : heap_.draining()) {
+    const Pool* const pool = range->region->pool;
+    for_graphs |= pool != nullptr && !pool->is_plain() && range->epoch <= safe;
+  }
+  if (for_graphs && !fences_.wait_for_device()) return;
+  const MappingLock mapping(mapping_mutex_.lock_in_order());
+  if (captures_.any_known()) return;
+  pager_.unmap(safe, true, slice);
+  pager_.drop_empty_regions();
+}
+
+void Reclaimer::return_all(Caller caller, Wait wait) {
+  Slice endless(backend_, std::nullopt);
   if (wait != Wait::kNever) journal_.count_wait_for_all_streams();
   if (wait == Wait::kUntilDone) fences_.wait_for_destroyed();
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    sweep({0, true});
+    sweep({0, true, wait == Wait::kUntilDone});
   }
   // The second round is for blocks that were pending in the first, if their memory has a later
   // epoch.
@@ -130,20 +195,21 @@ void Reclaimer::return_all(StreamState* caller, Wait wait) {
     }
     {
       const MappingLock mapping(mapping_mutex_.lock_in_order());
-      catch_up();
+      catch_up(0, endless);
     }
-    free_segments(caller, wait != Wait::kNever && fences_.safe() >= epoch);
+    return_with_device_wait(caller, wait != Wait::kNever && fences_.safe() >= epoch, endless);
   }
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    pager_.unmap_safe();
+    pager_.unmap(fences_.safe(), false, endless);
     pager_.drop_empty_regions();
   }
-  pools_.drop_finished();
+  note_end_of(endless);
+  if (!caller.is_timer) pools_.drop_finished();
 }
 
 void Reclaimer::flush() {
-  return_all(nullptr, Wait::kUntilDone);
+  return_all({}, Wait::kUntilDone);
   while (segments_.being_freed()) {
     const DeviceUnlock waiting(mutex_);
     backend_.pause(100us);
@@ -155,30 +221,38 @@ void Reclaimer::trim(StreamState& caller) {
   segments_.drain(kUnlimited);
   if (heap_.draining().empty()) return;
   schedule_.run_at_next_call();
-  const Epoch epoch = newest_in(heap_.draining());
+  const Epoch epoch = heap_.last_leaving();
   attempt([&]() TALLY_REQUIRES(device_lock) {
     if (fences_.fence(epoch)) fences_.wait_at_most(epoch, kLongestWait);
-    free_segments(&caller, fences_.safe() >= epoch);
+    Slice endless(backend_, std::nullopt);
+    return_with_device_wait({&caller}, fences_.safe() >= epoch, endless);
   });
 }
 
-void Reclaimer::retire_pools() {
-  // What a failure leaves goes back at the next release.
-  attempt([this]() TALLY_REQUIRES(device_lock) {
-    if (segments_.drain(0) > 0) schedule_.note_new_draining();
-  });
+void Reclaimer::retire(Pool& pool) {
+  if (pool.regions > 0) {
+    const Pools::Hold hold(pools_, &pool);
+    // What a failure leaves goes back at the next release.
+    attempt([&]() TALLY_REQUIRES(device_lock) {
+      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      if (drain(pool) > 0) schedule_.note_new_draining();
+      if (!captures_.any_known()) pager_.drop_empty_regions(pool);
+    });
+  }
   pools_.drop_finished();
 }
 
 void Reclaimer::return_pools() {
-  // The second round is for segments that had pending blocks in the first.
+  Slice endless(backend_, std::nullopt);
+  // The second round is for memory that had pending blocks in the first.
   for (int round = 0; round < 2; ++round) {
-    if (!pools_.any_unreferenced() || captures_.any_found()) break;
+    if (pools_.released().empty() || captures_.any_found()) break;
     fences_.wait_for_destroyed();
     fences_.fence_and_wait();
     pending_.free_finished();
-    free_segments(nullptr, true);
-    if (segments_.drain(0) == 0) break;
+    return_with_device_wait({}, true, endless);
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    if (drain_released_pools() == 0) break;
     schedule_.run_at_next_call();
   }
 }

@@ -2,7 +2,8 @@
 //
 // That takes two steps. A *sweep* takes idle memory out of the free lists, marks it as *draining*,
 // and records a fence. Once the fence has completed, in the same call or a later one, the memory is
-// unmapped or freed. Until then a miss can still take it back.
+// unmapped or freed. Until then a miss can still take it back. Unless a limit is being enforced or
+// all memory was asked for, each call spends only a slice of time on that.
 //
 // Locks: the device lock, which most functions here unlock for a while, and the mapping lock.
 #pragma once
@@ -22,14 +23,22 @@ namespace tally {
 /// How many reserved bytes may stay. Pages and segments go whole, so that cannot be met exactly.
 struct Keep {
   Bytes bytes = 0;
-  bool is_limit = false;  ///< Keep less rather than more.
+  bool is_limit = false;         ///< Keep less rather than more.
+  bool plain_pools_too = false;  ///< See Pool::is_plain().
 };
 
 /// How long to wait for the streams.
 enum class Wait : std::uint8_t { kNever, kBounded, kUntilDone };
 
-// A `caller` below is the stream of the call in progress, if there is one. It is known to exist, so
-// the driver can be asked whether it is idle.
+/// Who is having the memory returned.
+struct Caller {
+  /// That of the call in progress, if there is one. It is known to exist, so the driver can be
+  /// asked whether it is idle.
+  StreamState* stream = nullptr;
+  /// The timer leaves the private pools alone, as they may run the program's own code.
+  bool is_timer = false;
+};
+
 class Reclaimer {
  public:
   Reclaimer(Backend& backend, DeviceMutex& mutex, MappingMutex& mapping_mutex, Heap& heap,
@@ -44,26 +53,29 @@ class Reclaimer {
   /// The reserved bytes that are not draining.
   Bytes staying() const TALLY_REQUIRES(device_lock);
   bool draining() const TALLY_REQUIRES(device_lock) { return sweep_ || !heap_.draining().empty(); }
+  /// Whether any of that is the timer's to return.
+  bool draining_cache() const TALLY_REQUIRES(device_lock);
+  /// Whether the last call has left memory that is ready to go, for lack of time.
+  bool out_of_time() const TALLY_REQUIRES(device_lock) { return out_of_time_; }
 
   /// Polls the streams and acts on what has finished: pending blocks become free, and stale and
   /// draining pages are unmapped. It first fences `epoch`, and whatever else is waiting for one.
   void catch_up(Epoch epoch = 0) TALLY_REQUIRES(device_lock, mapping_lock);
   /// The same, if anything is waiting and no other thread is mapping. Also frees drained segments
   /// if the device is idle.
-  void catch_up_if_needed(StreamState* caller) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void catch_up_if_needed(Caller caller) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   /// Returns all idle memory. What `wait` does not cover follows at later calls.
-  void return_all(StreamState* caller, Wait wait) TALLY_REQUIRES(device_lock)
+  void return_all(Caller caller, Wait wait) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   /// Waits for the streams, and until all idle memory is back, also what other threads are freeing.
   void flush() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// Returns the wholly idle segments, with a bounded wait.
   void trim(StreamState& caller) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
-  /// Starts to return the idle segments of pools without references, and drops the empty pools.
-  void retire_pools() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// The same, and waits until those segments are back, unless there is a capture.
+  /// Starts to return the idle memory of a pool without references, and drops it if it has none.
+  void retire(Pool& pool) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Waits until the idle memory of all such pools is back, unless there is a capture.
   void return_pools() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
  private:
@@ -73,8 +85,17 @@ class Reclaimer {
     bool again = false;  // there were pending blocks, which can be drained only later
   };
 
+  /// Ends after `length`, unless memory has to go back at once.
+  Slice slice(Nanos length) const TALLY_REQUIRES(device_lock);
+  void note_end_of(const Slice& slice) TALLY_REQUIRES(device_lock);
+  void catch_up(Epoch epoch, Slice& slice) TALLY_REQUIRES(device_lock, mapping_lock);
   Bytes drain(Keep keep) TALLY_REQUIRES(device_lock, mapping_lock);
-  void free_segments(StreamState* caller, bool just_waited) TALLY_REQUIRES(device_lock)
+  Bytes drain(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes drain_released_pools() TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Returns the draining segments, and the draining pages of pools.
+  void return_with_device_wait(Caller caller, bool just_waited, Slice& slice)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void unmap_pools(Epoch safe, Slice& slice) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
   Backend& backend_;
@@ -91,6 +112,8 @@ class Reclaimer {
   Segments& segments_;
   MaintenanceSchedule& schedule_ TALLY_GUARDED_BY(device_lock);
   std::optional<Sweep> sweep_ TALLY_GUARDED_BY(device_lock);
+  bool urgent_ TALLY_GUARDED_BY(device_lock) = false;  // what is draining is not to go in slices
+  bool out_of_time_ TALLY_GUARDED_BY(device_lock) = false;
 };
 
 }  // namespace tally

@@ -30,7 +30,7 @@ void Releases::note_growth(Bytes size, Nanos now) {
   cache_limit_.forget_walk();
 }
 
-std::optional<Release> Releases::step(Nanos now, StreamState* caller) {
+std::optional<Release> Releases::step(Nanos now, Caller caller) {
   schedule_.restart();
   const Bytes returned_before = journal_.returned_in_all();
   bool released = false;
@@ -42,10 +42,11 @@ std::optional<Release> Releases::step(Nanos now, StreamState* caller) {
   });
   if (reclaimer_.draining()) schedule_.note_still_draining();
   if (deferred_) schedule_.run_at_next_call();
+  if (trigger_.owed()) schedule_.watch_clock(now);
   return released ? std::optional(report(returned_before)) : std::nullopt;
 }
 
-void Releases::release_if_due(Nanos now, StreamState* caller, bool& released) {
+void Releases::release_if_due(Nanos now, Caller caller, bool& released) {
   const Tally& tally = journal_.tally();
   const bool strict = trigger_.policy() == ReleasePolicy::kStrict;
   const bool at_threshold = trigger_.threshold_reached(tally);
@@ -93,12 +94,12 @@ std::optional<Release> Releases::release_on_request(bool capture_elsewhere) {
   const Bytes returned_before = journal_.returned_in_all();
   requested_ = true;
   if (defer_for_capture(capture_elsewhere)) return {};
-  release_all(nullptr, Wait::kUntilDone);
+  release_all({}, Wait::kUntilDone);
   return report(returned_before);
 }
 
 // It is counted before the device is first unlocked, so that no other thread finds it due too.
-void Releases::release_all(StreamState* caller, Wait wait) {
+void Releases::release_all(Caller caller, Wait wait) {
   requested_ = deferred_ = false;
   reserved_ahead_ = 0;
   count_release(journal_.tally().cached());

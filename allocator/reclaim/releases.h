@@ -33,11 +33,20 @@ class Releases {
   /// One round of maintenance: runs a release that is due, and returns the memory that earlier ones
   /// have left draining. Gives the release, if it ran one.
   ///
-  /// It needs no stream, so a timer can drive it as well as a call; for `caller` see Reclaimer. It
+  /// It needs no stream, so a timer can drive it as well as a call. It
   /// blocks only for a strict release, and then for a bounded time. It does not throw: if the
   /// driver fails, the work is left for the next step.
-  std::optional<Release> step(Nanos now, StreamState* caller = nullptr) TALLY_REQUIRES(device_lock)
+  std::optional<Release> step(Nanos now, Caller caller = {}) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
+
+  /// Whether a release may come due, or go on, with time alone.
+  bool owed() const TALLY_REQUIRES(device_lock) {
+    return trigger_.owed() || deferred_ || reclaimer_.draining_cache();
+  }
+  /// Whether later steps would have anything to do even if no call came until then.
+  bool owed_without_calls() const TALLY_REQUIRES(device_lock) {
+    return trigger_.may_release_later(journal_.tally()) || deferred_ || reclaimer_.draining_cache();
+  }
 
   /// Waits for the streams and returns all idle memory. Gives nothing if that is deferred, by a
   /// capture on this device or, with `capture_elsewhere`, on another.
@@ -53,9 +62,9 @@ class Releases {
 
  private:
   /// Sets `released` as soon as a release counts as run, which it does even if this then throws.
-  void release_if_due(Nanos now, StreamState* caller, bool& released) TALLY_REQUIRES(device_lock)
+  void release_if_due(Nanos now, Caller caller, bool& released) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  void release_all(StreamState* caller, Wait wait) TALLY_REQUIRES(device_lock)
+  void release_all(Caller caller, Wait wait) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   void keep_to_cache_limit() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   bool defer_for_capture(bool capture_elsewhere = false) TALLY_REQUIRES(device_lock);

@@ -62,6 +62,8 @@ bool Captures::is_over(const Expectation& expectation) {
 bool Captures::review() {
   std::erase_if(expectations_, [this](const Expectation& it) {
     if (!is_over(it)) return false;
+    // A stream that cannot be asked may be capturing still.
+    it.stream->capture_unresolved_ |= !it.stream->durable_;
     drop_announcement(*it.stream);
     return true;
   });

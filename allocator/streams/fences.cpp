@@ -13,6 +13,12 @@ using namespace std::chrono_literals;
 /// A fence costs a microsecond or so for each stream, so this keeps it under 0.1% of the time.
 constexpr Nanos kFencePeriodPerStream = 2ms;
 
+/// Up to this many streams, each miss may fence and poll. Beyond that, a turn comes after so much
+/// time, or so many bytes from the driver, for each stream.
+constexpr std::size_t kFewStreams = 8;
+constexpr Nanos kTurnPeriodPerStream = 400us;
+constexpr Bytes kDriverWorkPerStream = 512 * kKiB;
+
 }  // namespace
 
 bool Fences::fence(Epoch epoch) {
@@ -51,6 +57,24 @@ void Fences::fence_periodically() {
   if (std::ranges::all_of(streams_, &StreamState::durable) && fence(streams_.epoch())) poll();
 }
 
+bool Fences::take_turn() {
+  const std::size_t count = streams_.size();
+  if (count <= kFewStreams) return true;
+  const Nanos now = backend_.now();
+  if (now - last_turn_ < kTurnPeriodPerStream * count &&
+      driver_work_ < kDriverWorkPerStream * count) {
+    return false;
+  }
+  last_turn_ = now;
+  driver_work_ = 0;
+  return true;
+}
+
+// The smallest request takes a page or a segment of 2 MiB.
+void Fences::note_driver_work(Bytes size) {
+  driver_work_ += round_up(size, 2 * kMiB);
+}
+
 void Fences::poll() {
   StreamEvents& events = streams_.events();
   if (!events.may_poll(streams_.may_be_capturing()) && captures_.any_known()) return;
@@ -59,11 +83,12 @@ void Fences::poll() {
   }
 }
 
-Epoch Fences::safe(const StreamState* taker) const {
+Epoch Fences::safe(const StreamState* taker) {
   Epoch safe = streams_.epoch() - 1;
   for (const StreamState& stream : streams_) {
     if (&stream != taker) safe = std::min(safe, stream.reached());
   }
+  known_safe_ = taker != nullptr ? std::min(safe, taker->reached()) : safe;
   return safe;
 }
 
@@ -118,6 +143,14 @@ void Fences::fence_and_wait(const StreamState* taker) {
   const Epoch current = streams_.epoch();
   fence(current);
   wait(current, taker);
+}
+
+bool Fences::wait_for_device() {
+  const std::optional<int> device = streams_.device();
+  if (!device || !captures_.allow_device_wide_call()) return false;
+  const DeviceUnlock waiting(mutex_);
+  backend_.synchronize(*device);
+  return true;
 }
 
 // Pinned memory has no device here, because it does not know of the captures on its streams' GPUs.

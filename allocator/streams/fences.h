@@ -32,11 +32,20 @@ class Fences {
   /// Fences the current epoch and polls, unless that was done a moment ago.
   void fence_periodically() TALLY_REQUIRES(device_lock);
 
+  /// Whether a caller that could do without may fence and poll now. Both ask the driver about every
+  /// stream, so with many streams they are rationed. A true answer uses up the turn.
+  bool take_turn() TALLY_REQUIRES(device_lock);
+  /// The driver has been asked for `size` bytes that a fence might have found in the cache. That
+  /// brings the next turn nearer.
+  void note_driver_work(Bytes size) TALLY_REQUIRES(device_lock);
+
   /// Notes which events have completed. Throws if the driver fails.
   void poll() TALLY_REQUIRES(device_lock);
 
   /// The last epoch that all streams but `taker` have passed, as of the last poll.
-  Epoch safe(const StreamState* taker = nullptr) const TALLY_REQUIRES(device_lock);
+  Epoch safe(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock);
+  /// What safe() last gave for all streams. Takes no walk over them.
+  Epoch known_safe() const TALLY_REQUIRES(device_lock) { return known_safe_; }
   /// The last epoch that all fenced streams have passed.
   Epoch passed_by_fenced() const TALLY_REQUIRES(device_lock);
   /// Whether no stream is known to have work. `caller`, if any, exists and is asked too.
@@ -52,6 +61,10 @@ class Fences {
   void fence_and_wait(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
+  /// Waits for all the work on the device, on known streams or not. False if there may be a
+  /// capture.
+  bool wait_for_device() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
   // For the events that destroyed streams owe. Both do nothing if there may be a capture.
   /// Records an event for the whole device in their place, if the driver can.
   void fence_destroyed() TALLY_REQUIRES(device_lock);
@@ -63,6 +76,9 @@ class Fences {
   DeviceMutex& mutex_;
   StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
   Captures& captures_ TALLY_GUARDED_BY(device_lock);
+  Epoch known_safe_ TALLY_GUARDED_BY(device_lock) = 0;
+  Nanos last_turn_ TALLY_GUARDED_BY(device_lock){};
+  Bytes driver_work_ TALLY_GUARDED_BY(device_lock) = 0;  // since then
   Nanos periodic_fence_at_ TALLY_GUARDED_BY(device_lock){};
 };
 

@@ -20,8 +20,7 @@ class IdleStreams {
   void forget() TALLY_REQUIRES(device_lock);
 
  private:
-  /// Says whether the stream's free lists are empty now.
-  bool hand_over_free_ranges(StreamState& stream, Epoch safe);
+  void hand_over_free_ranges(StreamState& stream, Epoch safe);
 
   Heap& heap_;
   StreamTable& streams_;

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "allocator/streams/block_event.h"
+#include "base/attempt.h"
 
 namespace tally {
 
@@ -58,12 +59,24 @@ void PendingBlocks::free(Range* block, StreamState& caller, bool own_may_be_dest
   } else {
     journal_.begin_pending(counts_of(*block));
     heap_.list(block, Range::State::kPending);
+    if (reuse_in_graphs_ && pooled && &caller == &own && !own_may_be_destroyed &&
+        own.captured_itself() && block->capture == own.capture_number()) {
+      attempt([&] { graph_order_.note_free(*block); });
+    }
   }
+}
+
+bool PendingBlocks::return_in_graph(StreamState& stream) {
+  std::vector<Range*> blocks;
+  attempt([&] { blocks = graph_order_.passed_by(stream); });
+  for (Range* const block : blocks) end_wait(block);
+  return !blocks.empty();
 }
 
 // From now on the new event keeps other streams away from these blocks. They get the current epoch,
 // because a miss that is under way may already have found their old one safe.
 bool PendingBlocks::return_to_own(StreamState& stream) {
+  if (reuse_in_graphs_ && stream.captured_itself()) return return_in_graph(stream);
   if (stream.blocks_awaiting_owed_ == 0 || stream.owes_event()) return false;
   int left = std::exchange(stream.blocks_awaiting_owed_, 0);
   if (stream.anonymous_) return false;
@@ -108,6 +121,7 @@ Epoch PendingBlocks::free_finished() {
 }
 
 void PendingBlocks::end_wait(Range* block) {
+  graph_order_.forget(block);
   heap_.unlist(block);
   journal_.end_pending(counts_of(*block));
   make_free(block);

@@ -8,14 +8,23 @@
 #include "allocator/heap/heap.h"
 #include "allocator/heap/node_pool.h"
 #include "allocator/streams/fences.h"
+#include "allocator/streams/graph_order.h"
 
 namespace tally {
 
 class PendingBlocks {
  public:
-  PendingBlocks(Heap& heap, Journal& journal, StreamTable& streams, Captures& captures,
-                Fences& fences)
-      : heap_(heap), journal_(journal), streams_(streams), captures_(captures), fences_(fences) {}
+  PendingBlocks(Backend& backend, Heap& heap, Journal& journal, StreamTable& streams,
+                Captures& captures, Fences& fences)
+      : heap_(heap),
+        journal_(journal),
+        streams_(streams),
+        captures_(captures),
+        fences_(fences),
+        graph_order_(backend) {}
+
+  /// See GraphOrder.
+  void set_reuse_in_graphs(bool on) { reuse_in_graphs_ = on; }
 
   /// After this, add_use() and free() cannot fail.
   void make_room() { uses_.reserve(2); }
@@ -27,8 +36,8 @@ class PendingBlocks {
   /// With `own_may_be_destroyed`, the handle of the block's own stream is not used.
   void free(Range* block, StreamState& caller, bool own_may_be_destroyed);
 
-  /// If `stream` has since recorded an event that it owed, gives it back the blocks that were
-  /// pending for that alone. Says whether there may have been any.
+  /// Gives `stream` back the blocks that were pending only for an event that it owed and has since
+  /// recorded, or for uses that it has come after in a graph. Says whether there may have been any.
   bool return_to_own(StreamState& stream);
 
   /// Makes the blocks whose wait is over free, as far as the last poll knows. Gives the epoch that
@@ -37,6 +46,7 @@ class PendingBlocks {
 
  private:
   void record_event_on(StreamState& stream, const StreamState& caller, const StreamState& own);
+  bool return_in_graph(StreamState& stream);
   void end_wait(Range* block);
   void make_free(Range* block);
 
@@ -46,6 +56,8 @@ class PendingBlocks {
   Captures& captures_;
   Fences& fences_;
   NodePool<Use> uses_;
+  GraphOrder graph_order_;
+  bool reuse_in_graphs_ = false;
 };
 
 }  // namespace tally

@@ -34,6 +34,8 @@ class StreamState {
   /// The driver no longer knows its handle, or has given the handle to another stream.
   bool destroyed() const { return destroyed_; }
   bool owes_event() const { return owed_from_ != kNoEpoch; }
+  /// Whether all the work that it had in `epoch` was seen to have ended, at the last poll.
+  bool has_passed(Epoch epoch) const { return !owes_event() && reached() >= epoch; }
   Epoch last_free() const { return last_free_; }
   /// Whether it may be destroyed and may still have blocks. Only other streams could reuse those.
   bool may_have_orphans() const { return may_be_destroyed_ && references_ > 0; }
@@ -72,6 +74,7 @@ class StreamState {
  private:
   friend class Captures;
   friend class Fences;
+  friend class GraphOrder;
   friend class PendingBlocks;
   friend class StreamEvents;
   friend class StreamTable;
@@ -101,6 +104,7 @@ class StreamState {
   // Which stream it is.
   Stream handle_ = Stream::kDefault;
   int device_ = 0;
+  int named_on_ = 0;  // the device that was given with its handle
   StreamKind kind_ = StreamKind::kDefault;
   bool fenced_ = false;
   bool durable_ = false;

@@ -48,7 +48,7 @@ StreamState& StreamTable::add(const Key& key, int device, StreamKind kind) {
   StreamState& stream = streams_.emplace_back();
   latest = &stream;
   stream.handle_ = std::get<Stream>(key);
-  stream.device_ = device;
+  stream.device_ = stream.named_on_ = device;
   stream.kind_ = kind;
   stream.thread_ = std::this_thread::get_id();
   if (kind == StreamKind::kDefault) {
@@ -166,14 +166,19 @@ void StreamTable::mark_destroyed(StreamState& stream) {
 }
 
 void StreamTable::forget(Iterator stream) {
-  std::erase_if(by_handle_, [&](const auto& entry) { return entry.second == &*stream; });
+  const auto entry =
+      by_handle_.find(key_of(stream->handle_, stream->kind_, stream->named_on_, stream->thread_));
+  if (entry != by_handle_.end() && entry->second == &*stream) by_handle_.erase(entry);
   recent_ = nullptr;
   streams_.erase(stream);
 }
 
 void StreamTable::set_capturing(StreamState& stream, bool capturing) {
   capture_signs_ += static_cast<int>(capturing) - static_cast<int>(stream.capturing_);
-  if (capturing && !stream.capturing_) ++stream.captures_seen_;
+  if (capturing && !stream.capturing_) {
+    ++stream.captures_seen_;
+    ++captures_so_far_;
+  }
   stream.capturing_ = capturing;
   if (capturing) stream.seen_capturing_at_ = backend_.now();
 }
@@ -182,6 +187,7 @@ void StreamTable::count_announcement(StreamState& stream, int change) {
   stream.announced_captures_ += change;
   stream.references_ += change;
   capture_signs_ += change;
+  if (change > 0) ++captures_so_far_;
 }
 
 void StreamTable::record_event(StreamState& stream) {

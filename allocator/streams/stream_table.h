@@ -45,14 +45,6 @@ class StreamTable {
     }
   }
 
-  /// Visits the free ranges that other streams have in the band of `own`.
-  template <typename Visit>
-  void for_each_free_of_others(const FreeList& own, Visit visit) const {
-    for (const StreamState& stream : streams_) {
-      if (&stream != own.stream) stream.free_lists()[own.band].index.for_each(0, visit);
-    }
-  }
-
   /// What to do if the driver fails. The stream counts as unusable for now in either case.
   enum class OnFailure : std::uint8_t { kThrow, kTolerate };
 
@@ -80,6 +72,8 @@ class StreamTable {
 
   /// False if no capture is announced and no stream was capturing when last seen. Calls no driver.
   bool may_be_capturing() const { return capture_signs_ > 0; }
+  /// Grows with each capture that is announced or seen.
+  std::uint64_t captures_so_far() const { return captures_so_far_; }
   void set_capturing(StreamState& stream, bool capturing);
   /// `change` is 1 for a new announcement of a capture, and -1 at its end.
   void count_announcement(StreamState& stream, int change);
@@ -118,6 +112,7 @@ class StreamTable {
   Backend& backend_;
   const std::optional<int> device_;
   const bool durable_streams_;
+  std::uint64_t captures_so_far_ = 0;
   StreamEvents events_{backend_};
   std::list<StreamState> streams_;
   std::map<Key, StreamState*> by_handle_;  // the latest stream with each handle

@@ -49,9 +49,7 @@ class CpuBackend final : public Backend {
   int device_count() override { return 1; }
   DeviceInfo describe(int /*device*/) override { return {"host memory", memory_}; }
   int current_device() override { return 0; }
-  Paging open(int /*device*/) override {
-    return {.granularity = kHugePage, .move_cost = std::chrono::microseconds(8)};
-  }
+  Paging open(int /*device*/) override { return {.granularity = kHugePage}; }
 
   Bytes free_memory(int /*device*/) override { return host_memory().free; }
   void enable_peer(int /*device*/, int /*peer*/) override {}

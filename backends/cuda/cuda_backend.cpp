@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
@@ -24,6 +25,20 @@ CUevent event_of(Event event) {
 
 CUmemGenericAllocationHandle handle_of(PageHandle page) {
   return static_cast<CUmemGenericAllocationHandle>(page);
+}
+
+// The driver's own array of edges need not be aligned, so it is compared by the byte.
+std::vector<GraphNode> full_dependencies(const CUgraphNode* nodes, const void* edges,
+                                         std::size_t count) {
+  constexpr std::array<char, 8> kFull{};
+  std::vector<GraphNode> full;
+  for (std::size_t i = 0; i < count; ++i) {
+    if (edges == nullptr || std::memcmp(static_cast<const char*>(edges) + i * kFull.size(),
+                                        kFull.data(), kFull.size()) == 0) {
+      full.push_back(GraphNode{reinterpret_cast<std::uintptr_t>(nodes[i])});
+    }
+  }
+  return full;
 }
 
 class CudaBackend final : public Backend {
@@ -69,9 +84,7 @@ class CudaBackend final : public Backend {
     for (;;) {
       abilities_[static_cast<std::size_t>(device)] = wanted;
       try {
-        return {.granularity = try_page(device),
-                .move_cost = std::chrono::microseconds(66),
-                .note = note};
+        return {.granularity = try_page(device), .note = note};
       } catch (const PagesRefused& error) {
         return {.note = concat("the driver refuses pages: ", error.what())};
       } catch (const Error& error) {
@@ -272,6 +285,35 @@ class CudaBackend final : public Backend {
     const InContext scope(driver_, device);
     driver_.call(&Api::record_context, driver_.context(device), event_of(event));
     return true;
+  }
+
+  std::optional<CaptureTail> capture_tail(int device, Stream stream) override {
+    if (!driver_.has(&Api::capture_info) || !driver_.has(&Api::dependencies)) return {};
+    const InContext scope(driver_, device);
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    cuuint64_t id = 0;
+    CUgraph graph = nullptr;
+    const CUgraphNode* nodes = nullptr;
+    const void* edges = nullptr;
+    std::size_t count = 0;
+    driver_.call(&Api::capture_info, native(stream), &status, &id, &graph, &nodes, &edges, &count);
+    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
+    std::vector<GraphNode> full = full_dependencies(nodes, edges, count);
+    const bool partly = full.size() < count;
+    return CaptureTail{id, std::move(full), partly};
+  }
+
+  std::vector<GraphNode> dependencies_of(int device, GraphNode node) override {
+    const InContext scope(driver_, device);
+    auto* const asked = reinterpret_cast<CUgraphNode>(node);
+    // The count is not asked for by itself, as a call that takes no edge data may be refused.
+    for (std::size_t room = 8;; room *= 4) {
+      std::vector<CUgraphNode> nodes(room);
+      std::vector<std::uint64_t> edges(room);
+      std::size_t count = room;
+      driver_.call(&Api::dependencies, asked, nodes.data(), edges.data(), &count);
+      if (count < room) return full_dependencies(nodes.data(), edges.data(), count);
+    }
   }
 
   bool in_green_context(int device) override { return driver_.in_green_context(device); }

@@ -93,6 +93,14 @@ struct Api {
   TALLY_CUDA_FUNCTION(launch_graph, cuGraphLaunch);
   TALLY_CUDA_FUNCTION(destroy_graph, cuGraphDestroy);
   TALLY_CUDA_FUNCTION(destroy_runnable_graph, cuGraphExecDestroy);
+  // Since CUDA 12.3. The data of an edge is eight bytes, which are 0 for a full dependency.
+  using CaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                               const CUgraphNode**, const void**, std::size_t*);
+  using Dependencies = CUresult(CUgraphNode, CUgraphNode*, std::uint64_t*, std::size_t*);
+  const gpu::Function<CaptureInfo*> capture_info =
+      gpu::find_function<CaptureInfo>(library, "cuStreamGetCaptureInfo_v3");
+  const gpu::Function<Dependencies*> dependencies =
+      gpu::find_function<Dependencies>(library, "cuGraphNodeGetDependencies_v2");
   // Since CUDA 12.4, 12.5 and 12.8.
   const gpu::Function<CUresult (*)(CUstream, CUgreenCtx_st**)> stream_green_context =
       gpu::find_function<CUresult(CUstream, CUgreenCtx_st**)>(library, "cuStreamGetGreenCtx");

@@ -53,10 +53,8 @@ class HipBackend final : public Backend {
       const bool exportable = try_exportable(device, unit);
       fault = find_page_fault(*this, device, unit);
       if (fault.empty()) {
-        // The cost is CUDA's, for want of a measurement.
         return {.granularity = unit,
                 .advised = false,
-                .move_cost = std::chrono::microseconds(66),
                 .note = concat("HIP's virtual memory is in beta",
                                exportable ? "" : ", and its pages cannot be exported"),
                 .risk =

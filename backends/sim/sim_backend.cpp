@@ -125,7 +125,6 @@ DeviceInfo SimBackend::describe(int /*device*/) {
 Paging SimBackend::open(int /*device*/) {
   return {.granularity = kGranularity,
           .advised = !options_.pages_outlive_release,
-          .move_cost = cost(Call::kMap) + cost(Call::kSetAccess) + cost(Call::kUnmap),
           .note = options_.pages_outlive_release
                       ? "the driver keeps released pages until their address range is freed"
                       : ""};
@@ -300,6 +299,11 @@ void SimBackend::wait(int /*device*/, Event event) {
 Nanos SimBackend::now() {
   const MutexLock lock(mutex_);
   return clock();
+}
+
+Nanos SimBackend::stopwatch() {
+  const MutexLock lock(mutex_);
+  return clock() + meter_.driver_time;
 }
 
 void SimBackend::pause(Nanos duration) {

@@ -85,6 +85,7 @@ class SimBackend final : public Backend {
   void wait(int device, Event event) override;
   void synchronize(int device) override;
   Nanos now() override;
+  Nanos stopwatch() override;
   void pause(Nanos duration) override;
 
  private:

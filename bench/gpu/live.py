@@ -11,7 +11,7 @@ from typing import Any
 MEASURE = Path(__file__).parents[1] / "workloads/measure.py"
 WORKLOADS = (
     *("pretrain_fixed", "sft_varlen", "lora_recompute", "moe_train", "generate_kv", "quantize_layerwise"),
-    *("resnet_multiscale", "gnn_sampled", "streams_serving", "small_ops", "fsdp_sharded"),
+    *("resnet_multiscale", "gnn_sampled", "streams_serving", "small_ops", "fsdp_sharded", "generate_long"),
 )
 #: These also run once by the pluggable route.
 PLUGGABLE = ("resnet_multiscale", "streams_serving")

@@ -10,10 +10,27 @@ target_include_directories(null_driver SYSTEM PUBLIC ${cub_include} ${crt_includ
 target_link_libraries(null_driver PUBLIC tally_cuda_headers)
 
 add_executable(tallyalloc_bench
-  attribution.cpp cub_hits.cpp host.cpp main.cpp scaling.cpp script.cpp torch_hits.cpp)
+  attribution.cpp cub_hits.cpp growth.cpp host.cpp main.cpp rmm_hits.cpp scaling.cpp script.cpp
+  torch_hits.cpp)
 target_compile_definitions(tallyalloc_bench PRIVATE TALLY_STAMP="${TALLY_STAMP}")
 target_include_directories(tallyalloc_bench SYSTEM PRIVATE ${torch}/include)
 # The null driver comes first, so that torch finds its functions before those of the real runtime.
 target_link_libraries(tallyalloc_bench PRIVATE
   null_driver tally::tallyalloc tally::bench benchmark::benchmark
   ${torch}/lib/libc10_cuda.so ${torch}/lib/libc10.so ${CMAKE_DL_LIBS})
+
+# scripts/python-env puts these headers beside the packages, as a later RMM is among those.
+cmake_path(SET rmm NORMALIZE ${Python_SITEARCH}/../../../rmm-headers/librmm/include)
+if(NOT EXISTS ${rmm})
+  message(NOTICE "tallyalloc: building without the peer rmm_pool, as there is no ${rmm}.")
+  return()
+endif()
+add_library(rmm_pool MODULE ../peers/rmm/rmm_pool.cpp)
+set_target_properties(rmm_pool PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/peers)
+target_include_directories(rmm_pool SYSTEM PRIVATE
+  ${rmm} ${rmm}/rapids ${rmm}/rapids/libcudacxx ${TALLY_CUDA_INCLUDE} ${crt_include})
+target_compile_definitions(rmm_pool PRIVATE FMT_HEADER_ONLY SPDLOG_FMT_EXTERNAL
+  LIBCUDACXX_ENABLE_EXPERIMENTAL_MEMORY_RESOURCE THRUST_DEVICE_SYSTEM=THRUST_DEVICE_SYSTEM_CPP)
+target_link_options(rmm_pool PRIVATE LINKER:-z,undefs)
+target_compile_definitions(tallyalloc_bench PRIVATE TALLY_RMM_POOL="$<TARGET_FILE:rmm_pool>")
+add_dependencies(tallyalloc_bench rmm_pool)

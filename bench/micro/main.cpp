@@ -15,6 +15,8 @@ int main(int argc, char** argv) try {
   for (int i = 2; i < argc; ++i) scripts.push_back(read_script(argv[i]));
   add_torch(scripts, argv[1]);
   add_cub(scripts);
+  add_rmm(scripts);
+  add_growth();
   add_host(scripts);
   add_scaling(scripts);
   add_attribution();

@@ -89,6 +89,7 @@ CUresult cuCtxGetCurrent(CUcontext* it) { return answer(it, context_of(context_d
 CUresult cuCtxGetDevice(CUdevice* device) { return answer(device, context_device()); }
 CUresult cuCtxPushCurrent(CUcontext it) { return answer(&this_thread.pushed, it != context_of(0)); }
 CUresult cuCtxPopCurrent(CUcontext*) { return answer(&this_thread.pushed, -1); }
+CUresult cuCtxSynchronize() { return Success(); }
 CUresult cuMemAlloc(CUdeviceptr* base, size_t size) { return answer(base, take_addresses(size)); }
 CUresult cuMemFree(CUdeviceptr) { return Success(); }
 CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp*,
@@ -155,6 +156,8 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 cudaError_t cudaEventDestroy(cudaEvent_t) { return Success(); }
 cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return Success(); }
 cudaError_t cudaEventQuery(cudaEvent_t) { return Success(); }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return Success(); }
+cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return Success(); }
 const char* cudaGetErrorString(cudaError_t) { return "an error of the null driver"; }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 // clang-format on

@@ -12,8 +12,13 @@ from statistics import fmean, geometric_mean
 from typing import Any
 
 Rows = dict[str, dict[str, Any]]
-MALLOCS = {"glibc": "c", "mimalloc": "mimalloc", "jemalloc": "jemalloc"}
-PARTS = ("hits", "scaling", "least-cap", "host")
+#: Each one's library, and the variables that tell it to keep freed memory, as tallyalloc does.
+MALLOCS = {
+    "glibc": ("c", {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}),
+    "mimalloc": ("mimalloc", {"MIMALLOC_RESERVE_OS_MEMORY": "16GiB", "MIMALLOC_ALLOW_DECOMMIT": "0"}),
+    "jemalloc": ("jemalloc", {"MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0"}),
+}
+PARTS = ("hits", "scaling", "least-cap", "host", "host-defaults")
 
 
 class Bench:
@@ -48,7 +53,7 @@ def show(title: str, columns: dict[str, dict[str, float]], digits: int = 2) -> N
 
 
 def hits(bench: Bench) -> dict[str, Any]:
-    peers = {peer: bench.group(peer) for peer in ("torch-native", "cub")}
+    peers = {peer: bench.group(peer) for peer in ("torch-native", "cub", "rmm")}
     crowds = {route: bench.group(f"million-{route}") for route in ("torch", "cub")}
 
     def ratios(groups: dict[str, Rows], above: str, below: str) -> dict[str, dict[str, float]]:
@@ -74,6 +79,10 @@ def scaling(bench: Bench) -> dict[str, Any]:
     print(f"\nHost memory for each live block: {rows['block']['bytes']:.1f} B")
     for what, ratio in beside.items():
         print(f"A hit while another thread is held up in a {what}: {ratio:.2f} times as long")
+    fairness = rows["fairness"]["share"]
+    print(f"Sixteen threads on one device, the slowest one's share over the fastest's: {fairness:.2f}")
+    growth = {name: it["time"] for name, it in bench.group("growth").items()}
+    print("A call among ten times as many, times as long:", ", ".join(f"{key} {it:.2f}" for key, it in growth.items()))
     misses = {f"{size} MiB": {"us": it["us"], "pages": it["pages"]} for size, it in bench.group("miss").items()}
     for size, it in misses.items():
         print(f"A miss of {size} with 140 GiB mapped: {it['us']:.1f} us for {it['pages']:.1f} pages")
@@ -85,6 +94,8 @@ def scaling(bench: Bench) -> dict[str, Any]:
         "two_threads_control": control,
         "host_bytes_per_block": rows["block"]["bytes"],
         "hit_time_beside": beside,
+        "sixteen_threads_share": fairness,
+        "ten_times_as_many_time": growth,
         "miss": misses,
         "attribution_time": attribution,
     }
@@ -97,22 +108,38 @@ def least_cap(bench: Bench) -> dict[str, Any]:
         caps[row["allocator"]][row["trace"]] = row["least_cap"]
     show("Minimum limit (simulated)", caps, 4)
     print(f"{'mean':22}" + "".join(f"{fmean(it.values()):18.4f}" for it in caps.values()))
-    return {"least_cap": caps}
+    plugin = f"plugin:{bench.build}/peers/librmm_pool.so"
+    flags = ["--allocators", f"tallyalloc,{plugin}", "--backend", "sim", "--json"]
+    efficiency: dict[str, dict[str, float]] = {"tallyalloc": {}, "rmm": {}}
+    for row in json.loads(bench.output(bench.build / "bin/tallyalloc", "compare", *bench.traces, *flags)):
+        efficiency["tallyalloc" if row["allocator"] == "tallyalloc" else "rmm"][row["trace"]] = row["efficiency"]
+    show("Efficiency (simulated)", efficiency, 4)
+    print(f"{'mean':22}" + "".join(f"{fmean(it.values()):18.4f}" for it in efficiency.values()))
+    return {"least_cap": caps, "efficiency": efficiency}
 
 
-def host(bench: Bench) -> dict[str, Any]:
+def against_mallocs(bench: Bench, keeping: bool) -> dict[str, dict[str, float]]:
     ours = bench.group("host-tallyalloc")
     if not ours:
         return {}
     speedup = {}
-    for name, stem in MALLOCS.items():
+    for name, (stem, variables) in MALLOCS.items():
         library = ctypes.util.find_library(stem) or sys.exit(f"{name} is not installed")
-        rows = bench.group("host-malloc", LD_PRELOAD=library)
+        rows = bench.group("host-malloc", LD_PRELOAD=library, **(variables if keeping else {}))
         if not all(it["label"].endswith(library) for it in rows.values()):
             sys.exit(f"{library} did not take malloc's place")
         speedup[name] = {trace: it["time"] / ours[trace]["time"] for trace, it in rows.items()}
-    show("Host memory, writing to each page: times as fast", speedup)
-    return {"host_speedup": speedup}
+    peers = "that keeps its memory" if keeping else "with its default settings"
+    show(f"Host memory, writing to each page: times as fast as a malloc {peers}", speedup)
+    return speedup
+
+
+def host(bench: Bench) -> dict[str, Any]:
+    return {"host_speedup_keeping": against_mallocs(bench, keeping=True)}
+
+
+def host_defaults(bench: Bench) -> dict[str, Any]:
+    return {"host_speedup": against_mallocs(bench, keeping=False)}
 
 
 def main() -> None:
@@ -124,7 +151,7 @@ def main() -> None:
     arguments = parser.parse_args()
     bench = Bench(arguments.build.absolute(), arguments.traces)
     results: dict[str, Any] = {}
-    for name, part in zip(PARTS, (hits, scaling, least_cap, host), strict=True):
+    for name, part in zip(PARTS, (hits, scaling, least_cap, host, host_defaults), strict=True):
         if name in (arguments.only or PARTS):
             results |= part(bench)
             sys.stdout.flush()

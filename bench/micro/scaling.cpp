@@ -3,6 +3,8 @@
 #include <malloc.h>
 #include <tallyalloc/tallyalloc.h>
 
+#include <array>
+#include <atomic>
 #include <barrier>
 #include <cmath>
 #include <map>
@@ -89,6 +91,29 @@ void two_threads(benchmark::State& state, const Script* script) {
   tally_release();
 }
 
+/// Sixteen threads make hits on one device, until they have made a number of them together.
+void shares_of_threads(benchmark::State& state) {
+  constexpr int kThreads = 16;
+  constexpr std::uint64_t kBatches = 100'000;
+  std::array<std::uint64_t, kThreads> batches{};
+  std::atomic<std::uint64_t> in_all = 0;
+  std::barrier line(kThreads);
+  const auto work = [&](std::uint64_t* own) {
+    line.arrive_and_wait();
+    for (; in_all++ < kBatches; ++*own) {
+      for (int i = 0; i < 100; ++i) give(take(4 * kKiB));
+    }
+  };
+  while (state.KeepRunning()) {
+    std::vector<std::jthread> threads;
+    threads.reserve(kThreads);
+    for (std::uint64_t& own : batches) threads.emplace_back(work, &own);
+  }
+  const auto [least, most] = std::ranges::minmax(batches);
+  state.counters["share"] = static_cast<double>(least) / static_cast<double>(most);
+  tally_release();
+}
+
 /// The driver holds `stalled` until the hits are over, so hits that waited for it would never end.
 void hits_beside(benchmark::State& state, void (*stalled)()) {
   NullDriver& driver = null_driver();
@@ -154,6 +179,7 @@ void miss_in_a_full_heap(benchmark::State& state, Bytes size) {
 void add_scaling(const std::vector<Script>& scripts) {
   add("scaling/block", 1, host_bytes_per_block);
   for (const Script& script : scripts) add("threads/" + script.name, kTurns, two_threads, &script);
+  add("scaling/fairness", 1, shares_of_threads);
   add("scaling/beside-mapping", 1, hits_beside, [] { give(take(kGiB)); });
   add("scaling/beside-release", 1, hits_beside, [] { tally_release(); });
   for (const int mebibytes : {80, 512, 4096}) {

@@ -83,6 +83,8 @@ void add(const std::string& name, int iterations, const Arguments&... arguments)
 // Each of these registers the benchmarks of its file.
 void add_torch(const std::vector<Script>& scripts, const std::string& adapter);
 void add_cub(const std::vector<Script>& scripts);
+void add_rmm(const std::vector<Script>& scripts);
+void add_growth();
 void add_host(const std::vector<Script>& scripts);
 void add_scaling(const std::vector<Script>& scripts);
 void add_attribution();

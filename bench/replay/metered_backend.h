@@ -55,7 +55,14 @@ class MeteredBackend : public Backend {
   bool has_green_contexts(int device) const noexcept override {
     return inner_->has_green_contexts(device);
   }
+  std::optional<CaptureTail> capture_tail(int device, Stream stream) override {
+    return inner_->capture_tail(device, stream);
+  }
+  std::vector<GraphNode> dependencies_of(int device, GraphNode node) override {
+    return inner_->dependencies_of(device, node);
+  }
   Nanos now() override { return inner_->now(); }
+  Nanos stopwatch() override { return inner_->stopwatch(); }
   void pause(Nanos duration) override;
 
  protected:

@@ -11,7 +11,9 @@ class Tallyalloc final : public ReplayAllocator {
       : machine_(machine),
         allocator_(machine.backend(), settings),
         pages_(allocator_.mode(machine.device(0)).pages()),
-        ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {}
+        ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {
+    allocator_.do_without_timer_thread();
+  }
 
   static Bytes memory(ReplayMachine& machine) { return machine.backend()->describe(0).memory; }
 

@@ -14,8 +14,22 @@ int calls_until_due(MaintenanceSchedule& schedule) {
   return calls;
 }
 
+TEST(Schedule, GoesByTheClockWhileAReleaseIsOwed) {
+  SimBackend clock;
+  MaintenanceSchedule schedule(clock);
+  for (const int expected : {16, 1, 1}) {
+    schedule.restart();
+    schedule.watch_clock(clock.now());
+    clock.pause(std::chrono::seconds(1));
+    EXPECT_EQ(calls_until_due(schedule), expected);
+  }
+  schedule.watch_clock(clock.now());
+  EXPECT_EQ(calls_until_due(schedule), 64) << "no time has passed";
+}
+
 TEST(Schedule, RunsAtEachCallWhileMemoryDrainsAndBacksOffIfThatLasts) {
-  MaintenanceSchedule schedule;
+  SimBackend clock;
+  MaintenanceSchedule schedule(clock);
   EXPECT_EQ(calls_until_due(schedule), 1);
   EXPECT_EQ(calls_until_due(schedule), 64);
   schedule.note_new_draining();
@@ -48,18 +62,18 @@ class ReleaseStep : public testing::Test {
   Account account;
   DeviceMutex mutex{account.mutex};
   MappingMutex mapping{mutex};
-  MaintenanceSchedule schedule;
+  MaintenanceSchedule schedule{sim};
   Journal journal{kDevice, account};
   Heap heap{journal};
   StreamTable streams{sim, 0, true};
   Captures captures{sim, streams};
   Fences fences{sim, mutex, streams, captures};
-  PendingBlocks pending{heap, journal, streams, captures, fences};
+  PendingBlocks pending{sim, heap, journal, streams, captures, fences};
   IdleStreams idle{heap, streams, fences};
   Budget budget{sim, journal, 16 * kGiB, [](Bytes, Nanos) {}};
   Pools pools{kDevice, mutex, journal};
-  Pager pager{sim, 0, mutex, heap, journal, budget, streams, fences};
-  Segments segments{sim, kDevice, mutex, heap, journal.tally(), budget, fences};
+  Pager pager{sim, 0, mutex, heap, journal, budget, pools, streams, fences};
+  Segments segments{sim, kDevice, mutex, heap, journal.tally(), budget, pools, fences};
   Reclaimer reclaimer{sim,     mutex, mapping, heap,  journal,  captures, fences,
                       pending, idle,  pools,   pager, segments, schedule};
   Releases releases{kDevice, sim, mapping, journal, captures, fences, reclaimer, schedule};

@@ -17,6 +17,7 @@ Job::Job(const Options& options)
   allocator_.emplace(witness_,
                      Settings{}.with(concat("mode=", options.mode, ",limit=", kMemory,
                                             options.durable_streams ? ",streams=durable" : "")));
+  allocator_->do_without_timer_thread();
   for (int device = 0; device < (rig_->is_gpu() ? 2 : 1); ++device) {
     streams_.push_back({device, Stream::kDefault, next_id_++});
     for (int i = 0; rig_->is_gpu() && i < 3 - 2 * device; ++i) add_stream(device);
@@ -73,10 +74,11 @@ void Job::take_turn(std::unique_lock<std::mutex>& lock, void (Job::*step)(), boo
 }
 
 const Job::Step& Job::choose_step() {
-  static constexpr std::array<Step, 16> kSteps{{
+  static constexpr std::array<Step, 17> kSteps{{
       {&Job::allocate, 370, 476, false},
       {&Job::free_any, 340, 450, false},
-      {&Job::make_progress, 90, 60, false},
+      {&Job::make_progress, 80, 59, false},
+      {&Job::run_timer, 10, 1, false},
       {&Job::use_on_another_stream, 55, 10, false},
       {&Job::look_up, 10, 1, false},
       {&Job::reserve, 8, 0, false},
@@ -118,6 +120,7 @@ void Job::retune() {
   std::string settings = concat("moves=", one_of({"on", "on", "completed", "off"}));
   settings += concat(",release_threshold=", one_of({"off", "auto", "150MiB", "1GiB"}));
   settings += concat(",release_policy=", one_of({"strict", "adaptive"}));
+  settings += concat(",timer=", one_of({"on", "on", "off"}));
   settings += concat(",trim=", one_of({"on", "off"}));
   settings += concat(",cache_limit=", one_of({"off", "off", "off", "0", "20MiB", "100MiB"}));
   concurrently([&] { allocator().configure(settings); });
@@ -131,6 +134,18 @@ void Job::change_limit() {
 
 void Job::release() {
   failure_of([this] { concurrently([this] { allocator().release(); }); });
+}
+
+// The timer acts only if no call has come since its last step, and after seconds without a peak.
+void Job::run_timer() {
+  const Bytes before = allocator_->ledger().snapshot().sum().returned_ever;
+  for (std::uint64_t step = 0; step < 5; ++step) {
+    concurrently([this] { allocator().run_timer_step(); });
+    witness_->pause(std::chrono::milliseconds(capture_ ? 0 : below(400)));
+  }
+  if (allocator_->ledger().snapshot().sum().returned_ever > before) {
+    ++coverage_["memory returned by the timer"];
+  }
 }
 
 void Job::count_allocation(Device device, Bytes size) {

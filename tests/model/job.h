@@ -108,6 +108,7 @@ class Job {
   void retune();
   void change_limit();
   void release();
+  void run_timer();
   void audit();
   void check_cache_limit();
   void count_allocation(Device device, Bytes size);
@@ -143,6 +144,7 @@ class Job {
   // job_pools.cpp
   void toggle_pool();
   void drop_pool();
+  void stop_shrinking(PoolId pool);
   std::vector<Block> blocks_of(PoolId pool) const;
   void save_pool();
   void restore_pool();
@@ -233,6 +235,7 @@ class Job {
   std::optional<Capture> capture_;
 
   std::vector<PoolId> pools_;
+  std::set<PoolId> shrinking_;  // those whose idle memory may still go back
   std::optional<Saved> saved_;
 
   bool imports_ = false;

@@ -59,7 +59,8 @@ void Job::adopt(Block block) {
   const JobStream& stream = block.stream;
   witness_->block_given(block.address, block.size,
                         block.device == kPinnedHost ? Witness::kNoStream : stream.id);
-  if (block.pool != PoolId::kNone) {
+  if (capturing(stream)) stop_shrinking(block.pool);
+  if (block.pool != PoolId::kNone && !shrinking_.contains(block.pool)) {
     witness_->keep(static_cast<std::int64_t>(block.pool), block.address, block.size, true);
   }
   count_allocation(block.device, block.size);

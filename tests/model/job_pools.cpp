@@ -24,13 +24,29 @@ bool has(const Extents& extents, Address address, Bytes size) {
 }  // namespace
 
 void Job::toggle_pool() {
-  if (pools_.size() < 2) return pools_.push_back(allocator().create_pool(device_of(0)));
-  if (!capture_) drop_pool();
+  if (pools_.size() >= 2) {
+    if (!capture_) drop_pool();
+    return;
+  }
+  const PoolId pool = pools_.emplace_back(allocator().create_pool(device_of(0)));
+  if (chance(0.5)) return;
+  allocator().set_pool_option(device_of(0), pool, PoolOption::kShrinks, true);
+  shrinking_.insert(pool);
+}
+
+/// A graph or a checkpoint may now refer to the pool's live blocks, and to its later ones.
+void Job::stop_shrinking(PoolId pool) {
+  if (shrinking_.erase(pool) == 0) return;
+  for (const Block& it : blocks_of(pool)) {
+    witness_->keep(static_cast<std::int64_t>(pool), it.address, it.size, true);
+    ++coverage_["blocks kept in a pool that could shrink"];
+  }
 }
 
 void Job::drop_pool() {
   const PoolId pool = pools_.front();
   pools_.erase(pools_.begin());
+  shrinking_.erase(pool);
   if (saved_ && saved_->checkpoint.pool == pool) saved_.reset();
   witness_->let_go(static_cast<std::int64_t>(pool));
   allocator().release_pool(device_of(0), pool);
@@ -46,6 +62,7 @@ std::vector<Job::Block> Job::blocks_of(PoolId pool) const {
 void Job::save_pool() {
   if (pools_.empty()) return;
   const PoolId pool = pick(pools_);
+  stop_shrinking(pool);
   saved_ = {take_checkpoint(allocator(), device_of(0), pool), blocks_of(pool)};
   EXPECT_EQ(extents_of(saved_->checkpoint.blocks, &BlockView::requested),
             extents_of(saved_->blocks, &Block::size));

@@ -36,6 +36,9 @@ void Job::begin_capture() {
   } else if (capture_->announced) {
     allocator().begin_capture(device_of(stream.device), stream.handle);
   }
+  for (const PoolId pool : pools_) {
+    if (capture_->announced && stream.device == 0 && !blocks_of(pool).empty()) stop_shrinking(pool);
+  }
   rig_->begin_capture(stream.device, stream.handle);
   ++coverage_[capture_->announced ? "announced captures" : "unannounced captures"];
 }

@@ -46,6 +46,7 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
   expect_covered(
       true, {"injected failures", "blocks at a chosen address", "releases", "out-of-memory errors",
              "reservations", "unrecorded uses", "caches over their limit",
+             "memory returned by the timer", "blocks kept in a pool that could shrink",
              "blocks freed by a checkpoint", "blocks restored by a checkpoint"});
   expect_covered(mode == "pages", {"pages moved"});
   expect_covered(rig != "cpu",

@@ -1,4 +1,5 @@
 // Stream capture, the calls that it forbids, and graphs.
+#include <algorithm>
 #include <utility>
 
 #include "tests/stand_in/state.h"
@@ -50,6 +51,7 @@ Capture* active_capture(const Stream& stream) {
 void join_capture(Stream& stream, const std::shared_ptr<Capture>& capture) {
   stream.capture = capture;
   stream.captured.clear();
+  stream.tail.clear();
   capture->devices[stream.device] |= stream.kind == StreamKind::kBlocking;
 }
 
@@ -100,14 +102,23 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* captureStatus_out,
                                 cuuint64_t* id, CUgraph* graph, const CUgraphNode** dependencies,
 #if CUDA_VERSION >= 13000
-                                const CUgraphEdgeData**,
+                                const CUgraphEdgeData** edgeData_out,
 #endif
                                 size_t* num) {
   return enter(__func__, Needs::kGpu, [&] {
     const Stream& asked = find_stream(stream);
     deref(captureStatus_out) = capture_status(asked);
     if (*captureStatus_out != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
-    refuse_if(dependencies != nullptr || num != nullptr, CUDA_ERROR_NOT_SUPPORTED);
+    if (dependencies != nullptr) *dependencies = asked.tail.data();
+    if (num != nullptr) *num = asked.tail.size();
+#if CUDA_VERSION >= 13000
+    if (edgeData_out != nullptr) {
+      require(dependencies != nullptr, "argument", "edge data comes only with the dependencies");
+      thread_local std::vector<CUgraphEdgeData> edges;
+      edges.assign(asked.tail.size(), {});
+      *edgeData_out = edges.data();
+    }
+#endif
     if (id != nullptr) *id = active_capture(asked)->id;
     if (graph != nullptr) *graph = active_capture(asked)->graph;
   });
@@ -148,7 +159,29 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   });
 }
 
-// Nodes have no handles, so only their number can be had.
+#if CUDA_VERSION >= 13000
+// Nodes have handles only while they are being captured.
+CUresult cuGraphNodeGetDependencies(CUgraphNode hNode, CUgraphNode* dependencies,
+                                    CUgraphEdgeData* edgeData, size_t* numDependencies) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(edgeData == nullptr || dependencies != nullptr, "argument",
+            "edge data comes only with the dependencies");
+    const auto owner = std::ranges::find_if(
+        state().captures, [&](const auto& it) { return it->nodes.contains(hNode); });
+    require(owner != state().captures.end(), "argument", "no capture has this node");
+    const std::vector<CUgraphNode>& before = (*owner)->nodes.at(hNode);
+    const std::size_t room = dependencies != nullptr ? deref(numDependencies) : 0;
+    for (std::size_t i = 0; i < room; ++i) {
+      dependencies[i] = i < before.size() ? before[i] : nullptr;
+      if (edgeData != nullptr) edgeData[i] = {};
+    }
+    deref(numDependencies) =
+        dependencies != nullptr ? std::min(room, before.size()) : before.size();
+  });
+}
+#endif
+
+// Only the number of a finished graph's nodes can be had.
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* num) {
   return enter(__func__, Needs::kGpu, [&] {
     const std::size_t count = live(state().graphs, graph)->steps().size();

@@ -36,6 +36,8 @@ struct Capture {
   std::map<int, bool> devices;  // where it has streams, and whether one of them is blocking
   Timeline timeline;
   std::uint64_t id = fresh_id();
+  // Each node that has been captured, with those that it depends on.
+  std::map<CUgraphNode, std::vector<CUgraphNode>> nodes{};
   CUgraph graph = fresh_handle<CUgraph>();  // alive once the capture has ended well
 };
 
@@ -49,7 +51,8 @@ struct Stream {
   std::weak_ptr<Capture> capture;
   Clock captured;  // on the capture's timeline
   int priority = 0;
-  CUcontext green = nullptr;  // the green context that it belongs to, if any
+  CUcontext green = nullptr;        // the green context that it belongs to, if any
+  std::vector<CUgraphNode> tail{};  // the nodes that its next captured work depends on
 };
 
 struct Event {
@@ -61,6 +64,7 @@ struct Event {
   std::chrono::steady_clock::time_point recorded_at;
   std::optional<Remote> remote;  // if opened from an IPC handle; its owner then has the clock
   CUcontext green = nullptr;
+  std::vector<CUgraphNode> tail{};  // its stream's, while kCaptured
 };
 
 // A share of a device. It has the primary context's memory, and a default stream of its own that

@@ -79,6 +79,9 @@ void wait_on_captured(Stream& stream, const Event& event) {
     break_capture(*source, CUDA_ERROR_STREAM_CAPTURE_MERGE, "the wait would merge two captures");
   }
   source->timeline.merge(stream.captured, event.clock);
+  for (CUgraphNode node : event.tail) {
+    if (std::ranges::count(stream.tail, node) == 0) stream.tail.push_back(node);
+  }
 }
 
 }  // namespace
@@ -126,6 +129,8 @@ Stream& use_stream(CUstream handle) {
 void submit(Stream& stream, std::vector<Step> steps) {
   if (Capture* capture = active_capture(stream)) {
     capture->timeline.add(stream.id, stream.captured, std::move(steps));
+    auto* const node = fresh_handle<CUgraphNode>();
+    capture->nodes[node] = std::exchange(stream.tail, {node});
   } else {
     enqueue(stream, [&] { state().timeline.add(stream.id, stream.clock, std::move(steps)); });
   }
@@ -243,6 +248,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     marker.recorded_at = std::chrono::steady_clock::now();
     if (captured) {
       marker.clock = on.captured;
+      marker.tail = on.tail;
       return;
     }
     enqueue(on, [&] { marker.clock = on.clock; });

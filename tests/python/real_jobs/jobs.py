@@ -103,4 +103,23 @@ def offloaded_training():
     return losses
 
 
-JOBS = {job.__name__: job for job in (checkpointed_training, generation, sharded_training, offloaded_training)}
+def training_in_a_pool():
+    """Each step runs in a MemPool, which the weights are not in, and the cache is emptied after it."""
+    model = language_model().cuda().train()
+    optimizer, pool, losses = torch.optim.SGD(model.parameters(), lr=0.5), torch.cuda.MemPool(), []
+    for tokens in batches([64, 128, 192, 96]):
+        with torch.cuda.use_mem_pool(pool):
+            loss = model(input_ids=tokens.cuda(), labels=tokens.cuda(), use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        del loss
+        torch.cuda.empty_cache()
+    return losses
+
+
+JOBS = {
+    job.__name__: job
+    for job in (checkpointed_training, generation, sharded_training, offloaded_training, training_in_a_pool)
+}

@@ -5,11 +5,13 @@ and been released. `make real-jobs` runs it.
 """
 
 import argparse
+import gc
 import hashlib
 import math
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -27,6 +29,18 @@ import torch  # noqa: E402
 from tallyalloc import _adapter, _toolchain  # noqa: E402
 
 MODES = ("pages", "segments")
+#: This one also runs twice under the adaptive policy, and is idle in between.
+IDLING_JOB = "offloaded_training"
+
+
+def returned_while_idle():
+    """Makes no allocator call until the timer has given memory back, or has had ample time to."""
+    gc.collect()
+    torch.cuda.synchronize()
+    before, deadline = torch.cuda.memory_reserved(), time.monotonic() + 300
+    while torch.cuda.memory_reserved() == before and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return before - torch.cuda.memory_reserved()
 
 
 def run_here(job, settings):
@@ -38,6 +52,9 @@ def run_here(job, settings):
     try:
         with host_kernels.HostKernels():
             outcome["values"] = jobs.JOBS[job]()
+            if settings is not None and "release_policy" in settings:
+                outcome["returned_while_idle"] = returned_while_idle()
+                outcome["values"] = jobs.JOBS[job]()
     except Exception:
         traceback.print_exc()
     outcome["peak"] = torch.cuda.max_memory_reserved()
@@ -59,7 +76,10 @@ def harder_settings(free_run):
     slack = free_run["peak"] - free_run["peak_allocated"]
     limit = free_run["peak"] - slack // (8 * MIB) * 2 * MIB
     threshold = free_run["freed_ever"] // 4 - MIB
-    return [free_run["settings"] | it for it in ({"limit": limit}, {"release_threshold": threshold})]
+    harder = [{"limit": limit}, {"release_threshold": threshold}]
+    if free_run["job"] == IDLING_JOB:
+        harder.append({"release_threshold": threshold, "release_policy": "adaptive"})
+    return [free_run["settings"] | it for it in harder]
 
 
 def faults_of(outcome, reference):
@@ -69,6 +89,7 @@ def faults_of(outcome, reference):
         "its results differ from PyTorch's": values is None or values == reference["values"],
         "its results mean nothing": values is None or all(map(math.isfinite, values)) and len(set(values)) > 2,
         "no page moved": settings.get("mode") != "pages" or outcome["pages_moved"] > 0,
+        "the timer returned nothing": outcome.get("returned_while_idle", 1) > 0,
         "it passed its limit": outcome["peak"] <= settings.get("limit", math.inf),
         "nothing was released": "release_threshold" not in settings
         or outcome["releases"] > 0 < outcome["returned_ever"],
@@ -81,7 +102,10 @@ def faults_of(outcome, reference):
 
 def row_of(outcome):
     settings = dict(outcome["settings"] or {"mode": "PyTorch"})
-    allocator = " ".join([settings.pop("mode"), *(f"{key}={size // MIB}MiB" for key, size in settings.items())])
+    words = [settings.pop("mode")]
+    if settings.pop("release_policy", None):
+        words, settings = [*words, "idle between two runs"], {}
+    allocator = " ".join([*words, *(f"{key}={size // MIB}MiB" for key, size in settings.items())])
     digest = hashlib.sha256(repr(outcome["values"]).encode()).hexdigest()[:8]
     returned = outcome["returned_ever"] // MIB if "returned_ever" in outcome else "-"
     figures = outcome["peak"] // MIB, outcome.get("pages_moved", "-"), outcome["flushes"], returned

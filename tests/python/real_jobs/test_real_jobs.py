@@ -10,8 +10,8 @@ COMMAND = [sys.executable, Path(__file__).with_name("run.py")]
 
 def test_every_job_gives_the_same_bits_under_every_allocator():
     rows = run(COMMAND).stdout.splitlines()[1:]
-    assert len(rows) == 4 * 7
-    assert len({(row[:23], row[61:69]) for row in rows}) == 4
+    assert len(rows) == 5 * 7 + 2
+    assert len({(row[:23], row[61:69]) for row in rows}) == 5
 
 
 def test_without_the_fence_the_run_fails():

@@ -1,4 +1,4 @@
-// A thread of the library's own, which lasts as long as the process.
+// A thread of the library's own.
 #pragma once
 
 #include <pthread.h>

@@ -1,0 +1,46 @@
+// Notices that a job is piling blocks up and freeing next to nothing, as it does while it loads a
+// model. Such blocks lie side by side with no gaps, so larger pages cost them nothing. But when the
+// large ones leave, a smaller neighbour that stays would keep their pages in use.
+// Lock: the device lock.
+#pragma once
+
+#include <utility>
+
+#include "accounting/tally.h"
+#include "allocator/heap/range.h"
+
+namespace tally {
+
+class Accumulation {
+ public:
+  /// A request for `size` bytes has missed. Says where it should add pages.
+  Zone note_miss(const Tally& tally, Bytes size) {
+    const Bytes allocated =
+        excess(tally.allocated_ever, std::exchange(allocated_ever_, tally.allocated_ever));
+    const Bytes freed = excess(tally.freed_ever, std::exchange(freed_ever_, tally.freed_ever));
+    piled_up_ = freed > allocated / 8 ? 0 : piled_up_ + allocated;
+
+    if (band_of(size) == kSmallBand) return Zone::kSmall;
+    if (size >= kLeastLarge) {
+      room_for_neighbours_ = size / 2;
+      return Zone::kLarge;
+    }
+    // A long run of medium blocks is a heap of its own kind, and not the neighbours of a large one.
+    const bool neighbour = size <= room_for_neighbours_;
+    room_for_neighbours_ = excess(room_for_neighbours_, size);
+    return neighbour && under_way() ? Zone::kMedium : Zone::kLarge;
+  }
+
+  bool under_way() const { return piled_up_ >= 512 * kMiB; }
+
+ private:
+  /// PyTorch gives a block of this size a segment to itself.
+  static constexpr Bytes kLeastLarge = 10 * kMiB;
+
+  Bytes allocated_ever_ = 0;
+  Bytes freed_ever_ = 0;
+  Bytes piled_up_ = 0;
+  Bytes room_for_neighbours_ = 0;
+};
+
+}  // namespace tally
