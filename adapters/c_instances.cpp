@@ -173,6 +173,8 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
     std::unique_ptr<tally_pool> made(
         new tally_pool{*not_null(allocator, "allocator"), device, name});
     allocator->named_pools.retain(device, name);
+    allocator->allocator.set_pool_option(device, allocator->named_pools.id(device, name),
+                                         PoolOption::kOutlastsLaunches, true);
     ++allocator->pools;
     *pool = made.release();
   });

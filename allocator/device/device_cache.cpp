@@ -85,9 +85,20 @@ void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, 
 void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
   const DeviceLock lock(mutex_);
   Pool& pool = pools_.at(id);
-  (option == PoolOption::kLends     ? pool.lends
-   : option == PoolOption::kUnsplit ? pool.unsplit
-                                    : pool.shrinks) = on;
+  switch (option) {
+    case PoolOption::kLends:
+      pool.lends = on;
+      break;
+    case PoolOption::kUnsplit:
+      pool.unsplit = on;
+      break;
+    case PoolOption::kShrinks:
+      pool.shrinks = on;
+      break;
+    case PoolOption::kOutlastsLaunches:
+      pool.outlasts_launches = on;
+      break;
+  }
 }
 
 void DeviceCache::add_pool_references(PoolId id, int change) {

@@ -37,6 +37,7 @@ enum class PoolOption : std::uint8_t {
   kLends,    ///< Ordinary requests that are short of memory may take its free blocks.
   kUnsplit,  ///< Each block gets a segment to itself.
   kShrinks,  ///< Until a graph uses it, an explicit release or a flush returns its idle memory.
+  kOutlastsLaunches,  ///< Its last reference goes only after the launches of its graphs have ended.
 };
 
 }  // namespace tally

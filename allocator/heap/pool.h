@@ -19,6 +19,7 @@ struct Pool {
   bool lends = false;  ///< See PoolOption.
   bool unsplit = false;
   bool shrinks = false;
+  bool outlasts_launches = false;
   /// A capture has met the pool in use, so a graph may touch any of its memory.
   bool seen_by_graph = false;
   std::int64_t live_blocks = 0;
@@ -45,6 +46,8 @@ struct Pool {
   }
   /// Whether no graph can touch its idle memory.
   bool is_plain() const { return shrinks && !seen_by_graph; }
+  /// Whether a graph may still be running in the memory that it gives back.
+  bool may_be_replaying() const { return !is_plain() && !outlasts_launches; }
 };
 
 /// Whether idle memory there is ordinary cache, which a release returns like any other.

@@ -18,7 +18,7 @@ constexpr auto kCreditPerGiB = 8ms;
 constexpr auto kMostSavings = 50ms;
 
 /// A smaller overdraft is a burst, which the credit will soon make up for.
-constexpr auto kLeastOverdraft = 10ms;
+constexpr auto kLeastOverdraft = 20ms;
 
 // As shares of the peak: the margin of every job, of one that keeps moving at a steady peak, and
 // the most that one move adds to it.
@@ -45,8 +45,8 @@ void MoveBudget::note_miss(Nanos now, Bytes live) {
     settled_peak_ = peak_live_;
     since_settling_ = {};
   }
-  credit_ = std::min<Seconds>(credit_ + elapsed * kCreditShare + credit_for(growth),
-                              credit_for(peak_live_) + kMostSavings);
+  const Seconds most = credit_for(peak_live_) + kMostSavings;
+  credit_ = std::min<Seconds>(credit_ + elapsed * kCreditShare + credit_for(growth), most);
 }
 
 // In a small job the usual share is less than a few pages, which would spare no move.
@@ -75,8 +75,7 @@ void MoveBudget::note_moves(Nanos cost, Bytes moved, Bytes held) {
   const Seconds unpaid = pay(cost);
   if (unpaid <= Seconds{} || overdraft_ < kLeastOverdraft) return;
   // The margin takes in a part of what was moved. The deeper the overdraft, the larger the part.
-  const double urgency =
-      std::min(1.0, 0.5 * overdraft_ / (credit_for(peak_live_) + kLeastOverdraft));
+  const double urgency = std::min(1.0, 0.7 * overdraft_ / (credit_for(peak_live_) + 10ms));
   const auto step = static_cast<double>(std::min(moved, share_of_peak(kLargestStep)));
   raise_to(margin_, excess(held, peak_live_));
   margin_ += static_cast<Bytes>(step * urgency * (unpaid / cost));

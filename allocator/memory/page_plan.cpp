@@ -13,15 +13,17 @@ constexpr std::size_t kEnoughRanges = 256;
 // about one page. So pages grow with the heap. They are smaller where several streams each have
 // gaps of their own, and larger where few gaps are to be expected: among blocks that pile up, and
 // inside a request that takes very many.
-Bytes new_page_size(const Miss& miss, Bytes held, Bytes granule) {
+Bytes new_page_size(const Miss& miss, Bytes held, const PageRules& rules) {
+  const Bytes granule = rules.granule;
   const Bytes heap = held + miss.size;
-  if (miss.free_list.band == kSmallBand || heap <= 128 * kMiB) return granule;
+  if (miss.free_list.band == kSmallBand || heap <= 128 * kMiB || rules.ceiling < 512 * kMiB)
+    return granule;
   const bool several_streams = std::ranges::any_of(
       miss.others, [&](const FreeList* other) { return other->stream != miss.free_list.stream; });
   const Bytes for_heap = heap < 6 * kGiB ? 4 * kMiB : heap < 48 * kGiB ? 8 * kMiB : 16 * kMiB;
   const Bytes usual = std::max({granule, 4 * kMiB, several_streams ? for_heap / 2 : for_heap});
   if (miss.accumulating && !miss.memory_is_short) {
-    return std::clamp(std::bit_floor(miss.size), usual, 2 * usual);
+    return std::clamp(std::bit_floor(miss.size / 2), usual, 2 * usual);
   }
   return miss.size >= 192 * usual ? 2 * usual : usual;
 }
@@ -88,7 +90,7 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
   const Bytes granule = rules.granule;
   PagePlan plan;
   if (window.missing == 0) return plan;
-  const Bytes page_size = new_page_size(miss, table.held(), granule);
+  const Bytes page_size = new_page_size(miss, table.held(), rules);
   // A few more than are missing, as not every size of page fits in every hole.
   std::vector<PagePlan::Page> donors =
       find_donors(table, miss, window, rules, window.missing + window.ranges.size() * page_size);

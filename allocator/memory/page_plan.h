@@ -33,6 +33,7 @@ struct PagePlan {
 
 struct PageRules {
   Bytes granule = 0;             ///< The smallest page.
+  Bytes ceiling = kUnlimited;    ///< The most that the heap may grow to.
   std::optional<Epoch> movable;  ///< Pages freed up to this epoch may move. If absent, none may.
 };
 

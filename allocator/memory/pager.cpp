@@ -96,7 +96,7 @@ Range* Pager::serve_exactly(const Miss& miss, const Window& window) {
 }
 
 PageRules Pager::rules_for(const Miss& miss, const Window& window, bool may_move) const {
-  PageRules rules{.granule = granule_};
+  PageRules rules{.granule = granule_, .ceiling = budget_.ceiling()};
   const bool spared =
       !miss.memory_is_short &&
       move_budget_.spares_moves(round_down(window.missing, granule_), table_.held());

@@ -142,33 +142,32 @@ void Reclaimer::catch_up_if_needed(Caller caller) {
   note_end_of(time);
 }
 
-// Freeing a segment waits for the whole device, and so does unmapping what a graph may have used.
+// Freeing a segment waits for the whole device, and so does unmapping what a graph may still use.
 // So they are done only if the streams have just been waited for anyway, or are idle.
 void Reclaimer::return_with_device_wait(Caller caller, bool just_waited, Slice& slice) {
   const Epoch safe = fences_.safe();
   bool segments = false;
   bool pool_pages = false;
+  bool graph_pages = false;
   for (const Range* const range : heap_.draining()) {
     const Region& region = *range->region;
     if (!can_go(*range, safe) || (caller.is_timer && !is_cache(region.pool))) continue;
     segments |= !region.paged;
-    pool_pages |= region.paged && region.pool != nullptr;
+    if (!region.paged || region.pool == nullptr) continue;
+    pool_pages = true;
+    graph_pages |= region.pool->may_be_replaying();
   }
   if (!segments && !pool_pages) return;
   if (just_waited ? captures_.any_found() : !fences_.all_idle(caller.stream)) return;
   if (segments) segments_.free_drained(safe, !caller.is_timer, slice);
-  if (pool_pages) unmap_pools(safe, slice);
+  if (pool_pages) unmap_pools(safe, graph_pages, slice);
   if (!caller.is_timer) pools_.drop_finished();
 }
 
-// A graph may be replayed on a stream that we have never seen, and be dropped before it has ended.
-void Reclaimer::unmap_pools(Epoch safe, Slice& slice) {
-  bool for_graphs = false;
-  for (const Range* const range : heap_.draining()) {
-    const Pool* const pool = range->region->pool;
-    for_graphs |= pool != nullptr && !pool->is_plain() && range->epoch <= safe;
-  }
-  if (for_graphs && !fences_.wait_for_device()) return;
+// PyTorch may replay a graph on a stream that we have never seen, and drop it before it has ended.
+// What other threads drain during the wait for that has a later epoch than `safe`.
+void Reclaimer::unmap_pools(Epoch safe, bool wait_for_device, Slice& slice) {
+  if (wait_for_device && !fences_.wait_for_device()) return;
   const MappingLock mapping(mapping_mutex_.lock_in_order());
   if (captures_.any_known()) return;
   pager_.unmap(safe, true, slice);

@@ -95,7 +95,7 @@ class Reclaimer {
   /// Returns the draining segments, and the draining pages of pools.
   void return_with_device_wait(Caller caller, bool just_waited, Slice& slice)
       TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  void unmap_pools(Epoch safe, Slice& slice) TALLY_REQUIRES(device_lock)
+  void unmap_pools(Epoch safe, bool wait_for_device, Slice& slice) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
   Backend& backend_;

@@ -15,7 +15,7 @@ constexpr Nanos kFencePeriodPerStream = 2ms;
 
 /// Up to this many streams, each miss may fence and poll. Beyond that, a turn comes after so much
 /// time, or so many bytes from the driver, for each stream.
-constexpr std::size_t kFewStreams = 8;
+constexpr std::size_t kFewStreams = 32;
 constexpr Nanos kTurnPeriodPerStream = 400us;
 constexpr Bytes kDriverWorkPerStream = 512 * kKiB;
 

@@ -179,7 +179,7 @@ TEST_F(Fragmented, WithMovesOffNoneDo) {
   EXPECT_EQ(held(), 104 * kMiB);
 }
 
-TEST_F(Allocating, RecurringMovesBuySlackUnlessALimitForbidsIt) {
+TEST_F(Allocating, RecurringMovesGetAMarginUnlessALimitForbidsIt) {
   // Each round needs 240 MiB at most, but leaves its idle memory in two parts.
   const auto run = [this](std::string_view settings) {
     start(settings);
@@ -246,14 +246,15 @@ TEST_F(Allocating, AtAnAddressBringsPagesBackThereOrSaysWhyNot) {
   EXPECT_THAT([&] { at(gone + 1); }, fails_with(Errc::kInvalidArgument, "no multiple of 512"));
 }
 
-TEST_F(Allocating, ASegmentHasRoomToSpareOnlyWhereMemoryLiesIdle) {
-  start("mode=segments");
-  const Address first = use(1026 * kMiB);
-  use(1026 * kMiB);
-  EXPECT_EQ(held(), 2052 * kMiB);
-  allocator->deallocate(first);
-  use(1028 * kMiB);
-  EXPECT_EQ(held(), (2052 + 1152) * kMiB);
+TEST_F(Allocating, SegmentsHaveTheSizesThatPyTorchsHave) {
+  for (const auto& [size, segment] : {std::pair(kMiB, 2 * kMiB),
+                                      {kMiB + 1, 20 * kMiB},
+                                      {10 * kMiB, 10 * kMiB},
+                                      {1025 * kMiB, 1026 * kMiB}}) {
+    start("mode=segments");
+    use(size);
+    EXPECT_EQ(held(), segment) << size;
+  }
 }
 
 }  // namespace

@@ -71,6 +71,21 @@ TEST_F(PagedPools, OneThatAGraphOrACheckpointMayReferToStopsShrinking) {
   }
 }
 
+TEST_F(PagedPools, ADroppedOneWhoseGraphMayStillRunGoesOnlyAfterAWaitForTheDevice) {
+  for (const bool outlasts_launches : {false, true}) {
+    start("");
+    const PoolId pool = allocator->create_pool(kGpu);
+    allocator->set_pool_option(kGpu, pool, PoolOption::kOutlastsLaunches, outlasts_launches);
+    use_and_free(64 * kMiB, kSide, pool);
+    sim->finish_all();
+    sim->queue_work(0, kThird);  // a replay, on a stream that the allocator has never seen
+    allocator->release_pool(kGpu, pool);
+    for (int call = 0; call < 100; ++call) allocator->deallocate(allocator->allocate({1, kGpu}));
+    EXPECT_EQ(held(), 2 * kMiB);
+    EXPECT_EQ(waited() > Nanos{}, !outlasts_launches);
+  }
+}
+
 TEST_F(PagedPools, ThousandsOfThemFitInTheAddressSpaceAndLeaveNothingBehind) {
   std::vector<PoolId> pools(2000);
   for (PoolId& pool : pools) use_and_free(2 * kMiB, kSide, pool = allocator->create_pool(kGpu));

@@ -50,7 +50,7 @@ TEST_F(Pool, SharesNothingWithOrdinaryRequestsOrOtherPools) {
   EXPECT_NE(use_and_free(8 * kMiB, kSide), block);
   EXPECT_NE(use(8 * kMiB, kSide, allocator->create_pool(kGpu)), block);
   EXPECT_EQ(use(8 * kMiB, kSide, pool), block);
-  EXPECT_EQ(calls(Call::kMalloc), 2);
+  EXPECT_EQ(held(), 24 * kMiB);
 }
 
 TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {

@@ -132,14 +132,14 @@ TEST_F(Release, AnAdaptiveOneThatIsStillUnderWaySparesALaterReserve) {
 
 TEST_F(Release, StrictReturnsEverythingIdleInsideTheFree) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
-    start(std::string("release_threshold=10MiB,") + mode);
-    use_and_free(6 * kMiB, kSide);
-    const Address block = use(4 * kMiB);
+    start(std::string("release_threshold=30MiB,") + mode);
+    use_and_free(18 * kMiB, kSide);
+    const Address block = use(12 * kMiB);
     allocator->record_stream(block, kThird);
     sim->queue_work(0, kThird);
     allocator->deallocate(block);
     EXPECT_EQ(held(), 0) << mode;
-    EXPECT_EQ(tally().returned_ever, 10 * kMiB);
+    EXPECT_EQ(tally().returned_ever, 30 * kMiB);
   }
 }
 
@@ -231,10 +231,10 @@ TEST_F(Release, AdaptiveFreesASegmentOnlyWhenAllStreamsAreIdle) {
 TEST_F(Release, ReallyReturnsMemoryWhereReleasedPagesStayWithTheirAddressRange) {
   const SimOptions hip{.pages_outlive_release = true};
   start("", hip);
-  use(4 * kMiB);
+  use(12 * kMiB);
   use_and_free(64 * kMiB);
   allocator->release();
-  EXPECT_EQ(held(), 4 * kMiB);
+  EXPECT_EQ(held(), 12 * kMiB);
   EXPECT_THAT(allocator->mode(kGpu).text(), testing::HasSubstr("segments: the driver keeps"));
 
   start("mode=pages", hip);

@@ -140,7 +140,7 @@ TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
   for (const bool pages : {false, true, false, true, false}) {
     route.exporter = pages ? "" : "an engine";
     allocator.review_modes();
-    for (const Bytes size : {Bytes{1000}, 8 * kMiB}) {
+    for (const Bytes size : {Bytes{1000}, 12 * kMiB}) {
       allocator.deallocate(allocator.allocate({size, kGpu}));
       blocks.push_back(allocator.allocate({size, kGpu}));
       const Placement where = allocator.locate(blocks.back()).value_or(Placement{});

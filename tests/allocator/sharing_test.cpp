@@ -6,7 +6,7 @@
 namespace tally::test {
 namespace {
 
-constexpr Bytes kBlock = 8 * kMiB;
+constexpr Bytes kBlock = 16 * kMiB;  // large enough for a segment to itself
 
 class Sharing : public OnSim, public testing::WithParamInterface<const char*> {
  protected:

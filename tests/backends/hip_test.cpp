@@ -54,10 +54,10 @@ TEST_F(Hip, AReleaseReallyReturnsMemoryWhereReleasedPagesAreKept) {
       EXPECT_THAT(mode(), HasSubstr(*settings != '\0' ? "a released page does not become free"
                                                       : "the default"));
       const Bytes lost_to_the_trial = for_ever && *settings != '\0' ? 6 * kMiB : 0;
-      use(4 * kMiB);  // which would keep the addresses of a heap of pages
+      use(kBlock);  // which would keep the addresses of a heap of pages
       use_and_free(64 * kMiB);
       allocator->release();
-      EXPECT_EQ(gpu::held_bytes(0), 4 * kMiB + lost_to_the_trial);
+      EXPECT_EQ(gpu::held_bytes(0), kBlock + lost_to_the_trial);
     }
   }
 }

@@ -34,12 +34,13 @@ TEST(Targets, EfficiencyAndDriverTime) {
   const auto results = replay_ten("");
   Nanos driver_time{};
   for (const ReplayResult& result : results) {
-    EXPECT_GE(result.efficiency(), 0.975) << result.trace;
+    EXPECT_GE(result.efficiency(), 0.979) << result.trace;
+    EXPECT_LE(*result.late_driver_share, 0.015) << result.trace;
     EXPECT_EQ(result.device.waited, 0ms) << result.trace;
     driver_time += result.device.driver_time;
   }
-  EXPECT_GE(mean_efficiency(results), 0.99);
-  EXPECT_LE(driver_time / 10, 250ms);
+  EXPECT_GE(mean_efficiency(results), 0.992);
+  EXPECT_LE(driver_time / 10, 210ms);
 }
 
 TEST(Targets, MovesDieDownInALongRun) {
@@ -57,7 +58,7 @@ TEST(Targets, Segments) {
 TEST(Targets, SeveralBusyStreams) {
   const ReplayResult result = replay(read_trace(TALLY_TRACES "/multi_stream/fsdp_sharded.csv.gz"));
   EXPECT_EQ(result.peak_live, 42'465'505'164);
-  EXPECT_GE(result.efficiency(), 0.97);
+  EXPECT_GE(result.efficiency(), 0.977);
   EXPECT_EQ(result.device.waited, 0ms);
 }
 

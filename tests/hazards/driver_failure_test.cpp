@@ -50,7 +50,7 @@ TEST_P(DriverFailure, AtAnyCallOfAMissRollsBackInFull) {
       expect_everything_returns();
     }
   }
-  EXPECT_EQ(failures, pages() ? 4 + 12 + 1 : 1);
+  EXPECT_EQ(failures, pages() ? 8 + 24 + 1 : 1) << "new pages, mappings, and the access to them";
 }
 
 TEST_P(DriverFailure, AtAnyCallOfAFreeOrAReleaseLosesNothing) {

@@ -137,7 +137,7 @@ TEST_P(Ordering, AFullDeviceWaitsForTheOnlyFitEvenBesideALiveBlock) {
     const Stream owner = recorded ? Stream::kDefault : side;
     use_and_free(32 * kMiB, owner);
     stand_in::finish_all();
-    use(kBlock, owner);
+    use(8 * kMiB, owner);
     const Address block = allocator->allocate({24 * kMiB, kCuda0, owner});
     stand_in::launch_touch(cu(side), block, 24 * kMiB);
     allocator->record_stream(block, side);

@@ -105,7 +105,7 @@ const Job::Step& Job::choose_step() {
 void Job::change_season() {
   const bool was_calm = !calm_sizes_.empty();
   calm_sizes_.clear();
-  imports_ = imports_ || (!capture_ && chance(0.3));
+  announces_all_ = announces_all_ || (!capture_ && chance(0.3));
   if (!chance(options_.calm)) return;
   for (int i = 0; i < 16; ++i) calm_sizes_.push_back(1 + below(Bytes{1} << (8 + below(15))));
   if (was_calm) return;

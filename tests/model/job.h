@@ -238,7 +238,9 @@ class Job {
   std::set<PoolId> shrinking_;  // those whose idle memory may still go back
   std::optional<Saved> saved_;
 
-  bool imports_ = false;
+  // Closing an import waits for the whole device, and so may unmapping a dropped pool. A job that
+  // does either has to announce its captures.
+  bool announces_all_ = false;
   std::optional<Shared> shared_;
 };
 

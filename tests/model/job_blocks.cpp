@@ -189,7 +189,7 @@ void Job::free(const Block& block) {
   if (use_other && !unrecorded) on = other.handle;
   if (!on && block.device != kPinnedHost && chance(0.5)) on = own.handle;
   // The wait for a stream that may be gone is for the whole device, as is that for an import.
-  if (!on && block.device != kPinnedHost && imports_ && chance(0.5)) on = kNoStream;
+  if (!on && block.device != kPinnedHost && announces_all_ && chance(0.5)) on = kNoStream;
   if (unrecorded) {
     // No other thread may queue work on `own` between these two.
     allocator().deallocate(block.address, on);

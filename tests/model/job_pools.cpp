@@ -29,6 +29,7 @@ void Job::toggle_pool() {
     return;
   }
   const PoolId pool = pools_.emplace_back(allocator().create_pool(device_of(0)));
+  allocator().set_pool_option(device_of(0), pool, PoolOption::kOutlastsLaunches, !announces_all_);
   if (chance(0.5)) return;
   allocator().set_pool_option(device_of(0), pool, PoolOption::kShrinks, true);
   shrinking_.insert(pool);

@@ -12,7 +12,7 @@ void Job::share() {
   if (witness_->sharing() == nullptr) return;
   if (shared_ && shared_->users > 0 && chance(0.6)) return drop_import();
   if (!shared_ || (shared_->users == 0 && chance(0.4))) return export_block();
-  if (imports_ && shared_->handle.segment.empty()) import_block();
+  if (announces_all_ && shared_->handle.segment.empty()) import_block();
 }
 
 void Job::export_block() {

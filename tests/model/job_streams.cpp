@@ -28,8 +28,7 @@ void Job::begin_capture() {
   const JobStream stream = pick(streams_);
   if (stream.handle == Stream::kDefault) return;
   witness_->failing = false;
-  // Closing an import waits for the whole device, so whoever imports has to announce captures.
-  capture_ = {stream, imports_ || chance(0.5)};
+  capture_ = {stream, announces_all_ || chance(0.5)};
   capture_->expected = capture_->announced && is_durable(stream) && chance(0.5);
   if (capture_->expected) {
     allocator().expect_capture(device_of(stream.device), stream.handle, Lifetime::kDurable);

@@ -15,7 +15,7 @@ namespace tally::test {
 
 inline constexpr Device kCuda0{DeviceType::kCuda, 0};
 inline constexpr Device kCuda1{DeviceType::kCuda, 1};
-inline constexpr Bytes kBlock = 8 * kMiB;
+inline constexpr Bytes kBlock = 16 * kMiB;  // large enough for a segment to itself
 
 class OnCuda : public testing::TestWithParam<const char*> {
  protected:

@@ -16,7 +16,7 @@ namespace gpu = stand_in_hip;
 
 inline constexpr Device kHip0{DeviceType::kHip, 0};
 inline constexpr Device kHip1{DeviceType::kHip, 1};
-inline constexpr Bytes kBlock = 8 * kMiB;
+inline constexpr Bytes kBlock = 16 * kMiB;  // large enough for a segment to itself
 inline constexpr int kWithoutIds = 604;
 
 class Hip : public testing::Test {

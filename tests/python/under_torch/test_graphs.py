@@ -297,3 +297,37 @@ def test_the_live_blocks_of_a_released_pool_can_still_be_checked():
     del graph
     assert torch._C._cuda_checkPoolLiveAllocations(0, pool, {result.data_ptr()})
     assert not torch._C._cuda_checkPoolLiveAllocations(0, pool, set())
+
+
+@rig.pages
+def test_graphs_captured_from_small_to_large_hold_what_the_largest_needs():
+    pool, graphs, source, target = torch.cuda.graph_pool_handle(), [], pattern(64 * MIB).cuda(), block(64 * MIB)
+    for size in range(4 * MIB, 68 * MIB, 4 * MIB):
+        graphs.append((relay(source[:size], target[:size], pool=pool)[0], size))
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 3 * 64 * MIB
+    for graph, size in graphs:
+        graph.replay()
+        assert torch.equal(target[:size].cpu(), pattern(64 * MIB)[:size])
+
+
+@ours
+@pytest.mark.parametrize("wanted", [False, True])
+def test_a_block_that_two_streams_have_used_is_reused_after_they_join_if_that_is_asked_for(wanted):
+    torch._C._accelerator_setAllocatorSettings(f"graph_capture_record_stream_reuse:{wanted}")
+    source, target, side = pattern(16 * MIB).cuda(), block(16 * MIB), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        shared = block(16 * MIB).copy_(source)
+        address = shared.data_ptr()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            target.copy_(shared)
+        shared.record_stream(side)
+        del shared
+        early = block(16 * MIB)
+        torch.cuda.current_stream().wait_stream(side)
+        late = block(16 * MIB).copy_(early)
+    assert (early.data_ptr() == address, late.data_ptr() == address) == (False, wanted)
+    graph.replay()
+    assert torch.equal(target.cpu(), pattern(16 * MIB))

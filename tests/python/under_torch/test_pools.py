@@ -23,12 +23,38 @@ def test_a_pool_keeps_its_memory_to_itself_until_it_goes():
     address = tensor.data_ptr()
     del tensor
     assert not overlap(block(30 * MIB), address, 30 * MIB)
-    torch.cuda.empty_cache()
     assert [segment["address"] for segment in pool.snapshot()] == [address]
     with torch.cuda.use_mem_pool(pool):
         assert block(30 * MIB).data_ptr() == address
     del pool
-    assert torch.cuda.memory_reserved() == 0
+    assert torch.cuda.memory_reserved() == 30 * MIB
+
+
+@ours
+def test_a_pool_that_no_graph_has_used_gives_its_idle_memory_back():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        kept = pattern(32 * MIB).cuda()
+        block(64 * MIB)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 32 * MIB
+    allow(128 * MIB)
+    with torch.cuda.use_mem_pool(pool):
+        block(64 * MIB)
+    assert block(80 * MIB).nbytes == 80 * MIB
+    assert torch.equal(kept.cpu(), pattern(32 * MIB))
+
+
+@everywhere
+def test_a_pool_that_a_graph_has_used_keeps_its_idle_memory():
+    source, target, pool = pattern(16 * MIB).cuda(), block(16 * MIB), torch.cuda.MemPool()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool.id):
+        target.copy_(block(16 * MIB).copy_(source))
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 48 * MIB
+    graph.replay()
+    assert torch.equal(target.cpu(), pattern(16 * MIB))
 
 
 @everywhere

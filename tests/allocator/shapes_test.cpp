@@ -5,9 +5,9 @@ namespace tally::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Placement = OnSim;
+using Shapes = OnSim;
 
-TEST_F(Placement, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
+TEST_F(Shapes, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
   for (const Bytes neighbour : {600 * kKiB, 1200 * kKiB, 3 * kMiB + 512, 7 * kMiB}) {
     start("");
     std::vector<Address> weights;
@@ -22,7 +22,7 @@ TEST_F(Placement, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
   }
 }
 
-TEST_F(Placement, ACacheThatGrowsByConcatenationMovesFewPages) {
+TEST_F(Shapes, ACacheThatGrowsByConcatenationMovesFewPages) {
   for (const Bytes growth : {16 * kKiB, 128 * kKiB}) {
     start("");
     use(8 * kGiB);
@@ -40,7 +40,7 @@ TEST_F(Placement, ACacheThatGrowsByConcatenationMovesFewPages) {
   }
 }
 
-TEST_F(Placement, PinnedBuffersOfRisingSizeHoldLessThanTwiceTheirPowerOfTwo) {
+TEST_F(Shapes, PinnedBuffersOfRisingSizeHoldLessThanTwiceTheirPowerOfTwo) {
   for (Bytes size = 4 * kMiB; size <= 200 * kMiB; size += 4 * kMiB) {
     allocator->deallocate(allocator->allocate({size, kPinnedHost}));
     sim->finish_all();
@@ -48,12 +48,12 @@ TEST_F(Placement, PinnedBuffersOfRisingSizeHoldLessThanTwiceTheirPowerOfTwo) {
   EXPECT_LT(tally().peak_reserved, 512 * kMiB);
 }
 
-TEST_F(Placement, ALoneLargePinnedBufferIsNotRoundedUp) {
+TEST_F(Shapes, ALoneLargePinnedBufferIsNotRoundedUp) {
   allocator->allocate({600 * kMiB, kPinnedHost});
   EXPECT_EQ(tally().reserved, 600 * kMiB);
 }
 
-TEST_F(Placement, AMissAsksTheDriverAboutNoMoreStreamsAsTheyMultiply) {
+TEST_F(Shapes, AMissAsksTheDriverAboutNoMoreStreamsAsTheyMultiply) {
   const auto calls_for_each_miss = [this](std::uint64_t streams) {
     start("");
     for (std::uint64_t it = 1; it <= streams; ++it) {
@@ -66,7 +66,7 @@ TEST_F(Placement, AMissAsksTheDriverAboutNoMoreStreamsAsTheyMultiply) {
   EXPECT_LE(calls_for_each_miss(2000), 2 * calls_for_each_miss(200));
 }
 
-TEST_F(Placement, AnInnerPointerFindsItsBlockAfterItsNeighboursHaveChanged) {
+TEST_F(Shapes, AnInnerPointerFindsItsBlockAfterItsNeighboursHaveChanged) {
   std::vector<Address> blocks(500);
   for (Address& block : blocks) block = use(2 * kKiB);
   for (int round = 0; round < 3; ++round) {
