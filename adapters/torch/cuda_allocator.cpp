@@ -380,6 +380,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 
   void attachAllocatorTraceTracker(native::AllocatorTraceTracker tracker) override {
     blocks_.history.add_tracker(tracker);
+    tracked_ = true;
   }
 
  private:
@@ -397,8 +398,10 @@ class CudaAllocator final : public native::CUDAAllocator {
                    const std::shared_ptr<SegmentSource>& source) {
     const bool is_new = getPoolUseCount(device, pool) == 0;
     bridge->retain_pool(known(device), pool, source);
-    if (is_new && source == nullptr)
-      bridge->set_pool_option(known(device), pool, PoolOption::kShrinks, true);
+    if (!is_new || source != nullptr) return;
+    bridge->set_pool_option(known(device), pool, PoolOption::kShrinks, true);
+    // NCCL attaches a tracker to register the segments of pools, and it would overlook pages.
+    bridge->set_pool_option(known(device), pool, PoolOption::kSegments, tracked_);
   }
 
   void* allocate_on(std::size_t size, CUDAStream stream, const void* address = nullptr) {
@@ -423,6 +426,7 @@ class CudaAllocator final : public native::CUDAAllocator {
   CudaBlocks& blocks_ = CudaBlocks::instance();
   const bool caching_allowed_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") != true;
   std::atomic<bool> enabled_ = true;
+  std::atomic<bool> tracked_ = false;
   std::atomic<int> device_count_ = 0;
 };
 

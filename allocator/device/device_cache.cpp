@@ -95,6 +95,9 @@ void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
     case PoolOption::kShrinks:
       pool.shrinks = on;
       break;
+    case PoolOption::kSegments:
+      pool.segments = on;
+      break;
     case PoolOption::kOutlastsLaunches:
       pool.outlasts_launches = on;
       break;

@@ -34,9 +34,10 @@ struct Request {
 using StreamFilter = std::function<bool(Stream)>;
 
 enum class PoolOption : std::uint8_t {
-  kLends,    ///< Ordinary requests that are short of memory may take its free blocks.
-  kUnsplit,  ///< Each block gets a segment to itself.
-  kShrinks,  ///< Until a graph uses it, an explicit release or a flush returns its idle memory.
+  kLends,     ///< Ordinary requests that are short of memory may take its free blocks.
+  kUnsplit,   ///< Each block gets a segment to itself.
+  kShrinks,   ///< Until a graph uses it, an explicit release or a flush returns its idle memory.
+  kSegments,  ///< It gets segments, even where ordinary memory is pages.
   kOutlastsLaunches,  ///< Its last reference goes only after the launches of its graphs have ended.
 };
 

@@ -19,6 +19,7 @@ struct Pool {
   bool lends = false;  ///< See PoolOption.
   bool unsplit = false;
   bool shrinks = false;
+  bool segments = false;
   bool outlasts_launches = false;
   /// A capture has met the pool in use, so a graph may touch any of its memory.
   bool seen_by_graph = false;

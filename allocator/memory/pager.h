@@ -31,7 +31,7 @@ class Pager {
   bool enabled() const TALLY_REQUIRES(device_lock) { return enabled_; }
   /// Whether a pool's memory should be pages, as long as ordinary memory is.
   bool serves(const Pool& pool) const TALLY_REQUIRES(device_lock) {
-    return serves_pools_ && pool.source == nullptr && !pool.unsplit;
+    return serves_pools_ && pool.source == nullptr && !pool.unsplit && !pool.segments;
   }
   void set_moves(Moves moves) TALLY_REQUIRES(device_lock) { moves_ = moves; }
   Moves moves() const TALLY_REQUIRES(device_lock) { return moves_; }

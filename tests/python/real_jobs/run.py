@@ -64,17 +64,37 @@ def run_here(job, settings):
     return outcome | {"violations": host_kernels.take_violations()}
 
 
-def run_apart(runs):
+def fits_under_pytorch(job, limit):
+    torch.set_num_threads(1)
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.get_device_properties(0).total_memory)
+    try:
+        with host_kernels.HostKernels():
+            jobs.JOBS[job]()
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def run_apart(function, runs):
     """Each in a process of its own, forked from this one, which never starts CUDA."""
     with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=1) as pool:
         # A process that has crashed would otherwise be waited for without end.
-        return pool.starmap_async(run_here, runs, chunksize=1).get(timeout=3600)
+        return pool.starmap_async(function, runs, chunksize=1).get(timeout=3600)
 
 
-def harder_settings(free_run):
-    """A limit that takes away a quarter of the job's slack, in whole pages, and a threshold that it crosses."""
-    slack = free_run["peak"] - free_run["peak_allocated"]
-    limit = free_run["peak"] - slack // (8 * MIB) * 2 * MIB
+def tight_limits(free_runs):
+    """Each takes away a quarter of the job's slack, in whole pages. Segments are asked to fit in that only where
+    PyTorch's do, and otherwise in what they held."""
+    limits = [it["peak"] - (it["peak"] - it["peak_allocated"]) // (8 * MIB) * 2 * MIB for it in free_runs]
+    asked = [at for at, it in enumerate(free_runs) if it["settings"]["mode"] == "segments"]
+    answers = run_apart(fits_under_pytorch, [(free_runs[at]["job"], limits[at]) for at in asked])
+    for at, fits in zip(asked, answers, strict=True):
+        limits[at] = limits[at] if fits else free_runs[at]["peak"]
+    return limits
+
+
+def harder_settings(free_run, limit):
+    """The limit, and a threshold that the job crosses."""
     threshold = free_run["freed_ever"] // 4 - MIB
     harder = [{"limit": limit}, {"release_threshold": threshold}]
     if free_run["job"] == IDLING_JOB:
@@ -125,9 +145,10 @@ def main():
     _adapter.build_ahead(_toolchain.Torch.of(torch), None)
 
     names = options.job or list(jobs.JOBS)
-    outcomes = run_apart([(job, it) for job in names for it in (None, *({"mode": mode} for mode in MODES))])
+    outcomes = run_apart(run_here, [(job, it) for job in names for it in (None, *({"mode": mode} for mode in MODES))])
     ours = [it for it in outcomes if it["settings"] and it["values"]]
-    outcomes += run_apart([(it["job"], settings) for it in ours for settings in harder_settings(it)])
+    limited = zip(ours, tight_limits(ours), strict=True)
+    outcomes += run_apart(run_here, [(it["job"], each) for it, limit in limited for each in harder_settings(it, limit)])
 
     columns = "{:23}{:38}{:10}{:>9}{:>13}{:>9}{:>14}"
     print(columns.format("job", "allocator", "results", "peak MiB", "pages moved", "flushes", "returned MiB"))

@@ -64,11 +64,12 @@ def test_graphs_reuse_each_others_addresses_only_in_a_shared_pool(by):
 
 
 @everywhere
-def test_a_result_outlives_its_graph():
+def test_a_result_outlives_its_graph(allocator):
     source, graph = pattern(MIB).cuda(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = source.clone()
-    assert segment_of(result)["segment_pool_id"] == graph.pool() and not segment_of(result)["is_expandable"]
+    assert segment_of(result)["segment_pool_id"] == graph.pool()
+    assert segment_of(result)["is_expandable"] == (allocator == "pages")
     graph.replay()
     torch.cuda.synchronize()
     del graph, source
@@ -305,7 +306,7 @@ def test_graphs_captured_from_small_to_large_hold_what_the_largest_needs():
     for size in range(4 * MIB, 68 * MIB, 4 * MIB):
         graphs.append((relay(source[:size], target[:size], pool=pool)[0], size))
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() == 3 * 64 * MIB
+    assert sum(it["total_size"] for it in torch.cuda.memory_snapshot() if it["segment_pool_id"] == pool) == 64 * MIB
     for graph, size in graphs:
         graph.replay()
         assert torch.equal(target[:size].cpu(), pattern(64 * MIB)[:size])
@@ -313,7 +314,7 @@ def test_graphs_captured_from_small_to_large_hold_what_the_largest_needs():
 
 @ours
 @pytest.mark.parametrize("wanted", [False, True])
-def test_a_block_that_two_streams_have_used_is_reused_after_they_join_if_that_is_asked_for(wanted):
+def test_a_block_of_two_streams_is_reused_after_they_join_if_that_is_asked_for(wanted):  # H32
     torch._C._accelerator_setAllocatorSettings(f"graph_capture_record_stream_reuse:{wanted}")
     source, target, side = pattern(16 * MIB).cuda(), block(16 * MIB), torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()

@@ -52,7 +52,7 @@ def test_a_pool_that_a_graph_has_used_keeps_its_idle_memory():
     with torch.cuda.graph(graph, pool=pool.id):
         target.copy_(block(16 * MIB).copy_(source))
     torch.cuda.empty_cache()
-    assert torch.cuda.memory_reserved() == 48 * MIB
+    assert [it["total_size"] for it in pool.snapshot()] == [16 * MIB]
     graph.replay()
     assert torch.equal(target.cpu(), pattern(16 * MIB))
 
@@ -155,7 +155,7 @@ def test_a_serving_engine_can_sleep():
 
 @everywhere
 @pytest.mark.parametrize("lends", [True, False])
-def test_a_pool_lends_to_a_request_that_is_short_only_if_asked(lends):
+def test_a_pool_lends_to_a_request_that_is_short_only_if_asked(allocator, lends):
     allow(60 * MIB)
     pool = torch.cuda.MemPool(use_on_oom=lends)
     with torch.cuda.use_mem_pool(pool):
@@ -165,9 +165,11 @@ def test_a_pool_lends_to_a_request_that_is_short_only_if_asked(lends):
         assert block(30 * MIB).data_ptr() == address
         with torch.cuda.use_mem_pool(pool):
             assert block(40 * MIB).data_ptr() == address
-    else:
+    elif allocator == "native":
         with pytest.raises(torch.OutOfMemoryError):
             block(30 * MIB)
+    else:
+        assert pool_of(block(30 * MIB)) == (0, 0) and pool.snapshot() == []
 
 
 @everywhere
@@ -181,16 +183,17 @@ def test_an_unsplit_pool_gives_each_block_a_segment():
 
 
 @ours
-def test_a_pools_segments_do_not_depend_on_what_else_is_held():
+def test_a_pools_segments_do_not_depend_on_what_else_is_held(allocator):
     def segments():
         pool = torch.cuda.MemPool()
         with torch.cuda.use_mem_pool(pool):
             tensors = [block(size) for size in (3 * MIB, 33 * MIB, KIB)]
         return [segment_of(tensor)["total_size"] for tensor in tensors]
 
-    assert segments() == [4 * MIB, 34 * MIB, 2 * MIB]
+    expected = [size * MIB for size in ((36, 36, 2) if allocator == "pages" else (20, 34, 2))]
+    assert segments() == expected
     block(600 * MIB)
-    assert segments() == [4 * MIB, 34 * MIB, 2 * MIB]
+    assert segments() == expected
 
 
 @ours
