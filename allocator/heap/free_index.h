@@ -184,8 +184,8 @@ struct FreeList {
   bool stocked = false;  ///< See StockedLists.
   Bytes live = 0;        ///< In the blocks that came from here.
   Bytes peak_live = 0;
-  FreeIndex index;
   FreeList* next_stocked = nullptr;
+  FreeIndex index;
   RangeList holes;  ///< In a pool, each free list has address reservations of its own.
 
   /// Finds a fit if there is any. Ranks that make the same requests of a pool must get the same

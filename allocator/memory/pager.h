@@ -61,6 +61,7 @@ class Pager {
   void drop_empty_regions() TALLY_REQUIRES(device_lock, mapping_lock);
   /// The same for one pool.
   void drop_empty_regions(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_empty_regions_of_released_pools() TALLY_REQUIRES(device_lock, mapping_lock);
 
   /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
   Bytes idle_bytes() const TALLY_REQUIRES(device_lock, mapping_lock);

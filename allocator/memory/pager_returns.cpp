@@ -15,6 +15,16 @@ bool is_empty(const Region& region) {
   return is_hole(region.first) && region.first->after == nullptr;
 }
 
+void add_empty_regions(const Pool& pool, std::vector<Range*>& empty) {
+  for (const auto& [stream, free_lists] : pool.free_lists) {
+    for (const FreeList& free_list : free_lists) {
+      for (Range* const hole : free_list.holes) {
+        if (is_empty(*hole->region)) empty.push_back(hole);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 Bytes Pager::drain(Bytes wanted, bool at_least) {
@@ -168,13 +178,13 @@ void Pager::drop_empty_regions() {
 
 void Pager::drop_empty_regions(Pool& pool) {
   std::vector<Range*> empty;
-  for (const auto& [stream, free_lists] : pool.free_lists) {
-    for (const FreeList& free_list : free_lists) {
-      for (Range* const hole : free_list.holes) {
-        if (is_empty(*hole->region)) empty.push_back(hole);
-      }
-    }
-  }
+  add_empty_regions(pool, empty);
+  for (Range* const whole : empty) drop_region(whole);
+}
+
+void Pager::drop_empty_regions_of_released_pools() {
+  std::vector<Range*> empty;
+  for (const auto& [id, pool] : pools_.released()) add_empty_regions(pool, empty);
   for (Range* const whole : empty) drop_region(whole);
 }
 

@@ -171,7 +171,7 @@ void Reclaimer::unmap_pools(Epoch safe, bool wait_for_device, Slice& slice) {
   const MappingLock mapping(mapping_mutex_.lock_in_order());
   if (captures_.any_known()) return;
   pager_.unmap(safe, true, slice);
-  pager_.drop_empty_regions();
+  pager_.drop_empty_regions_of_released_pools();
 }
 
 void Reclaimer::return_all(Caller caller, Wait wait) {

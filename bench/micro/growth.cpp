@@ -84,7 +84,7 @@ void time_growth(benchmark::State& state, double (*job)(Allocator&, std::uint64_
 }  // namespace
 
 void add_growth() {
-  constexpr int kRuns = 3;
+  constexpr int kRuns = 5;
   add("growth/streams", kRuns, time_growth, miss_among_streams, std::uint64_t{1600});
   add("growth/gaps", kRuns, time_growth, miss_beside_gaps, std::uint64_t{10'000});
   add("growth/blocks", kRuns, time_growth, inner_pointer_among_blocks, std::uint64_t{10'000});
