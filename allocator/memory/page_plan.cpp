@@ -95,6 +95,11 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
   std::vector<PagePlan::Page> donors =
       find_donors(table, miss, window, rules, window.missing + window.ranges.size() * page_size);
   auto unused = donors.begin();
+  // Blocks that pile up share the page in which one ends and the next begins, and the one that
+  // stays longer pins it. Where a large page would be much of a block, the last one is the
+  // smallest.
+  const bool ends_small = miss.accumulating && page_size >= 8 * kMiB && miss.size >= 10 * kMiB &&
+                          miss.size < 32 * kMiB && (window.start + miss.size) % granule != 0;
 
   for (Range* const hole : window.ranges) {
     if (!is_hole(hole)) continue;
@@ -105,7 +110,8 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
     // New pages get smaller toward the block's end, which is where a page is later stranded.
     const auto add_new_page = [&] {
       const Bytes left = needed - fill.size;
-      const Bytes size = std::min(page_size, std::bit_floor(left));
+      const Bytes before_last = std::max(left - granule, granule);
+      const Bytes size = std::min(page_size, ends_small ? before_last : std::bit_floor(left));
       fill.pages.push_back({size});
       fill.size += size;
       plan.created += size;

@@ -22,6 +22,19 @@ TEST_F(Shapes, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
   }
 }
 
+TEST_F(Shapes, ANeighbourNearlyAsLargeAsTheWeightsPinsOnlyTheSmallestPages) {
+  use(8 * kGiB);
+  constexpr Bytes kNeighbour = 12 * kMiB + 300 * kKiB;
+  std::vector<Address> weights;
+  for (int i = 0; i < 200; ++i) {
+    weights.push_back(use(22 * kMiB));
+    use(kNeighbour);
+  }
+  for (const Address weight : weights) allocator->deallocate(weight);
+  allocator->release();
+  EXPECT_LE(held(), 8 * kGiB + 200 * (kNeighbour + 5 * kMiB / 2));
+}
+
 TEST_F(Shapes, ACacheThatGrowsByConcatenationMovesFewPages) {
   for (const Bytes growth : {16 * kKiB, 128 * kKiB}) {
     start("");
