@@ -23,7 +23,7 @@ constexpr auto kLeastOverdraft = 20ms;
 // As shares of the peak: the margin of every job, of one that keeps moving at a steady peak, and
 // the most that one move adds to it.
 constexpr double kLeastMargin = 0.005;
-constexpr double kSettlingMargin = 0.02;
+constexpr double kSettlingMargin = 0.014;
 constexpr double kLargestStep = 0.05;
 
 }  // namespace

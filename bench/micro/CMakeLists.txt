@@ -10,10 +10,10 @@ target_include_directories(null_driver SYSTEM PUBLIC ${cub_include} ${crt_includ
 target_link_libraries(null_driver PUBLIC tally_cuda_headers)
 
 add_executable(tallyalloc_bench
-  attribution.cpp cub_hits.cpp growth.cpp host.cpp main.cpp rmm_hits.cpp scaling.cpp script.cpp
+  attribution.cpp cub_hits.cpp core/growth.cpp host.cpp main.cpp rmm_hits.cpp scaling.cpp script.cpp
   torch_hits.cpp)
 # It uses the inner Allocator, whose name the public headers have too.
-set_property(SOURCE growth.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
+set_property(SOURCE core/growth.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(tallyalloc_bench PRIVATE TALLY_STAMP="${TALLY_STAMP}")
 target_include_directories(tallyalloc_bench SYSTEM PRIVATE ${torch}/include)
 # The null driver comes first, so that torch finds its functions before those of the real runtime.

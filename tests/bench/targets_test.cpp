@@ -39,7 +39,7 @@ TEST(Targets, EfficiencyAndDriverTime) {
     EXPECT_EQ(result.device.waited, 0ms) << result.trace;
     driver_time += result.device.driver_time;
   }
-  EXPECT_GE(mean_efficiency(results), 0.991);
+  EXPECT_GE(mean_efficiency(results), 0.992);
   EXPECT_LE(driver_time / 10, 210ms);
 }
 
