@@ -16,7 +16,10 @@ Rows = dict[str, dict[str, Any]]
 MALLOCS = {
     "glibc": ("c", {"GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}"}),
     "mimalloc": ("mimalloc", {"MIMALLOC_RESERVE_OS_MEMORY": "16GiB", "MIMALLOC_ALLOW_DECOMMIT": "0"}),
-    "jemalloc": ("jemalloc", {"MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0"}),
+    "jemalloc": (
+        "jemalloc",
+        {"MALLOC_CONF": "dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0,lg_extent_max_active_fit:64"},
+    ),
 }
 PARTS = ("hits", "scaling", "least-cap", "host", "host-defaults")
 
