@@ -73,7 +73,11 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
 
   // A capture that is only suspected is harmed by freeing a segment, but not by unmapping pages.
   if (pager_.enabled() && !miss.free_list.stream->capturing()) captures_.assume_unreachable_ended();
-  if (captures_.any_found()) return fall_back(miss, requested, true);
+  if (captures_.any_found()) {
+    miss.no_flush_left = true;
+    if (Range* const block = try_to_serve(miss)) return block;
+    return fall_back(miss, requested, true);
+  }
   fences_.fence_and_wait(miss.free_list.stream);
   if (Range* const block = try_to_serve(miss)) return block;
 
@@ -83,7 +87,8 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
     const bool others_were_allocating = budget_.any_in_flight();
     reclaimer_.flush();
     if (Range* const block = try_to_serve(miss)) return block;
-    if (!std::exchange(miss.shares_segments, true)) {
+    if (!std::exchange(miss.no_flush_left, true)) {
+      miss.shares_segments = true;
       if (Range* const block = try_to_serve(miss)) return block;
     }
     if (!others_were_allocating && journal_.tally().frees == frees_before) break;

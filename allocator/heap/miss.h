@@ -16,6 +16,8 @@ struct Miss {
   Epoch shareable = 0;
   /// If so, take no more from the driver than the request needs.
   bool memory_is_short = false;
+  /// The cache has been flushed, or cannot be.
+  bool no_flush_left = false;
   /// Why the latest try got no pages, if a segment may still work. See PagesRefused.
   std::string refusal;
   bool accumulating = false;  ///< See Accumulation.

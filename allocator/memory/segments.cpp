@@ -44,11 +44,22 @@ Bytes Segments::size_for(const Miss& miss) const {
   if (miss.free_list.band == kSmallBand || (pool != nullptr && pool->unsplit)) return least;
   // Ranks that register a user's pool with one another need the same segments in it, however much
   // room each has.
-  if (miss.memory_is_short && (pool == nullptr || pool->source == nullptr)) return least;
-  if (device_ == kPinnedHost) return pinned_size_for(least);
+  const bool may_shrink = miss.memory_is_short && (pool == nullptr || pool->source == nullptr);
+  if (device_ == kPinnedHost) return may_shrink ? least : pinned_size_for(least);
   // These are PyTorch's sizes. Larger segments hold less on some jobs, but need a higher limit on
-  // most, as they are less often idle as a whole.
-  return miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
+  // most, as they are less often idle as a whole. So do smaller ones, which is why a flush comes
+  // first if it would make room for the usual size.
+  const Bytes usual = miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
+  if (!may_shrink) return usual;
+  return miss.no_flush_left || excess(usual, budget_.room()) > idle_bytes() ? least : usual;
+}
+
+Bytes Segments::idle_bytes() const {
+  Bytes idle = 0;
+  for (const auto& [base, region] : heap_.regions()) {
+    if (is_cache(region.pool) && wholly_idle(region)) idle += region.size;
+  }
+  return idle;
 }
 
 // Freeing pinned memory stalls the GPUs, so a segment that the requests have outgrown stays. Powers

@@ -58,6 +58,8 @@ class Segments {
  private:
   Address allocate_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
   void free_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
+  /// In whole segments, which a flush would return.
+  Bytes idle_bytes() const TALLY_REQUIRES(device_lock);
   Bytes pinned_size_for(Bytes least) const TALLY_REQUIRES(device_lock);
 
   Backend& backend_;

@@ -246,6 +246,15 @@ TEST_F(Allocating, AtAnAddressBringsPagesBackThereOrSaysWhyNot) {
   EXPECT_THAT([&] { at(gone + 1); }, fails_with(Errc::kInvalidArgument, "no multiple of 512"));
 }
 
+TEST_F(Allocating, ASegmentIsCutDownOnlyIfAFlushWouldLeaveNoRoomForTheUsualSize) {
+  for (const auto& [limit, expected] : {std::pair("20MiB", 20 * kMiB), {"18MiB", 6 * kMiB}}) {
+    start(std::string("mode=segments,limit=") + limit);
+    use_and_free(kKiB);
+    use(4 * kMiB);
+    EXPECT_EQ(held(), expected) << limit;
+  }
+}
+
 TEST_F(Allocating, SegmentsHaveTheSizesThatPyTorchsHave) {
   for (const auto& [size, segment] : {std::pair(kMiB, 2 * kMiB),
                                       {kMiB + 1, 20 * kMiB},

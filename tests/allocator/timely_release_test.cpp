@@ -136,6 +136,7 @@ TEST(HostCache, AForkedChildKeepsTheLiveBlocksAndNoneOfTheIdleMemory) {
     allocator.deallocate(allocator.allocate({64 * kMiB, kHost}));
     EXPECT_TRUE(holds_in_child([&] { return reserved() == 16 * kMiB && *live == 7; })) << mode;
     EXPECT_EQ(reserved(), 80 * kMiB);
+    allocator.deallocate(reinterpret_cast<Address>(live));
   }
 }
 

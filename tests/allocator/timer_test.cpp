@@ -72,6 +72,12 @@ TEST(Timer, ItsEndWaitsForAStep) {
 }
 
 TEST(Timer, AChildForkedDuringAStepStartsItsOwnThreadAndCanExit) {
+  // This runs after the timer's own exit handler, and before a leak check, which would count what
+  // the parent's thread has left in the child.
+  static std::optional<int> childs_status;
+  std::atexit([] {
+    if (childs_status) std::_Exit(*childs_status);
+  });
   std::atomic<int> steps = 0;
   std::atomic<bool> stall = true;
   Timer timer([&]() -> std::optional<Nanos> {
@@ -85,7 +91,8 @@ TEST(Timer, AChildForkedDuringAStepStartsItsOwnThreadAndCanExit) {
   EXPECT_TRUE(holds_in_child([&]() -> bool {
     stall = false;
     timer.wake();
-    std::exit(comes_true([&] { return steps > 1; }) ? 0 : 1);  // NOLINT(concurrency-mt-unsafe)
+    childs_status = comes_true([&] { return steps > 1; }) ? 0 : 1;
+    std::exit(2);  // NOLINT(concurrency-mt-unsafe)
   }));
   stall = false;
 }
