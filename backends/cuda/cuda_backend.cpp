@@ -294,7 +294,7 @@ class CudaBackend final : public Backend {
     cuuint64_t id = 0;
     CUgraph graph = nullptr;
     const CUgraphNode* nodes = nullptr;
-    const void* edges = nullptr;
+    const CUgraphEdgeData_st* edges = nullptr;
     std::size_t count = 0;
     driver_.call(&Api::capture_info, native(stream), &status, &id, &graph, &nodes, &edges, &count);
     if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
@@ -311,7 +311,8 @@ class CudaBackend final : public Backend {
       std::vector<CUgraphNode> nodes(room);
       std::vector<std::uint64_t> edges(room);
       std::size_t count = room;
-      driver_.call(&Api::dependencies, asked, nodes.data(), edges.data(), &count);
+      driver_.call(&Api::dependencies, asked, nodes.data(),
+                   reinterpret_cast<CUgraphEdgeData_st*>(edges.data()), &count);
       if (count < room) return full_dependencies(nodes.data(), edges.data(), count);
     }
   }

@@ -11,8 +11,9 @@
 
 #include "backends/gpu/library.h"
 
-// What a CUgreenCtx points to. cuda.h has it only from CUDA 12.4 on.
+// What a CUgreenCtx points to, and the data of an edge. cuda.h has them only from 12.4 and 12.3 on.
 struct CUgreenCtx_st;
+struct CUgraphEdgeData_st;
 
 namespace tally::cuda {
 
@@ -95,8 +96,8 @@ struct Api {
   TALLY_CUDA_FUNCTION(destroy_runnable_graph, cuGraphExecDestroy);
   // Since CUDA 12.3. The data of an edge is eight bytes, which are 0 for a full dependency.
   using CaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
-                               const CUgraphNode**, const void**, std::size_t*);
-  using Dependencies = CUresult(CUgraphNode, CUgraphNode*, std::uint64_t*, std::size_t*);
+                               const CUgraphNode**, const CUgraphEdgeData_st**, std::size_t*);
+  using Dependencies = CUresult(CUgraphNode, CUgraphNode*, CUgraphEdgeData_st*, std::size_t*);
   const gpu::Function<CaptureInfo*> capture_info =
       gpu::find_function<CaptureInfo>(library, "cuStreamGetCaptureInfo_v3");
   const gpu::Function<Dependencies*> dependencies =
