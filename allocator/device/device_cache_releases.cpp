@@ -35,9 +35,13 @@ void DeviceCache::run_maintenance(StreamState& caller) {
   const bool wake = timer_.on && !timer_.awake && releases_.owed();
   if (!release && !wake) return;
   timer_.awake |= wake;
-  const DeviceUnlock telling(mutex_);
-  if (wake) attempt(wake_timer_);
-  if (release) attempt([&] { on_release_(*release); });
+  bool no_thread = false;
+  {
+    const DeviceUnlock telling(mutex_);
+    no_thread = wake && !attempt(wake_timer_);
+    if (release) attempt([&] { on_release_(*release); });
+  }
+  if (no_thread) timer_.awake = false;  // so that later maintenance tries again
 }
 
 void DeviceCache::release(bool capture_elsewhere) {
@@ -67,14 +71,16 @@ std::optional<Nanos> DeviceCache::run_timer_step() {
   const std::uint64_t calls = journal_.tally().allocations + journal_.tally().frees;
   if (std::exchange(timer_.calls_at_last_step, calls) != calls || timer_.stepping)
     return kTimerPeriod;
-  if (!captures_.allow_device_wide_call()) return kTimerPeriod;
-
-  timer_.stepping = true;
-  const std::optional<Release> release = releases_.step(backend_.now(), {.is_timer = true});
-  timer_.stepping = false;
-  timer_.unreported = combined(timer_.unreported, release);
-  schedule_.run_at_next_call();
-  if (reclaimer_.out_of_time()) return kPauseBetweenSlices;
+  // Between reviews it changes nothing, so the figures of a job that makes no calls stand still.
+  if (releases_.has_work(backend_.now())) {
+    if (!captures_.allow_device_wide_call()) return kTimerPeriod;
+    timer_.stepping = true;
+    const std::optional<Release> release = releases_.step(backend_.now(), {.is_timer = true});
+    timer_.stepping = false;
+    timer_.unreported = combined(timer_.unreported, release);
+    schedule_.run_at_next_call();
+    if (reclaimer_.out_of_time()) return kPauseBetweenSlices;
+  }
   timer_.awake = releases_.owed_without_calls();
   return timer_.awake ? std::optional(kTimerPeriod) : std::nullopt;
 }

@@ -43,6 +43,10 @@ class Releases {
   bool owed() const TALLY_REQUIRES(device_lock) {
     return trigger_.owed() || deferred_ || reclaimer_.draining_cache();
   }
+  /// Whether a step would review, run or continue a release at this moment.
+  bool has_work(Nanos now) const TALLY_REQUIRES(device_lock) {
+    return trigger_.review_due(now) || deferred_ || reclaimer_.draining_cache();
+  }
   /// Whether later steps would have anything to do even if no call came until then.
   bool owed_without_calls() const TALLY_REQUIRES(device_lock) {
     return trigger_.may_release_later(journal_.tally()) || deferred_ || reclaimer_.draining_cache();

@@ -94,6 +94,21 @@ TEST_F(TimelyRelease, TheTimerRunsOnlyWhereItIsAllowedOrSwitchedOn) {
   }
 }
 
+TEST_F(TimelyRelease, TheTimerChangesNoFigureUntilAReviewIsDue) {
+  start_without_thread("timer=on");
+  allocator->release();
+  use_and_free(16 * kMiB);
+  const Address block = use(kMiB);
+  allocator->record_stream(block, kSide);
+  sim->queue_work(0, kSide);
+  allocator->deallocate(block);
+  sim->finish_all();
+  const Tally before = tally();
+  ASSERT_EQ(before.pending, kMiB);
+  for (int step = 0; step < 4; ++step) EXPECT_TRUE(allocator->run_timer_step());
+  EXPECT_EQ(tally(), before);
+}
+
 TEST_F(TimelyRelease, TheTimerWaitsForACaptureToEnd) {
   start_without_thread("timer=on");
   shrink();

@@ -49,7 +49,8 @@ def _run_here(item):
     os.environ.update(ON_A_GPU | {"STAND_IN_DEVICES": "2"} | arguments.pop("env", {}))
     chosen = item.funcargs["allocator"]
     if chosen in ("pages", "segments"):
-        tallyalloc.install(mode=chosen, **arguments)
+        # The timer's thread could give memory back between two readings that a test compares.
+        tallyalloc.install(mode=chosen, **{"timer": "off"} | arguments)
     item.obj(**{name: item.funcargs[name] for name in inspect.signature(item.obj).parameters})
     if not REAL_GPU:
         assert rig.driver.take_violations() == b""
