@@ -236,7 +236,7 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
       miss.shareable = fences_.safe(miss.free_list.stream);
       choose_others(miss);
       if (const std::optional<Window> window = window_at(heap_, miss, address)) {
-        if (Range* const block = pager_.serve_exactly(miss, *window)) return block;
+        if (Range* const block = pager_.fill(miss, *window)) return block;
         break;
       }
     }

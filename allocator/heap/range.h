@@ -26,6 +26,9 @@ inline Band band_of(Bytes size) {
   return size <= kMiB ? kSmallBand : kLargeBand;
 }
 
+/// Below this a block of the large band is *medium*. From here on PyTorch gives it its own segment.
+inline constexpr Bytes kLeastLarge = 10 * kMiB;
+
 /// Which address reservations a request may add pages to. Medium and large requests share the large
 /// band's free list, so either can use what the other has freed. But they grow apart, or each
 /// medium block that stays would pin the pages of large neighbours that have gone.

@@ -34,9 +34,6 @@ class Accumulation {
   bool under_way() const { return piled_up_ >= 512 * kMiB; }
 
  private:
-  /// PyTorch gives a block of this size a segment to itself.
-  static constexpr Bytes kLeastLarge = 10 * kMiB;
-
   Bytes allocated_ever_ = 0;
   Bytes freed_ever_ = 0;
   Bytes piled_up_ = 0;

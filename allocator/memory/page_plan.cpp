@@ -98,7 +98,7 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
   // Blocks that pile up share the page in which one ends and the next begins, and the one that
   // stays longer pins it. Where a large page would be much of a block, the last one is the
   // smallest.
-  const bool ends_small = miss.accumulating && page_size >= 8 * kMiB && miss.size >= 10 * kMiB &&
+  const bool ends_small = miss.accumulating && page_size >= 8 * kMiB && miss.size >= kLeastLarge &&
                           miss.size < 32 * kMiB && (window.start + miss.size) % granule != 0;
 
   for (Range* const hole : window.ranges) {

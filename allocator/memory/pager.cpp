@@ -91,10 +91,6 @@ Range* Pager::serve(const Miss& miss, Window best) {
   return fill(miss, best);
 }
 
-Range* Pager::serve_exactly(const Miss& miss, const Window& window) {
-  return fill(miss, window);
-}
-
 PageRules Pager::rules_for(const Miss& miss, const Window& window, bool may_move) const {
   PageRules rules{.granule = granule_, .ceiling = budget_.ceiling()};
   const bool spared =

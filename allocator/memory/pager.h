@@ -43,7 +43,7 @@ class Pager {
   /// throws if the driver fails, and gives null if the limit leaves no room.
   Range* serve(const Miss& miss, Window best) TALLY_REQUIRES(device_lock, mapping_lock);
   /// The same for a request that has to be at `window`.
-  Range* serve_exactly(const Miss& miss, const Window& window)
+  Range* fill(const Miss& miss, const Window& window, bool may_move = true)
       TALLY_REQUIRES(device_lock, mapping_lock);
 
   // In pager_returns.cpp.
@@ -80,8 +80,6 @@ class Pager {
   };
 
   Bytes usual_reservation(const Miss& miss) const TALLY_REQUIRES(device_lock);
-  Range* fill(const Miss& miss, const Window& window, bool may_move = true)
-      TALLY_REQUIRES(device_lock, mapping_lock);
   PageRules rules_for(const Miss& miss, const Window& window, bool may_move) const
       TALLY_REQUIRES(device_lock, mapping_lock);
   /// `took` is the time for all the mappings of the plan.

@@ -49,7 +49,7 @@ Bytes Segments::size_for(const Miss& miss) const {
   // These are PyTorch's sizes. Larger segments hold less on some jobs, but need a higher limit on
   // most, as they are less often idle as a whole. So do smaller ones, which is why a flush comes
   // first if it would make room for the usual size.
-  const Bytes usual = miss.size < 10 * kMiB ? std::max(least, 20 * kMiB) : least;
+  const Bytes usual = miss.size < kLeastLarge ? std::max(least, 20 * kMiB) : least;
   if (!may_shrink) return usual;
   return miss.no_flush_left || excess(usual, budget_.room()) > idle_bytes() ? least : usual;
 }

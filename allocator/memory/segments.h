@@ -1,7 +1,8 @@
 // Allocates and frees plain segments (cudaMalloc and its kin): for mode=segments, a user's
-// allocator and pinned memory, and for any request that the driver has no address range for. Lock:
-// the device lock, which is unlocked around each of those calls. The mapping lock is never held
-// then, as freeing may wait for the device, and a pool's source is a user's callback.
+// allocator and pinned memory, and for any request that the driver has no address range for.
+//
+// Lock: the device lock, which is unlocked around each of those calls. The mapping lock is never
+// held then, as freeing may wait for the device, and a pool's source is a user's callback.
 #pragma once
 
 #include "allocator/heap/heap.h"
