@@ -1,7 +1,7 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
   base/annotations.h base/bytes.h base/device.h base/device_locks.h base/error.h base/fork_guard.h
-  base/mutex.h base/nanos.h
+  base/mutex.h base/nanos.h base/quick_lock.h
   accounting/block_counts.h accounting/event_ring.h accounting/gauge.h accounting/ledger.h
   accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
   backends/backend.h

@@ -15,6 +15,8 @@
 #include <thread>
 #include <utility>
 
+#include "base/quick_lock.h"
+
 namespace tally {
 
 class ForkGuard {
@@ -22,7 +24,7 @@ class ForkGuard {
   /// A mutex to hold across forks, or a step to run in each child, for as long as this lives.
   class Entry {
    public:
-    explicit Entry(std::mutex& mutex) : mutex_(&mutex) { guard_.add(*this); }
+    explicit Entry(QuickLock& mutex) : mutex_(&mutex) { guard_.add(*this); }
     /// `in_child` runs after all mutexes have been unlocked, and must not throw.
     explicit Entry(std::function<void()> in_child) : in_child_(std::move(in_child)) {
       guard_.add(*this);
@@ -35,7 +37,7 @@ class ForkGuard {
     friend class ForkGuard;
 
     ForkGuard& guard_ = current();
-    std::mutex* const mutex_ = nullptr;
+    QuickLock* const mutex_ = nullptr;
     const std::function<void()> in_child_;
     Entry* previous_ = nullptr;
     Entry* next_ = nullptr;
@@ -110,7 +112,7 @@ class ForkGuard {
       }
       entry->claimed_ = true;
       list_mutex_.unlock();
-      const bool locked = lock_within(*entry->mutex_, patience);
+      const bool locked = entry->mutex_->try_lock_until(QuickLock::Clock::now() + patience);
       list_mutex_.lock();
       if (locked) {
         entry = entry->next_;
@@ -122,12 +124,6 @@ class ForkGuard {
       link(*entry, nullptr, first_);
       patience = std::min<std::chrono::nanoseconds>(patience * 2, std::chrono::milliseconds(100));
     }
-  }
-
-  static bool lock_within(std::mutex& mutex, std::chrono::nanoseconds patience) {
-    const auto end = std::chrono::system_clock::now().time_since_epoch() + patience;
-    const timespec deadline{end / std::chrono::seconds(1), (end % std::chrono::seconds(1)).count()};
-    return pthread_mutex_timedlock(mutex.native_handle(), &deadline) == 0;
   }
 
   void unlock_claimed() {

@@ -1,9 +1,7 @@
-// The library's one kind of mutex: a std::mutex that a forked child always finds unlocked.
+// The library's one kind of mutex: a QuickLock that a forked child always finds unlocked.
 // scripts/layers.py refuses any other kind. A fork waits for it, so it must not be held across a
 // wait for a device or for another process.
 #pragma once
-
-#include <mutex>
 
 #include "base/annotations.h"
 #include "base/fork_guard.h"
@@ -17,7 +15,7 @@ class TALLY_LOCKABLE Mutex {
   void unlock() TALLY_RELEASES() { mutex_.unlock(); }
 
  private:
-  std::mutex mutex_;
+  QuickLock mutex_;
   ForkGuard::Entry entry_{mutex_};
 };
 

@@ -47,9 +47,9 @@ class Rule(NamedTuple):
 
 OWNERSHIP = (
     Rule(
-        r"\b(std::\w*mutex|absl::Mutex|pthread_(mutex|rwlock|spinlock)_t)\b",
+        r"\b(std::\w*mutex|absl::Mutex|QuickLock|pthread_(mutex|rwlock|spinlock)_t)\b",
         LIBRARY,
-        r"base/(mutex|fork_guard)\.h",
+        r"base/(mutex|fork_guard|quick_lock)\.h",
         "use tally::Mutex, which a forked child finds unlocked",
     ),
     Rule(

@@ -34,6 +34,25 @@ TEST(Mutex, IsUnlockedInAChildWhateverTheOrderInWhichThreadsNestIt) {
   }
 }
 
+TEST(Mutex, LetsOneThreadInAtATimeAndLeavesNoneAsleep) {
+  Mutex mutex;
+  int count = 0;
+  {
+    std::array<std::jthread, 8> threads;
+    for (std::jthread& thread : threads) {
+      thread = std::jthread([&] {
+        for (int round = 0; round < 5000; ++round) {
+          const MutexLock lock(mutex);
+          const int before = count;
+          if (round % 100 == 0) std::this_thread::yield();
+          count = before + 1;
+        }
+      });
+    }
+  }
+  EXPECT_EQ(count, 8 * 5000);
+}
+
 TEST(ForkGuard, RunsAStepInEachChildForAsLongAsItsEntryLives) {
   Mutex mutex;
   int runs = 0;
