@@ -61,7 +61,7 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   const Range* const site = request.address != 0 ? heap_.range_at(request.address) : nullptr;
   const Miss miss{
       pools_.free_list_for(pinned ? streams_.default_stream() : stream,
-                           site != nullptr ? site->region->band : band_of(size), request.pool),
+                           site != nullptr ? site->extent->band : band_of(size), request.pool),
       size, alignment};
   live_.make_room();
   absl::Cleanup cancel_room = [this]() TALLY_REQUIRES(device_lock) { live_.cancel(); };
@@ -79,7 +79,7 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
 
   Pool* const pool = block->free_list->pool;
   note_pool_call(pool, 1);
-  if (pool != nullptr && pool->unsplit && !block->region->paged && block->after != nullptr &&
+  if (pool != nullptr && pool->unsplit && !block->extent->paged && block->after != nullptr &&
       block->after->state == Range::State::kFree) {
     heap_.unlist(block->after);
     heap_.join(block, block->after);

@@ -48,7 +48,7 @@ void DeviceCache::validate() {
   const DeviceLock lock(mutex_);
   std::map<State, Bytes> bytes = heap_.validate();
   Bytes held = pager_.table().held();
-  for (const auto& [base, region] : heap_.regions()) held += region.paged ? 0 : region.size;
+  for (const auto& [base, extent] : heap_.extents()) held += extent.paged ? 0 : extent.size;
   const Tally& tally = journal_.tally();
   require_invariant(bytes[State::kClaimed] == 0, "nothing stays claimed");
   require_invariant(bytes[State::kLive] == tally.allocated, "the ledger counts the live bytes");

@@ -44,28 +44,28 @@ void append_sliver(SegmentView& segment, Address until) {
 
 std::vector<SegmentView> layout_of(const Heap& heap, std::optional<PoolId> pool) {
   std::vector<SegmentView> segments;
-  for (const auto& [base, region] : heap.regions()) {
-    const PoolId owner = region.pool != nullptr ? region.pool->id : PoolId::kNone;
+  for (const auto& [base, extent] : heap.extents()) {
+    const PoolId owner = extent.pool != nullptr ? extent.pool->id : PoolId::kNone;
     if (pool.value_or(owner) != owner) continue;
     SegmentView* run = nullptr;
-    for (const Range* range = region.first; range != nullptr; range = range->after) {
+    for (const Range* range = extent.first; range != nullptr; range = range->after) {
       if (range->state == State::kHole || range->state == State::kStale) {
         run = nullptr;
         continue;
       }
       if (run == nullptr) {
-        run = &segments.emplace_back(SegmentView{.address = region.paged ? range->address : base,
-                                                 .stream = region.stream,
-                                                 .small = region.band == kSmallBand,
-                                                 .paged = region.paged,
-                                                 .serial = region.serial,
+        run = &segments.emplace_back(SegmentView{.address = extent.paged ? range->address : base,
+                                                 .stream = extent.stream,
+                                                 .small = extent.band == kSmallBand,
+                                                 .paged = extent.paged,
+                                                 .serial = extent.serial,
                                                  .pool = owner,
-                                                 .pool_name = name_of(region.pool)});
+                                                 .pool_name = name_of(extent.pool)});
         append_sliver(*run, range->address);
       }
       append(*run, view_of(*range));
     }
-    if (run != nullptr && !region.paged) append_sliver(*run, base + region.size);
+    if (run != nullptr && !extent.paged) append_sliver(*run, base + extent.size);
   }
   return segments;
 }
@@ -73,8 +73,8 @@ std::vector<SegmentView> layout_of(const Heap& heap, std::optional<PoolId> pool)
 std::vector<Holder> holders_of(const Heap& heap) {
   std::vector<Holder> holders;
   std::map<Tag, std::size_t> places;
-  for (const auto& [base, region] : heap.regions()) {
-    for (const Range* range = region.first; range != nullptr; range = range->after) {
+  for (const auto& [base, extent] : heap.extents()) {
+    for (const Range* range = extent.first; range != nullptr; range = range->after) {
       if (range->state != State::kLive) continue;
       const auto [place, added] = places.try_emplace(range->tag, holders.size());
       if (added) holders.push_back({range->tag});
@@ -87,14 +87,14 @@ std::vector<Holder> holders_of(const Heap& heap) {
 }
 
 Placement placement_of(Device device, const Tally& tally, const Range& block) {
-  const Region& region = *block.region;
+  const Extent& extent = *block.extent;
   return {.device = device,
           .block = view_of(block),
-          .paged = region.paged,
-          .pooled = region.pool != nullptr && !region.pool->ordinary,
-          .pool_name = name_of(region.pool),
-          .base = region.base,
-          .span = region.size,
+          .paged = extent.paged,
+          .pooled = extent.pool != nullptr && !extent.pool->ordinary,
+          .pool_name = name_of(extent.pool),
+          .base = extent.base,
+          .span = extent.size,
           .allocated = tally.allocated,
           .reserved = tally.reserved};
 }

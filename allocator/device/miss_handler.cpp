@@ -31,7 +31,7 @@ void for_each_free_of_others(const Miss& miss, Visit visit) {
   for (const FreeList* const other : miss.others) {
     if (other->band != miss.free_list.band) continue;
     other->index.for_each_of_largest(miss.at_most(kEnoughRangesOfAList), [&](Range* range) {
-      if (range->region->paged || miss.shares_segments || is_segment_of_its_size(*range, miss)) {
+      if (range->extent->paged || miss.shares_segments || is_segment_of_its_size(*range, miss)) {
         visit(range);
       }
     });

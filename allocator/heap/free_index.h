@@ -17,10 +17,10 @@ inline constexpr Bytes kLargestBlock = Bytes{1} << 55;
 
 class FreeIndex {
  public:
-  /// The range at the top of a region counts as the largest, so it is the last to be cut up. It can
-  /// grow in place, but not once a block that stays has been put in it.
+  /// The range at the top of an extent counts as the largest, so it is the last to be cut up. It
+  /// can grow in place, but not once a block that stays has been put in it.
   void insert(Range* range) {
-    const unsigned bin = range->end() == range->region->top ? kTopBin : bin_of(range->size);
+    const unsigned bin = range->end() == range->extent->top ? kTopBin : bin_of(range->size);
     range->bin = static_cast<std::uint16_t>(bin);
     range->no_whole_page = false;
     bins_[bin].push(range);
@@ -61,7 +61,7 @@ class FreeIndex {
   /// neither on the order of earlier frees nor on the addresses that the driver gave.
   Range* best_fit(Bytes size, Bytes alignment) const {
     const auto rank = [](const Range* it) {
-      return std::tuple(it->size, it->region->serial, it->address);
+      return std::tuple(it->size, it->extent->serial, it->address);
     };
     Range* best = nullptr;
     for (unsigned bin = next_bin(bin_of(size)); bin < kBins && best == nullptr;

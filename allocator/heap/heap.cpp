@@ -16,34 +16,34 @@ constexpr std::size_t kMostLandmarks = std::size_t{1} << 18;
 
 }  // namespace
 
-Heap::Detached Heap::make_region(Region region) {
+Heap::Detached Heap::make_extent(Extent extent) {
   nodes_.reserve(1);
-  std::map<Address, Region> one{{0, std::move(region)}};
+  std::map<Address, Extent> one{{0, std::move(extent)}};
   one.begin()->second.first = nodes_.take();
   return {one.extract(one.begin()), nodes_};
 }
 
-Range* Heap::add_region(Detached region, Bytes unit) noexcept {
-  region.entry_.key() = region->base;
-  Region& added = regions_.insert(std::move(region.entry_)).position->second;
-  added.serial = regions_ever_++;
+Range* Heap::add_extent(Detached extent, Bytes unit) noexcept {
+  extent.entry_.key() = extent->base;
+  Extent& added = extents_.insert(std::move(extent.entry_)).position->second;
+  added.serial = extents_ever_++;
   const Address from = round_up(added.base, unit);
   *added.first = {
-      .address = from, .size = round_down(added.base + added.size, unit) - from, .region = &added};
+      .address = from, .size = round_down(added.base + added.size, unit) - from, .extent = &added};
   return added.first;
 }
 
 Range* Heap::range_at(Address address) {
-  const auto after = regions_.upper_bound(address);
-  if (after == regions_.begin()) return nullptr;
-  const Region& region = std::prev(after)->second;
-  if (address - region.base >= region.size) return nullptr;
-  Range* range = region.first;
+  const auto after = extents_.upper_bound(address);
+  if (after == extents_.begin()) return nullptr;
+  const Extent& extent = std::prev(after)->second;
+  if (address - extent.base >= extent.size) return nullptr;
+  Range* range = extent.first;
   if (landmarks_.size() > kMostLandmarks) landmarks_.clear();
   for (auto next = landmarks_.upper_bound(address); next != landmarks_.begin();) {
     const auto [at, landmark] = *std::prev(next);
-    if (at < region.base) break;
-    if (landmark->region == &region && landmark->address == at) {
+    if (at < extent.base) break;
+    if (landmark->extent == &extent && landmark->address == at) {
       range = landmark;
       break;
     }
@@ -61,19 +61,19 @@ std::map<Heap::State, Bytes> Heap::validate() const {
   std::set<const FreeList*> free_lists;
   std::set<const RangeList*> lists{&pending_, &stale_, &draining_};
   Bytes gap_bytes = 0;
-  for (const auto& [base, region] : regions_) {
-    if (region.paged) lists.insert(region.holes);
-    require_invariant(region.first->before == nullptr, "a region starts with its first range");
-    for (const Range* range = region.first; range != nullptr; range = range->after) {
+  for (const auto& [base, extent] : extents_) {
+    if (extent.paged) lists.insert(extent.holes);
+    require_invariant(extent.first->before == nullptr, "an extent starts with its first range");
+    for (const Range* range = extent.first; range != nullptr; range = range->after) {
       bytes[range->state] += range->size;
-      require_invariant(range->size > 0 && range->region == &region && range->address >= base &&
-                            range->end() <= base + region.size,
-                        "a range lies inside its region");
+      require_invariant(range->size > 0 && range->extent == &extent && range->address >= base &&
+                            range->end() <= base + extent.size,
+                        "a range lies inside its extent");
       if (range->state == State::kFree) {
         require_invariant(
-            range->free_list->band == region.band && range->free_list->pool == region.pool,
-            "a free range is in a free list of its region's band and pool");
-        require_invariant(range->free_list->stocked == (region.pool == nullptr),
+            range->free_list->band == extent.band && range->free_list->pool == extent.pool,
+            "a free range is in a free list of its extent's band and pool");
+        require_invariant(range->free_list->stocked == (extent.pool == nullptr),
                           "other streams can find a free list that has ranges");
         free_lists.insert(range->free_list);
       }
@@ -81,7 +81,7 @@ std::map<Heap::State, Bytes> Heap::validate() const {
       const Range* const after = range->after;
       if (after == nullptr) continue;
       require_invariant(after->before == range && after->address == range->end(),
-                        "ranges tile their region");
+                        "ranges tile their extent");
       require_invariant(after->state != range->state || after->free_list != range->free_list ||
                             (range->state != State::kFree && range->state != State::kHole),
                         "like neighbours are merged");

@@ -27,39 +27,39 @@ class Heap {
   /// After this, `count` calls of cut() or carve() cannot fail.
   void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
 
-  /// A region that is not in the heap yet, or no longer. It holds the host memory that adding it
+  /// An extent that is not in the heap yet, or no longer. It holds the host memory that adding it
   /// takes, so memory that the driver has given, or has refused to take back, is never lost to a
   /// std::bad_alloc. It must be destroyed under the device lock.
   class Detached {
    public:
-    /// Takes a region out of the heap. `whole` is listed, and is the region's only range.
+    /// Takes an extent out of the heap. `whole` is listed, and is the extent's only range.
     Detached(Heap& heap, Range* whole) noexcept : nodes_(heap.nodes_) {
       heap.unlist(whole);
-      entry_ = heap.regions_.extract(whole->region->base);
+      entry_ = heap.extents_.extract(whole->extent->base);
     }
     Detached(Detached&&) = default;
     ~Detached() {
       if (!entry_) return;
-      entry_.mapped().first->region = nullptr;
+      entry_.mapped().first->extent = nullptr;
       nodes_.give(entry_.mapped().first);
     }
-    Region& operator*() const { return entry_.mapped(); }
-    Region* operator->() const { return &entry_.mapped(); }
+    Extent& operator*() const { return entry_.mapped(); }
+    Extent* operator->() const { return &entry_.mapped(); }
 
    private:
     friend class Heap;
-    using Entry = std::map<Address, Region>::node_type;
+    using Entry = std::map<Address, Extent>::node_type;
     Detached(Entry entry, NodePool<Range>& nodes) : entry_(std::move(entry)), nodes_(nodes) {}
 
     Entry entry_;
     NodePool<Range>& nodes_;
   };
 
-  Detached make_region(Region region);
-  /// Gives the claimed range that covers the region from its first multiple of `unit` to its last.
-  Range* add_region(Detached region, Bytes unit) noexcept;
-  std::map<Address, Region>& regions() { return regions_; }
-  const std::map<Address, Region>& regions() const { return regions_; }
+  Detached make_extent(Extent extent);
+  /// Gives the claimed range that covers the extent from its first multiple of `unit` to its last.
+  Range* add_extent(Detached extent, Bytes unit) noexcept;
+  std::map<Address, Extent>& extents() { return extents_; }
+  const std::map<Address, Extent>& extents() const { return extents_; }
 
   /// The range that holds `address`, or null.
   Range* range_at(Address address);
@@ -110,7 +110,7 @@ class Heap {
   void list(Range* range, State state) {
     if (state == State::kFree) return list_free(range);
     range->state = state;
-    if (state == State::kHole && range->after == nullptr) range->region->top = range->address;
+    if (state == State::kHole && range->after == nullptr) range->extent->top = range->address;
     if (state == State::kStale || state == State::kDraining) raise_to(last_leaving_, range->epoch);
     list_for(*range).push(range);
   }
@@ -129,7 +129,7 @@ class Heap {
     range->epoch = std::max(range->epoch, after->epoch);
     range->after = after->after;
     if (range->after != nullptr) range->after->before = range;
-    after->region = nullptr;
+    after->extent = nullptr;
     nodes_.give(after);
   }
 
@@ -155,20 +155,20 @@ class Heap {
  private:
   // A range gains its first neighbour or loses its last only while it is claimed.
   static bool is_gap(const Range& range) {
-    return !range.region->paged && (range.before != nullptr || range.after != nullptr);
+    return !range.extent->paged && (range.before != nullptr || range.after != nullptr);
   }
 
   void list_free(Range* range) {
     range->state = State::kFree;
     range->free_list->index.insert(range);
     stocked_.note(*range->free_list);
-    if (is_gap(*range)) journal_.add_gap(range->region->band, range->size);
+    if (is_gap(*range)) journal_.add_gap(range->extent->band, range->size);
   }
 
   void unlist_free(Range* range) {
     range->state = State::kClaimed;
     range->free_list->index.remove(range);
-    if (is_gap(*range)) journal_.remove_gap(range->region->band, range->size);
+    if (is_gap(*range)) journal_.remove_gap(range->extent->band, range->size);
   }
 
   // `uses` and `captured` need no reset: they are cleared before a block becomes free.
@@ -179,7 +179,7 @@ class Heap {
     rest->before = range;
     rest->after = range->after;
     rest->free_list = range->free_list;
-    rest->region = range->region;
+    rest->extent = range->extent;
     rest->epoch = range->epoch;
     rest->state = State::kClaimed;
     if (rest->after != nullptr) rest->after->before = rest;
@@ -189,7 +189,7 @@ class Heap {
   }
 
   RangeList& list_for(const Range& range) {
-    if (range.state == State::kHole) return *range.region->holes;
+    if (range.state == State::kHole) return *range.extent->holes;
     if (range.state == State::kPending) return pending_;
     return range.state == State::kStale ? stale_ : draining_;
   }
@@ -213,7 +213,7 @@ class Heap {
   }
 
   Journal& journal_;
-  std::uint64_t regions_ever_ = 0;
+  std::uint64_t extents_ever_ = 0;
   NodePool<Range> nodes_;
   std::array<RangeList, kZones> holes_;
   RangeList pending_;
@@ -221,9 +221,9 @@ class Heap {
   RangeList draining_;
   Epoch last_leaving_ = 0;
   StockedLists stocked_;
-  std::map<Address, Region> regions_;
-  // Ranges that range_at() has passed, so that it need not start from a region's first. Splits and
-  // merges do not keep this up to date. Instead a node loses its region when it is recycled, and an
+  std::map<Address, Extent> extents_;
+  // Ranges that range_at() has passed, so that it need not start from an extent's first. Splits and
+  // merges do not keep this up to date. Instead a node loses its extent when it is recycled, and an
   // entry is checked before it is used.
   std::map<Address, Range*> landmarks_;
 };

@@ -33,7 +33,7 @@ struct Miss {
 
   /// Whether free or draining memory may be handed to this request.
   bool may_take(const Range& range) const {
-    if (range.region->pool != free_list.pool) return false;
+    if (range.extent->pool != free_list.pool) return false;
     if (range.free_list != nullptr && range.free_list->stream == free_list.stream) return true;
     return free_list.pool == nullptr && range.epoch <= shareable;
   }

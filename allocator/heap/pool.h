@@ -14,7 +14,7 @@ struct Pool {
   PoolId id = PoolId::kNone;
   PoolName name;
   int references = 1;
-  int regions = 0;  ///< Those in the heap, and one for each Pools::Hold.
+  int extents = 0;  ///< Those in the heap, and one for each Pools::Hold.
   Bytes reserved = 0;
   bool lends = false;  ///< See PoolOption.
   bool unsplit = false;

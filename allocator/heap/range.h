@@ -1,5 +1,5 @@
 // The unit of bookkeeping: a run of addresses in one state.
-// Invariant: a region's ranges tile it, in address order. Lock: the device lock.
+// Invariant: an extent's ranges tile it, in address order. Lock: the device lock.
 #pragma once
 
 #include <cstddef>
@@ -43,7 +43,7 @@ class SegmentSource;
 class StreamState;
 
 /// One address reservation backed by pages, or one segment.
-struct Region {
+struct Extent {
   Address base = 0;
   Bytes size = 0;
   Band band = kSmallBand;
@@ -78,13 +78,13 @@ struct Range {
 
   Address address = 0;
   Bytes size = 0;
-  Range* before = nullptr;  ///< Neighbours in the region.
+  Range* before = nullptr;  ///< Neighbours in the extent.
   Range* after = nullptr;
   Range* previous = nullptr;  ///< Links of whichever list or table holds ranges in this state.
   Range* next = nullptr;
   /// Null for a hole, a stale range, or draining memory that several streams had parts of.
   FreeList* free_list = nullptr;
-  Region* region = nullptr;
+  Extent* extent = nullptr;
   Bytes requested = 0;  ///< While live or pending.
   Epoch epoch = 0;      ///< Unless live: that of the latest free of this memory.
   Tag tag = nullptr;    ///< While live or pending.

@@ -74,7 +74,7 @@ void WindowSearch::consider(std::size_t first) {
   const Bytes missing = unmapped_before_[last + 1] - unmapped_before_[first] - outside;
   // A request adds pages in another zone only to make use of idle memory there, and only if it
   // must.
-  const bool own_zone = run_[first]->region->holes == &own_holes_;
+  const bool own_zone = run_[first]->extent->holes == &own_holes_;
   if (!own_zone && missing > 0 && (!miss_.memory_is_short || missing == miss_.size)) return;
   const auto rank = std::tuple(missing, before + after, start);
   if (found() && rank >= best_rank_) return;
@@ -103,8 +103,8 @@ std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start) {
   Window window{start};
   const Address end = start + miss.size;
   for (Range* range = heap.range_at(start); usable_by(miss, range); range = range->after) {
-    // After a wait, the address may be in another region than when the free list was chosen.
-    if (range->region->pool != miss.free_list.pool || range->region->band != miss.free_list.band)
+    // After a wait, the address may be in another extent than when the free list was chosen.
+    if (range->extent->pool != miss.free_list.pool || range->extent->band != miss.free_list.band)
       break;
     window.ranges.push_back(range);
     if (is_hole(range)) {

@@ -5,13 +5,13 @@
 namespace tally {
 namespace {
 
-Journal::Span span_of(const Region& region, Address address, Bytes size) {
-  return {.band = region.band,
-          .paged = region.paged,
+Journal::Span span_of(const Extent& extent, Address address, Bytes size) {
+  return {.band = extent.band,
+          .paged = extent.paged,
           .address = address,
           .size = size,
-          .stream = static_cast<std::uintptr_t>(region.stream),
-          .pool = name_of(region.pool)};
+          .stream = static_cast<std::uintptr_t>(extent.stream),
+          .pool = name_of(extent.pool)};
 }
 
 }  // namespace
@@ -26,14 +26,14 @@ void Budget::count_return(Bytes size, Nanos start) {
   journal_.count_return(size, backend_.now() - start);
 }
 
-void Budget::add_span(const Region& region, Address address, Bytes size) {
-  if (region.pool != nullptr) region.pool->reserved += size;
-  journal_.add_span(span_of(region, address, size));
+void Budget::add_span(const Extent& extent, Address address, Bytes size) {
+  if (extent.pool != nullptr) extent.pool->reserved += size;
+  journal_.add_span(span_of(extent, address, size));
 }
 
-void Budget::remove_span(const Region& region, Address address, Bytes size) {
-  journal_.remove_span(span_of(region, address, size));
-  if (region.pool != nullptr) region.pool->reserved -= size;
+void Budget::remove_span(const Extent& extent, Address address, Bytes size) {
+  journal_.remove_span(span_of(extent, address, size));
+  if (extent.pool != nullptr) extent.pool->reserved -= size;
 }
 
 }  // namespace tally

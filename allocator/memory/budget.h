@@ -53,9 +53,9 @@ class Budget {
   void count_growth(Bytes size, Nanos start);
   void count_return(Bytes size, Nanos start);
 
-  // Addresses of a region get memory behind them, or lose it. For a segment that is all of them.
-  void add_span(const Region& region, Address address, Bytes size);
-  void remove_span(const Region& region, Address address, Bytes size);
+  // Addresses of an extent get memory behind them, or lose it. For a segment that is all of them.
+  void add_span(const Extent& extent, Address address, Bytes size);
+  void remove_span(const Extent& extent, Address address, Bytes size);
 
  private:
   Backend& backend_;

@@ -38,7 +38,7 @@ std::vector<PagePlan::Page> find_donors(const PageTable& table, const Miss& miss
   std::vector<PagePlan::Page> donors;
   Bytes found = 0;
   const auto take_from = [&](Range* range) {
-    if (!range->region->paged) return Found::kNoPage;
+    if (!range->extent->paged) return Found::kNoPage;
     if (range->epoch > *rules.movable || !miss.may_take(*range)) return Found::kSome;
     Found result = Found::kNoPage;
     table.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {

@@ -39,7 +39,7 @@ Bytes Pager::usual_reservation(const Miss& miss) const {
   }
   // A pool may grow to any size, but there are not enough addresses to let thousands do so in
   // place.
-  if (!small && heap_.regions().size() < 64) return std::min(budget_.capacity(), 256 * kGiB);
+  if (!small && heap_.extents().size() < 64) return std::min(budget_.capacity(), 256 * kGiB);
   return std::max(64 * kMiB,
                   std::min(16 * (miss.free_list.pool->reserved + miss.size), budget_.capacity()));
 }
@@ -48,7 +48,7 @@ bool Pager::add_addresses(const Miss& miss) {
   const Bytes usual = usual_reservation(miss);
   // The driver's own granularity may be finer than ours, and then both ends are trimmed.
   const Bytes least = round_up(miss.size, granule_) + std::max(miss.alignment, granule_);
-  Heap::Detached region = heap_.make_region({.band = miss.free_list.band,
+  Heap::Detached extent = heap_.make_extent({.band = miss.free_list.band,
                                              .paged = true,
                                              .holes = &holes_for(heap_, miss),
                                              .device = device_,
@@ -56,17 +56,17 @@ bool Pager::add_addresses(const Miss& miss) {
                                              .pool = miss.free_list.pool});
   {
     const DeviceUnlock calling(mutex_);
-    Bytes& size = region->size;
+    Bytes& size = extent->size;
     const auto reserve = [&]()
-                             TALLY_REQUIRES(mapping_lock) { region->base = table_.reserve(size); };
+                             TALLY_REQUIRES(mapping_lock) { extent->base = table_.reserve(size); };
     size = round_up(std::max(usual, 2 * least), granule_);
     while (!attempt(reserve)) {
       if (size == least) return false;
       size = std::max(least, round_up(size / 4, granule_));
     }
   }
-  Pools::add_region(region->pool);
-  heap_.make_hole(heap_.add_region(std::move(region), granule_));
+  Pools::add_extent(extent->pool);
+  heap_.make_hole(heap_.add_extent(std::move(extent), granule_));
   return true;
 }
 
@@ -149,7 +149,7 @@ std::vector<Pager::Claim> Pager::claim(const Miss& miss, const Window& window,
   for (Range* const range : window.ranges) {
     if (range->state == State::kHole) continue;
     // A page that two streams shared could be moved by neither, so it changes hands whole.
-    const bool split_front = range->region->paged && window.start > range->address;
+    const bool split_front = range->extent->paged && window.start > range->address;
     const Address from = split_front ? table_.start_of(window.start) : range->address;
     const Address to = page_end(*range, std::min(range->end(), window.start + miss.size));
     claims.push_back({range, std::max(range->address, from), std::min(range->end(), to)});
@@ -193,14 +193,14 @@ Range* Pager::commit(const Miss& miss, Address start, const PagePlan& plan,
   for (const Claim& it : claims) epoch = std::max(epoch, it.range->epoch);
   for (const Claim& it : claims) {
     if (!it.donor) continue;
-    budget_.remove_span(*it.range->region, it.from, it.to - it.from);
+    budget_.remove_span(*it.range->extent, it.from, it.to - it.from);
     it.range->free_list = nullptr;
     heap_.list(it.range, State::kStale);
   }
   if (plan.moved > 0) journal_.count_move(plan.moved_pages, plan.moved);
   Range* whole = nullptr;
   for (const Claim& it : claims) {
-    if (it.hole) budget_.add_span(*it.range->region, it.from, it.to - it.from);
+    if (it.hole) budget_.add_span(*it.range->extent, it.from, it.to - it.from);
     if (!it.donor) whole = heap_.give(it.range, miss.free_list, epoch);
   }
   return heap_.cut(whole, start, start + miss.size);
@@ -252,7 +252,7 @@ void Pager::count_held(Nanos start) {
 }
 
 Address Pager::page_end(const Range& range, Address address) const {
-  if (!range.region->paged) return range.region->base + range.region->size;
+  if (!range.extent->paged) return range.extent->base + range.extent->size;
   const Address start = table_.start_of(address - 1);
   return start + table_.page_at(start).size;
 }

@@ -58,10 +58,10 @@ class Pager {
   /// mapped nowhere. `pools_too` promises that no graph is still running in a draining range.
   void unmap(Epoch safe, bool pools_too, Slice& slice) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Gives back the reservations that have nothing in them, except those of referenced pools.
-  void drop_empty_regions() TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_empty_extents() TALLY_REQUIRES(device_lock, mapping_lock);
   /// The same for one pool.
-  void drop_empty_regions(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
-  void drop_empty_regions_of_released_pools() TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_empty_extents(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_empty_extents_of_released_pools() TALLY_REQUIRES(device_lock, mapping_lock);
 
   /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
   Bytes idle_bytes() const TALLY_REQUIRES(device_lock, mapping_lock);
@@ -85,7 +85,7 @@ class Pager {
   /// `took` is the time for all the mappings of the plan.
   void pay_for_moves(const Miss& miss, const PagePlan& plan, Nanos took)
       TALLY_REQUIRES(device_lock, mapping_lock);
-  void drop_region(Range* whole) TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_extent(Range* whole) TALLY_REQUIRES(device_lock, mapping_lock);
   std::vector<Claim> claim(const Miss& miss, const Window& window, const PagePlan& plan)
       TALLY_REQUIRES(device_lock, mapping_lock);
   void map_pages(const PagePlan& plan) TALLY_REQUIRES(mapping_lock) TALLY_EXCLUDES(device_lock);

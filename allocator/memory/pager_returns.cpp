@@ -11,15 +11,15 @@ using State = Range::State;
 
 constexpr Bytes kUnmappedAtOnce = 32 * kMiB;
 
-bool is_empty(const Region& region) {
-  return is_hole(region.first) && region.first->after == nullptr;
+bool is_empty(const Extent& extent) {
+  return is_hole(extent.first) && extent.first->after == nullptr;
 }
 
-void add_empty_regions(const Pool& pool, std::vector<Range*>& empty) {
+void add_empty_extents(const Pool& pool, std::vector<Range*>& empty) {
   for (const auto& [stream, free_lists] : pool.free_lists) {
     for (const FreeList& free_list : free_lists) {
       for (Range* const hole : free_list.holes) {
-        if (is_empty(*hole->region)) empty.push_back(hole);
+        if (is_empty(*hole->extent)) empty.push_back(hole);
       }
     }
   }
@@ -37,7 +37,7 @@ Bytes Pager::drain(Bytes wanted, bool at_least) {
   const auto is_free = [](const Range* range) { return range && range->state == State::kFree; };
   std::vector<Run> runs;
   streams_.for_each_free(0, [&](Range* last) {
-    if (!last->region->paged || is_free(last->after)) return;
+    if (!last->extent->paged || is_free(last->after)) return;
     const Range* first = last;
     while (is_free(first->before)) first = first->before;
     if (last->end() - first->address >= granule_) runs.push_back({last, first->address});
@@ -66,7 +66,7 @@ Bytes Pager::drain(Bytes wanted, bool at_least) {
 Bytes Pager::drain(Pool& pool) {
   std::vector<Range*> ranges;
   pool.for_each_free(granule_, [&](Range* range) {
-    if (range->region->paged) ranges.push_back(range);
+    if (range->extent->paged) ranges.push_back(range);
   });
   Bytes drained = 0;
   for (Range* const range : ranges) {
@@ -121,11 +121,11 @@ void Pager::take_back(const Miss& miss) {
   for (Range* const range : heap_.draining()) {
     const bool other_band_of_pool =
         miss.free_list.pool != nullptr && range->free_list != &miss.free_list;
-    if (range->region->paged && miss.may_take(*range) && !other_band_of_pool)
+    if (range->extent->paged && miss.may_take(*range) && !other_band_of_pool)
       ranges.push_back(range);
   }
   std::ranges::sort(ranges, {}, [&](const Range* range) {
-    return std::pair(range->region->band != miss.free_list.band, kUnlimited - range->size);
+    return std::pair(range->extent->band != miss.free_list.band, kUnlimited - range->size);
   });
   Bytes wanted = miss.size;
   for (Range* const range : ranges) {
@@ -133,7 +133,7 @@ void Pager::take_back(const Miss& miss) {
     const Address end = page_end(*range, range->address + std::min(wanted, range->size));
     Range* const taken = heap_.cut(range, range->address, end);
     wanted = excess(wanted, taken->size);
-    const Band band = taken->region->band;
+    const Band band = taken->extent->band;
     heap_.give(
         taken,
         band == miss.free_list.band ? miss.free_list : miss.free_list.stream->free_lists()[band],
@@ -146,8 +146,8 @@ void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
   std::vector<Range*> ranges;
   for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
     for (Range* const range : list) {
-      const bool in_pool = range->region->pool != nullptr && range->state == State::kDraining;
-      if (range->region->paged && (pools_too || !in_pool) && can_go(*range, safe))
+      const bool in_pool = range->extent->pool != nullptr && range->state == State::kDraining;
+      if (range->extent->paged && (pools_too || !in_pool) && can_go(*range, safe))
         ranges.push_back(range);
     }
   }
@@ -158,7 +158,7 @@ void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
       more = from > range->address;
       const bool draining = range->state == State::kDraining;
       Range* const piece = heap_.cut(range, std::max(from, range->address), range->end());
-      if (draining) budget_.remove_span(*piece->region, piece->address, piece->size);
+      if (draining) budget_.remove_span(*piece->extent, piece->address, piece->size);
       if (Range* const left = unmap_claimed(piece)) heap_.list(left, State::kStale);
       release_unmapped();
     }
@@ -166,37 +166,37 @@ void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
   if (ranges.empty()) release_unmapped();
 }
 
-void Pager::drop_empty_regions() {
+void Pager::drop_empty_extents() {
   std::vector<Range*> empty;
-  for (auto& [base, region] : heap_.regions()) {
-    if (is_empty(region) && (region.pool == nullptr || region.pool->references == 0)) {
-      empty.push_back(region.first);
+  for (auto& [base, extent] : heap_.extents()) {
+    if (is_empty(extent) && (extent.pool == nullptr || extent.pool->references == 0)) {
+      empty.push_back(extent.first);
     }
   }
-  for (Range* const whole : empty) drop_region(whole);
+  for (Range* const whole : empty) drop_extent(whole);
 }
 
-void Pager::drop_empty_regions(Pool& pool) {
+void Pager::drop_empty_extents(Pool& pool) {
   std::vector<Range*> empty;
-  add_empty_regions(pool, empty);
-  for (Range* const whole : empty) drop_region(whole);
+  add_empty_extents(pool, empty);
+  for (Range* const whole : empty) drop_extent(whole);
 }
 
-void Pager::drop_empty_regions_of_released_pools() {
+void Pager::drop_empty_extents_of_released_pools() {
   std::vector<Range*> empty;
-  for (const auto& [id, pool] : pools_.released()) add_empty_regions(pool, empty);
-  for (Range* const whole : empty) drop_region(whole);
+  for (const auto& [id, pool] : pools_.released()) add_empty_extents(pool, empty);
+  for (Range* const whole : empty) drop_extent(whole);
 }
 
-// The driver may hand the addresses out again at once, so the region leaves the heap first.
-void Pager::drop_region(Range* whole) {
-  Heap::Detached region(heap_, whole);
+// The driver may hand the addresses out again at once, so the extent leaves the heap first.
+void Pager::drop_extent(Range* whole) {
+  Heap::Detached extent(heap_, whole);
   const bool dropped = attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) {
     const DeviceUnlock calling(mutex_);
-    table_.unreserve(region->base, region->size);
+    table_.unreserve(extent->base, extent->size);
   });
-  if (dropped) return pools_.remove_region(region->pool);
-  heap_.make_hole(heap_.add_region(std::move(region), granule_));
+  if (dropped) return pools_.remove_extent(extent->pool);
+  heap_.make_hole(heap_.add_extent(std::move(extent), granule_));
 }
 
 }  // namespace tally

@@ -34,19 +34,19 @@ Pool& Pools::add_references(PoolId id, int change) {
 
 void Pools::release(Pool& pool) {
   pool.references = 0;
-  (pool.regions > 0 ? released_ : finished_).insert(referenced_.extract(pool.id));
+  (pool.extents > 0 ? released_ : finished_).insert(referenced_.extract(pool.id));
 }
 
 void Pools::drop_all_references() {
   while (!referenced_.empty()) release(referenced_.begin()->second);
 }
 
-void Pools::add_region(Pool* pool) {
-  if (pool != nullptr) ++pool->regions;
+void Pools::add_extent(Pool* pool) {
+  if (pool != nullptr) ++pool->extents;
 }
 
-void Pools::remove_region(Pool* pool) {
-  if (pool != nullptr && --pool->regions == 0 && pool->references == 0) {
+void Pools::remove_extent(Pool* pool) {
+  if (pool != nullptr && --pool->extents == 0 && pool->references == 0) {
     finished_.insert(released_.extract(pool->id));
   }
 }

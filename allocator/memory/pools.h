@@ -1,4 +1,4 @@
-// One device's private pools. A pool lasts until it has neither references nor regions.
+// One device's private pools. A pool lasts until it has neither references nor extents.
 // Lock: the device lock, which is unlocked while a user's allocator is destroyed.
 #pragma once
 
@@ -17,7 +17,7 @@ namespace tally {
 inline bool can_go(const Range& range, Epoch safe) {
   if (range.epoch > safe) return false;
   // A pool's blocks, unlike others, become free while their stream still owes an event.
-  return range.region->pool == nullptr || range.free_list == nullptr ||
+  return range.extent->pool == nullptr || range.free_list == nullptr ||
          range.free_list->stream->has_passed(range.epoch);
 }
 
@@ -26,10 +26,10 @@ class Pools {
   /// Keeps a pool, if there is one, for a scope in which the device may be unlocked.
   class Hold {
    public:
-    Hold(Pools& pools, Pool* pool) : pools_(pools), pool_(pool) { add_region(pool_); }
+    Hold(Pools& pools, Pool* pool) : pools_(pools), pool_(pool) { add_extent(pool_); }
     Hold(const Hold&) = delete;
     Hold& operator=(const Hold&) = delete;
-    ~Hold() { pools_.remove_region(pool_); }
+    ~Hold() { pools_.remove_extent(pool_); }
 
    private:
     Pools& pools_;
@@ -46,13 +46,13 @@ class Pools {
   void drop_all_references();
 
   // `pool` is null for ordinary memory.
-  static void add_region(Pool* pool);
-  void remove_region(Pool* pool);
+  static void add_extent(Pool* pool);
+  void remove_extent(Pool* pool);
 
   std::map<PoolId, Pool>& referenced() { return referenced_; }
-  /// Those that have no references, but still have regions.
+  /// Those that have no references, but still have extents.
   std::map<PoolId, Pool>& released() { return released_; }
-  /// Destroys the pools that have neither references nor regions.
+  /// Destroys the pools that have neither references nor extents.
   void drop_finished() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   // The free lists of a device that has had pages hold free parts of them. So while it is switched

@@ -16,9 +16,9 @@ namespace {
 
 using State = Range::State;
 
-bool wholly_idle(const Region& region) {
-  if (region.paged) return false;
-  for (const Range* range = region.first; range != nullptr; range = range->after) {
+bool wholly_idle(const Extent& extent) {
+  if (extent.paged) return false;
+  for (const Range* range = extent.first; range != nullptr; range = range->after) {
     if (range->state != State::kFree) return false;
   }
   return true;
@@ -56,8 +56,8 @@ Bytes Segments::size_for(const Miss& miss) const {
 
 Bytes Segments::idle_bytes() const {
   Bytes idle = 0;
-  for (const auto& [base, region] : heap_.regions()) {
-    if (is_cache(region.pool) && wholly_idle(region)) idle += region.size;
+  for (const auto& [base, extent] : heap_.extents()) {
+    if (is_cache(extent.pool) && wholly_idle(extent)) idle += extent.size;
   }
   return idle;
 }
@@ -69,23 +69,23 @@ Bytes Segments::pinned_size_for(Bytes least) const {
   return least > 256 * kMiB && tally_.cached() < least / 2 ? least : std::bit_ceil(least);
 }
 
-Address Segments::allocate_memory(const Region& region) {
-  if (region.source == nullptr) {
-    return device_ == kPinnedHost ? backend_.allocate_pinned(region.device, region.size)
-                                  : backend_.allocate_segment(region.device, region.size);
+Address Segments::allocate_memory(const Extent& extent) {
+  if (extent.source == nullptr) {
+    return device_ == kPinnedHost ? backend_.allocate_pinned(extent.device, extent.size)
+                                  : backend_.allocate_segment(extent.device, extent.size);
   }
-  const Address base = region.source->allocate(region.size);
+  const Address base = extent.source->allocate(extent.size);
   if (base == 0) throw Error(Errc::kOutOfMemory, "the pool's own allocator is out of memory");
   return base;
 }
 
-void Segments::free_memory(const Region& region) {
-  if (region.source != nullptr) {
-    region.source->free(region.base, region.size);
+void Segments::free_memory(const Extent& extent) {
+  if (extent.source != nullptr) {
+    extent.source->free(extent.base, extent.size);
   } else if (device_ == kPinnedHost) {
-    backend_.free_pinned(region.device, region.base);
+    backend_.free_pinned(extent.device, extent.base);
   } else {
-    backend_.free_segment(region.device, region.base);
+    backend_.free_segment(extent.device, extent.base);
   }
 }
 
@@ -94,7 +94,7 @@ Range* Segments::allocate(const Miss& miss) {
     Pool* const pool = miss.free_list.pool;
     const Bytes size = size_for(miss);
     if (size > budget_.room()) return nullptr;
-    Heap::Detached region = heap_.make_region({.size = size,
+    Heap::Detached extent = heap_.make_extent({.size = size,
                                                .band = miss.free_list.band,
                                                .device = ordinal_of(backend_, device_),
                                                .stream = miss.free_list.stream->handle(),
@@ -104,12 +104,12 @@ Range* Segments::allocate(const Miss& miss) {
     {
       const Budget::InFlight in_flight(budget_, size);
       const DeviceUnlock allocating(mutex_);
-      region->base = allocate_memory(*region);
+      extent->base = allocate_memory(*extent);
     }
     budget_.count_growth(size, start);
-    budget_.add_span(*region, region->base, size);
-    Pools::add_region(pool);
-    Range* const range = heap_.give(heap_.add_region(std::move(region), unit_), miss.free_list, 0);
+    budget_.add_span(*extent, extent->base, size);
+    Pools::add_extent(pool);
+    Range* const range = heap_.give(heap_.add_extent(std::move(extent), unit_), miss.free_list, 0);
     if (range->fits(miss.size, miss.alignment))
       return heap_.carve(range, miss.size, miss.alignment);
     loosely_aligned_ = true;
@@ -117,27 +117,27 @@ Range* Segments::allocate(const Miss& miss) {
 }
 
 Bytes Segments::drain(Bytes wanted, bool at_least) {
-  std::vector<Region*> idle;
-  for (auto& [base, region] : heap_.regions()) {
-    if (is_cache(region.pool) && wholly_idle(region)) idle.push_back(&region);
+  std::vector<Extent*> idle;
+  for (auto& [base, extent] : heap_.extents()) {
+    if (is_cache(extent.pool) && wholly_idle(extent)) idle.push_back(&extent);
   }
   std::ranges::sort(idle, std::greater(),
-                    [](const Region* it) { return std::pair(it->size, it->base); });
+                    [](const Extent* it) { return std::pair(it->size, it->base); });
   Bytes drained = 0;
   Bytes smaller = 0;
-  for (const Region* const region : idle) smaller += region->size;
-  for (Region* const region : idle) {
-    smaller -= region->size;
+  for (const Extent* const extent : idle) smaller += extent->size;
+  for (Extent* const extent : idle) {
+    smaller -= extent->size;
     const bool needed = at_least && excess(wanted, drained) > smaller;
-    if (region->size / 2 > excess(wanted, drained) && !needed) continue;
-    Range* const whole = region->first;
+    if (extent->size / 2 > excess(wanted, drained) && !needed) continue;
+    Range* const whole = extent->first;
     heap_.unlist(whole);
     while (Range* const next = whole->after) {
       heap_.unlist(next);
       heap_.join(whole, next);
     }
     heap_.list(whole, State::kDraining);
-    drained += region->size;
+    drained += extent->size;
   }
   return drained;
 }
@@ -145,12 +145,12 @@ Bytes Segments::drain(Bytes wanted, bool at_least) {
 Bytes Segments::drain(Pool& pool) {
   Bytes drained = 0;
   pool.for_each_free(0, [&](Range* range) TALLY_REQUIRES(device_lock) {
-    if (range->region->paged || range->before != nullptr || range->after != nullptr) return;
+    if (range->extent->paged || range->before != nullptr || range->after != nullptr) return;
     heap_.unlist(range);
     // A graph may have been replayed long after the pool's last free.
     range->epoch = fences_.epoch();
     heap_.list(range, State::kDraining);
-    drained += range->region->size;
+    drained += range->extent->size;
   });
   return drained;
 }
@@ -158,7 +158,7 @@ Bytes Segments::drain(Pool& pool) {
 void Segments::take_back(const Miss& miss) {
   Range* best = nullptr;
   for (Range* const range : heap_.draining()) {
-    if (!range->region->paged && range->region->band == miss.free_list.band &&
+    if (!range->extent->paged && range->extent->band == miss.free_list.band &&
         miss.may_take(*range) && range->fits(miss.size, miss.alignment) &&
         (best == nullptr || range->size < best->size)) {
       best = range;
@@ -172,8 +172,8 @@ void Segments::take_back(const Miss& miss) {
 void Segments::free_drained(Epoch safe, bool pools_too, Slice& slice) {
   const auto next = [&]() TALLY_REQUIRES(device_lock) -> Range* {
     for (Range* const range : heap_.draining()) {
-      const Region& region = *range->region;
-      if (!region.paged && (pools_too || is_cache(region.pool)) && can_go(*range, safe))
+      const Extent& extent = *range->extent;
+      if (!extent.paged && (pools_too || is_cache(extent.pool)) && can_go(*range, safe))
         return range;
     }
     return nullptr;
@@ -182,26 +182,26 @@ void Segments::free_drained(Epoch safe, bool pools_too, Slice& slice) {
   std::list<Heap::Detached> refused;
   ++freeing_threads_;
   const absl::Cleanup finish = [&]() TALLY_REQUIRES(device_lock) {
-    for (Heap::Detached& region : refused) {
-      budget_.add_span(*region, region->base, region->size);
-      Range* const whole = heap_.add_region(std::move(region), unit_);
+    for (Heap::Detached& extent : refused) {
+      budget_.add_span(*extent, extent->base, extent->size);
+      Range* const whole = heap_.add_extent(std::move(extent), unit_);
       heap_.list(whole, State::kDraining);
     }
     --freeing_threads_;
   };
   for (Range* range = next(); range != nullptr && slice.allows_more(); range = next()) {
-    // The driver may hand the addresses out again at once, so the region leaves the heap first.
-    Region& region = *refused.emplace_back(heap_, range);
-    budget_.remove_span(region, region.base, region.size);
+    // The driver may hand the addresses out again at once, so the extent leaves the heap first.
+    Extent& extent = *refused.emplace_back(heap_, range);
+    budget_.remove_span(extent, extent.base, extent.size);
     const Nanos start = backend_.now();
     const bool freed = attempt([&]() TALLY_REQUIRES(device_lock) {
       const DeviceUnlock freeing(mutex_);
-      free_memory(region);
-      region.source.reset();
+      free_memory(extent);
+      extent.source.reset();
     });
     if (!freed) continue;
-    budget_.count_return(region.size, start);
-    pools_.remove_region(region.pool);
+    budget_.count_return(extent.size, start);
+    pools_.remove_extent(extent.pool);
     refused.pop_back();
   }
 }

@@ -57,8 +57,8 @@ class Segments {
   void after_fork() TALLY_REQUIRES(device_lock) { freeing_threads_ = 0; }
 
  private:
-  Address allocate_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
-  void free_memory(const Region& region) TALLY_EXCLUDES(device_lock, mapping_lock);
+  Address allocate_memory(const Extent& extent) TALLY_EXCLUDES(device_lock, mapping_lock);
+  void free_memory(const Extent& extent) TALLY_EXCLUDES(device_lock, mapping_lock);
   /// In whole segments, which a flush would return.
   Bytes idle_bytes() const TALLY_REQUIRES(device_lock);
   Bytes pinned_size_for(Bytes least) const TALLY_REQUIRES(device_lock);

@@ -46,7 +46,7 @@ Bytes Reclaimer::staying() const {
 
 bool Reclaimer::draining_cache() const {
   for (const Range* const range : heap_.draining()) {
-    if (is_cache(range->region->pool)) return true;
+    if (is_cache(range->extent->pool)) return true;
   }
   return sweep_.has_value();
 }
@@ -150,12 +150,12 @@ void Reclaimer::return_with_device_wait(Caller caller, bool just_waited, Slice& 
   bool pool_pages = false;
   bool graph_pages = false;
   for (const Range* const range : heap_.draining()) {
-    const Region& region = *range->region;
-    if (!can_go(*range, safe) || (caller.is_timer && !is_cache(region.pool))) continue;
-    segments |= !region.paged;
-    if (!region.paged || region.pool == nullptr) continue;
+    const Extent& extent = *range->extent;
+    if (!can_go(*range, safe) || (caller.is_timer && !is_cache(extent.pool))) continue;
+    segments |= !extent.paged;
+    if (!extent.paged || extent.pool == nullptr) continue;
     pool_pages = true;
-    graph_pages |= region.pool->may_be_replaying();
+    graph_pages |= extent.pool->may_be_replaying();
   }
   if (!segments && !pool_pages) return;
   if (just_waited ? captures_.any_found() : !fences_.all_idle(caller.stream)) return;
@@ -171,7 +171,7 @@ void Reclaimer::unmap_pools(Epoch safe, bool wait_for_device, Slice& slice) {
   const MappingLock mapping(mapping_mutex_.lock_in_order());
   if (captures_.any_known()) return;
   pager_.unmap(safe, true, slice);
-  pager_.drop_empty_regions_of_released_pools();
+  pager_.drop_empty_extents_of_released_pools();
 }
 
 void Reclaimer::return_all(Caller caller, Wait wait) {
@@ -201,7 +201,7 @@ void Reclaimer::return_all(Caller caller, Wait wait) {
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
     pager_.unmap(fences_.safe(), false, endless);
-    pager_.drop_empty_regions();
+    pager_.drop_empty_extents();
   }
   note_end_of(endless);
   if (!caller.is_timer) pools_.drop_finished();
@@ -229,13 +229,13 @@ void Reclaimer::trim(StreamState& caller) {
 }
 
 void Reclaimer::retire(Pool& pool) {
-  if (pool.regions > 0) {
+  if (pool.extents > 0) {
     const Pools::Hold hold(pools_, &pool);
     // What a failure leaves goes back at the next release.
     attempt([&]() TALLY_REQUIRES(device_lock) {
       const MappingLock mapping(mapping_mutex_.lock_in_order());
       if (drain(pool) > 0) schedule_.note_new_draining();
-      if (!captures_.any_known()) pager_.drop_empty_regions(pool);
+      if (!captures_.any_known()) pager_.drop_empty_extents(pool);
     });
   }
   pools_.drop_finished();

@@ -11,10 +11,10 @@ namespace {
 
 using State = Range::State;
 
-class OneRegion : public testing::Test {
+class OneExtent : public testing::Test {
  protected:
-  OneRegion() {
-    heap.give(heap.add_region(heap.make_region({.base = kTiB, .size = 80 * kGiB}), 512), free_list,
+  OneExtent() {
+    heap.give(heap.add_extent(heap.make_extent({.base = kTiB, .size = 80 * kGiB}), 512), free_list,
               0);
   }
 
@@ -30,7 +30,7 @@ class OneRegion : public testing::Test {
   FreeList free_list;
 };
 
-TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
+TEST_F(OneExtent, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
   std::mt19937 random(1);
   std::vector<Range*> blocks;
   LiveTable table;
@@ -55,7 +55,7 @@ TEST_F(OneRegion, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
   EXPECT_EQ(take(80 * kGiB)->address, kTiB);
 }
 
-TEST_F(OneRegion, AMergedRangeHasTheLatestEpochOfItsParts) {
+TEST_F(OneExtent, AMergedRangeHasTheLatestEpochOfItsParts) {
   Range* const first = take(512);
   Range* const second = take(512);
   take(512);
@@ -63,7 +63,7 @@ TEST_F(OneRegion, AMergedRangeHasTheLatestEpochOfItsParts) {
   EXPECT_EQ(heap.give(second, free_list, 4)->epoch, 9);
 }
 
-TEST_F(OneRegion, SearchFindsAFitThatACrowdedBinHidesFromFind) {
+TEST_F(OneExtent, SearchFindsAFitThatACrowdedBinHidesFromFind) {
   std::vector<Range*> blocks;
   for (int i = 0; i < 20; ++i) {
     blocks.push_back(take(kMiB + (i == 0 ? 1024 : 0)));
@@ -75,7 +75,7 @@ TEST_F(OneRegion, SearchFindsAFitThatACrowdedBinHidesFromFind) {
   EXPECT_EQ(free_list.index.search(kMiB + 1536, 512), nullptr);
 }
 
-TEST_F(OneRegion, ValidateNoticesARangeThatWasChangedBehindItsBack) {
+TEST_F(OneExtent, ValidateNoticesARangeThatWasChangedBehindItsBack) {
   take(1024)->size = 512;
   EXPECT_THROW(heap.validate(), std::logic_error);
 }
