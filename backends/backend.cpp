@@ -9,7 +9,7 @@ Nanos Backend::now() {
   return std::chrono::steady_clock::now().time_since_epoch();
 }
 
-void Backend::pause(Nanos duration) {
+void Backend::sleep(Nanos duration) {
   std::this_thread::sleep_for(duration);
 }
 

@@ -3,7 +3,7 @@
 // Every operation is thread-safe, leaves the calling thread's current device as it was, and either
 // succeeds or throws Error having changed nothing. Errc::kOutOfMemory means only that: a smaller
 // request may work. No operation touches a device that it was not given. Only wait(),
-// synchronize(), pause() and the two that free a segment may block; on HIP also map(), unmap() and
+// synchronize(), sleep() and the two that free a segment may block; on HIP also map(), unmap() and
 // destroying the last event.
 #pragma once
 
@@ -162,7 +162,7 @@ class Backend {
   virtual Nanos now();
   /// For timing driver calls. A simulation's now() stands still during them, but this does not.
   virtual Nanos stopwatch() { return now(); }
-  virtual void pause(Nanos duration) TALLY_EXCLUDES(device_lock, mapping_lock);
+  virtual void sleep(Nanos duration) TALLY_EXCLUDES(device_lock, mapping_lock);
 };
 
 }  // namespace tally

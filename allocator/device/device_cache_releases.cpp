@@ -88,7 +88,7 @@ std::optional<Nanos> DeviceCache::run_timer_step() {
 void DeviceCache::wait_for_timer_step() {
   while (timer_.stepping) {
     const DeviceUnlock waiting(mutex_);
-    backend_.pause(50us);
+    backend_.sleep(50us);
   }
 }
 

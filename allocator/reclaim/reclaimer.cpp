@@ -211,7 +211,7 @@ void Reclaimer::flush() {
   return_all({}, Wait::kUntilDone);
   while (segments_.being_freed()) {
     const DeviceUnlock waiting(mutex_);
-    backend_.pause(100us);
+    backend_.sleep(100us);
   }
 }
 

@@ -134,7 +134,7 @@ void Fences::wait_at_most(Epoch epoch, Nanos timeout) {
   Nanos nap = 20us;
   for (poll(); safe() < epoch && backend_.now() < deadline && !captures_.any_known(); poll()) {
     const DeviceUnlock waiting(mutex_);
-    backend_.pause(nap);
+    backend_.sleep(nap);
     nap = std::min<Nanos>(nap * 2, 1ms);
   }
 }

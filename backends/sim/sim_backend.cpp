@@ -306,7 +306,7 @@ Nanos SimBackend::stopwatch() {
   return clock() + meter_.driver_time;
 }
 
-void SimBackend::pause(Nanos duration) {
+void SimBackend::sleep(Nanos duration) {
   const MutexLock lock(mutex_);
   meter_.waited += duration;
 }

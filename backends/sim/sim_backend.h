@@ -86,7 +86,7 @@ class SimBackend final : public Backend {
   void synchronize(int device) override;
   Nanos now() override;
   Nanos stopwatch() override;
-  void pause(Nanos duration) override;
+  void sleep(Nanos duration) override;
 
  private:
   struct Queue {

@@ -112,8 +112,8 @@ bool MeteredBackend::record_device(int device, Event event) {
   return metered(Call::kEventRecord, [&] { return inner_->record_device(device, event); });
 }
 
-void MeteredBackend::pause(Nanos duration) {
-  inner_->pause(duration);
+void MeteredBackend::sleep(Nanos duration) {
+  inner_->sleep(duration);
   const Guard guard(mutex_);
   meter_.waited += duration;
 }

@@ -63,7 +63,7 @@ class MeteredBackend : public Backend {
   }
   Nanos now() override { return inner_->now(); }
   Nanos stopwatch() override { return inner_->stopwatch(); }
-  void pause(Nanos duration) override;
+  void sleep(Nanos duration) override;
 
  protected:
   /// Runs before each metered call, and may throw in its place.

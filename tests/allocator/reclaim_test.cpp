@@ -20,7 +20,7 @@ TEST(Schedule, GoesByTheClockWhileAReleaseIsOwed) {
   for (const int expected : {16, 1, 1}) {
     schedule.restart();
     schedule.watch_clock(clock.now());
-    clock.pause(std::chrono::seconds(1));
+    clock.sleep(std::chrono::seconds(1));
     EXPECT_EQ(calls_until_due(schedule), expected);
   }
   schedule.watch_clock(clock.now());

@@ -90,7 +90,7 @@ TEST_F(Release, MemoryReservedAheadServesRequestsAndOutlastsTheAdaptivePolicy) {
     for (int second = 0; second < 100; ++second) {
       use_and_free(600 * kMiB, kSide);
       sim->finish_all();
-      sim->pause(1s);
+      sim->sleep(1s);
     }
     EXPECT_EQ(tally().peak_reserved, 4 * kGiB);
     EXPECT_EQ(tally().returned_ever, 0);
@@ -119,7 +119,7 @@ TEST_F(Release, AnAdaptiveOneThatIsStillUnderWaySparesALaterReserve) {
   use_and_free(2 * kGiB);
   for (int second = 0; second < 100; ++second) {
     use_and_free(64 * kMiB);
-    sim->pause(1s);
+    sim->sleep(1s);
   }
   ASSERT_GT(tally().releases, 0);
   allocator->reserve(kGpu, 4 * kGiB);

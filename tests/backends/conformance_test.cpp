@@ -143,7 +143,7 @@ TEST_P(Conformance, PeerAccessMayBeEnabledTwice) {
 
 TEST_P(Conformance, APauseLetsItsClockAdvance) {
   const Nanos before = backend->now();
-  backend->pause(Nanos(1000));
+  backend->sleep(Nanos(1000));
   EXPECT_GE(backend->now() - before, Nanos(1000));
 }
 

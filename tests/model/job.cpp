@@ -124,7 +124,7 @@ void Job::retune() {
   settings += concat(",trim=", one_of({"on", "off"}));
   settings += concat(",cache_limit=", one_of({"off", "off", "off", "0", "20MiB", "100MiB"}));
   concurrently([&] { allocator().configure(settings); });
-  witness_->pause(std::chrono::milliseconds(capture_ ? 0 : below(400)));
+  witness_->sleep(std::chrono::milliseconds(capture_ ? 0 : below(400)));
 }
 
 void Job::change_limit() {
@@ -141,7 +141,7 @@ void Job::run_timer() {
   const Bytes before = allocator_->ledger().snapshot().sum().returned_ever;
   for (std::uint64_t step = 0; step < 5; ++step) {
     concurrently([this] { allocator().run_timer_step(); });
-    witness_->pause(std::chrono::milliseconds(capture_ ? 0 : below(400)));
+    witness_->sleep(std::chrono::milliseconds(capture_ ? 0 : below(400)));
   }
   if (allocator_->ledger().snapshot().sum().returned_ever > before) {
     ++coverage_["memory returned by the timer"];
@@ -201,7 +201,7 @@ void Job::check_cache_limit() {
 void Job::finish(Coverage& coverage) {
   if (testing::Test::HasFailure()) return;
   witness_->failing = false;
-  witness_->pause(std::chrono::seconds(1));  // until no capture is in doubt
+  witness_->sleep(std::chrono::seconds(1));  // until no capture is in doubt
   while (shared_ && shared_->users > 0) drop_import();
   while (!blocks_.empty()) free_any();
   while (!pools_.empty()) drop_pool();

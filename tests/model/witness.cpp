@@ -139,7 +139,7 @@ Witness::Guard Witness::enter() {
   return Guard(mutex_);
 }
 
-void Witness::pause(Nanos duration) {
+void Witness::sleep(Nanos duration) {
   now_.fetch_add(duration.count() * 50, std::memory_order_relaxed);
   if (one_in(16)) rig_.finish_all();
   if (stalling) std::this_thread::sleep_for(std::chrono::microseconds(1));

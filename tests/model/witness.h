@@ -75,9 +75,9 @@ class Witness final : public MeteredBackend, private Sharing {
   void destroy_event(int device, Event event) override;
   Sharing* sharing() override { return real_sharing_ != nullptr ? this : nullptr; }
 
-  // Time passes only in pause(), where the streams may get on as well.
+  // Time passes only in sleep(), where the streams may get on as well.
   Nanos now() override { return Nanos(now_.load(std::memory_order_relaxed)); }
-  void pause(Nanos duration) override;
+  void sleep(Nanos duration) override;
 
  private:
   using Guard = std::unique_lock<std::mutex>;
