@@ -12,6 +12,12 @@ void Journal::end_pending(Block block) {
   statistics_.blocks.ended_pending(block.band, block.size, block.requested);
 }
 
+void Journal::count_relocation(Place from, Place to, Bytes size) {
+  if (from != Place::kDevice) (from == Place::kPaused ? tally_.paused : tally_.overflowed) -= size;
+  if (to != Place::kDevice) (to == Place::kPaused ? tally_.paused : tally_.overflowed) += size;
+  raise_to(tally_.peak_overflowed, tally_.overflowed);
+}
+
 void Journal::add_span(const Span& span) {
   statistics_.reserved.bands[span.band].add(span.size);
   if (!span.paged) statistics_.segments.add(span.band, 1);

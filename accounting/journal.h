@@ -70,6 +70,9 @@ class Journal {
   void begin_pending(Block block);
   void end_pending(Block block);
 
+  /// A live or pending block changes its place. One that ends counts as going to the device.
+  void count_relocation(Place from, Place to, Bytes size);
+
   /// A gap is a free range that shares a segment with another range.
   void add_gap(std::size_t band, Bytes size) {
     statistics_.gaps.add(band, 1);
@@ -92,6 +95,11 @@ class Journal {
   void add_pool(PoolId id, PoolName name);
   void note_pool_released(PoolId id);
   void remove_pool_name(PoolName name);
+
+  /// `kind` is one of those from kPause on.
+  void note_pause(Kind kind, Region region, Bytes size) {
+    publish({.kind = kind, .size = size, .named = {.region = region}});
+  }
 
   // Releases and shortages.
   void note_release_request() { publish({.kind = Kind::kReleaseRequest}); }

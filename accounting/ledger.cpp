@@ -4,7 +4,8 @@ namespace tally {
 namespace {
 
 void keep_peaks(Tally& into, const Tally& from) {
-  for (const auto peak : {&Tally::peak_requested, &Tally::peak_allocated, &Tally::peak_reserved}) {
+  for (const auto peak : {&Tally::peak_requested, &Tally::peak_allocated, &Tally::peak_reserved,
+                          &Tally::peak_overflowed}) {
     into.*peak = std::max(into.*peak, from.*peak);
   }
 }
@@ -77,6 +78,7 @@ void Ledger::reset_peaks(Selection selection) {
     keep_peaks(account.before_resets, tally);
     account.statistics.reset_peaks();
     tally.peak_requested = tally.requested;
+    tally.peak_overflowed = tally.overflowed;
     tally.peak_allocated = tally.allocated;
     tally.peak_reserved = tally.reserved;
   });

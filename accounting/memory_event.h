@@ -37,6 +37,10 @@ struct MemoryEvent {
     kReleaseRequest,   ///< The program has asked for a release.
     kPoolCreate,
     kPoolRelease,  ///< A pool has lost its last reference.
+    kPause,        ///< Live blocks of this size have been paused.
+    kPauseAndDrop,
+    kResume,
+    kBringBack,  ///< Live blocks of this size have moved from host pages to the device.
   };
 
   /// The stream and the pool as the program named them. A block can end up elsewhere: a pinned one
@@ -44,6 +48,7 @@ struct MemoryEvent {
   struct Named {
     std::uintptr_t stream = 0;
     PoolId pool = PoolId::kNone;
+    Region region = nullptr;  ///< For a pause or a resume, null means all memory.
   };
 
   Kind kind = Kind::kAllocate;
@@ -56,7 +61,7 @@ struct MemoryEvent {
   Tag tag = nullptr;    ///< A block's.
   Bytes allocated = 0;  ///< On the device, after the event.
   Bytes reserved = 0;
-  Named named;  ///< Only for kAllocate and the two pool events.
+  Named named;  ///< Only for kAllocate, and the events of pools and pauses.
 };
 
 /// For those who must act at the moment of each event, as PyTorch's trace trackers do, or must not

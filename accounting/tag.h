@@ -3,16 +3,25 @@
 
 #include <functional>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace tally {
+
+/// A *region* is a named part of the memory whose blocks share no page with any others, so that it
+/// can be paused. This points to the one copy of its name. Null is ordinary memory.
+using Region = const std::string*;
 
 /// Never changes, so it may be read with no lock.
 struct TagNode {
   const TagNode* parent = nullptr;
   std::string name;
   std::string path;  ///< The names from the outermost on, joined by slashes.
+  /// Where its blocks go. Absent unless this tag, or one around it, enters or leaves a region.
+  std::optional<Region> region;
 };
 
 /// Null is no tag.
@@ -22,19 +31,28 @@ using Tag = const TagNode*;
 /// Lock: the caller's.
 class TagTree {
  public:
-  Tag child(Tag parent, std::string_view name) {
-    auto& siblings = children_[parent];
+  /// Without a `region`, the tag has its parent's.
+  Tag child(Tag parent, std::string_view name, std::optional<Region> region = {}) {
+    if (!region && parent != nullptr) region = parent->region;
+    auto& siblings = children_[{parent, region}];
     auto found = siblings.find(name);
     if (found == siblings.end()) {
       const std::string own(name);
-      found = siblings.emplace(own, TagNode{parent, own, parent ? parent->path + "/" + own : own})
-                  .first;
+      const std::string path = parent != nullptr ? parent->path + "/" + own : own;
+      found = siblings.emplace(own, TagNode{parent, own, path, region}).first;
     }
     return &found->second;
   }
 
+  /// A name means the same region under whichever tags it is entered.
+  Region region(std::string_view name) { return &*regions_.emplace(name).first; }
+  const std::set<std::string>& regions() const { return regions_; }
+
  private:
-  std::map<Tag, std::map<std::string, TagNode, std::less<>>> children_;
+  using Siblings = std::map<std::string, TagNode, std::less<>>;
+
+  std::map<std::pair<Tag, std::optional<Region>>, Siblings> children_;
+  std::set<std::string> regions_;
 };
 
 }  // namespace tally

@@ -1,5 +1,6 @@
 // The counts of one device, or a sum of such counts.
-// Invariant: requested <= allocated, and allocated + pending <= reserved for a caching allocator.
+// Invariant: requested <= allocated. For a caching allocator, allocated + pending is at most
+// reserved + paused + overflowed.
 // Lock: the owning Account's mutex.
 #pragma once
 
@@ -10,6 +11,13 @@
 #include "base/bytes.h"
 
 namespace tally {
+
+/// Where a block's contents are.
+enum class Place : std::uint8_t {
+  kDevice,
+  kPaused,      ///< In a copy on the host, or nowhere. The block must not be touched.
+  kOverflowed,  ///< In host pages that the device can reach: the block has *overflowed*.
+};
 
 struct Tally {
   Bytes requested = 0;  ///< Live blocks, as they were asked for.
@@ -32,6 +40,11 @@ struct Tally {
   std::uint64_t releases_skipped = 0;   ///< Due, but the adaptive policy kept the cache.
   std::uint64_t pages_moved = 0;
   std::uint64_t out_of_memory_errors = 0;
+
+  // Levels again: the live and pending blocks that are not on the device.
+  Bytes paused = 0;
+  Bytes overflowed = 0;
+  Bytes peak_overflowed = 0;
 
   void count_allocation(Bytes asked, Bytes size) {
     requested += asked;
@@ -66,15 +79,18 @@ struct Tally {
   }
 
   /// Held from the device, and neither live nor pending.
-  Bytes cached() const { return excess(reserved, allocated + pending); }
+  Bytes cached() const { return excess(reserved + paused + overflowed, allocated + pending); }
+  /// The allocated bytes that take up device memory.
+  Bytes on_device() const { return excess(allocated, paused + overflowed); }
 
   bool operator==(const Tally&) const = default;
 };
 
-inline constexpr std::array kTallyLevels{&Tally::requested,      &Tally::allocated,
-                                         &Tally::pending,        &Tally::reserved,
-                                         &Tally::peak_requested, &Tally::peak_allocated,
-                                         &Tally::peak_reserved,  &Tally::freed_since_release};
+inline constexpr std::array kTallyLevels{
+    &Tally::requested,     &Tally::allocated,           &Tally::pending,
+    &Tally::reserved,      &Tally::peak_requested,      &Tally::peak_allocated,
+    &Tally::peak_reserved, &Tally::freed_since_release, &Tally::paused,
+    &Tally::overflowed,    &Tally::peak_overflowed};
 
 inline constexpr std::array kTallyTotals{&Tally::allocated_ever,
                                          &Tally::freed_ever,

@@ -24,7 +24,7 @@ tally_layer(host host/host_program.cpp host/torch_conf.cpp)
 target_link_libraries(tally_host PUBLIC tally::allocator)
 
 add_library(tallyalloc SHARED
-  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp exit_report.cpp ipc/handles.cpp
+  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp c_regions.cpp exit_report.cpp ipc/handles.cpp
   ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -1,6 +1,7 @@
 #include "adapters/attribution.h"
 
 #include "base/mutex.h"
+#include "base/text.h"
 
 namespace tally {
 namespace {
@@ -13,27 +14,73 @@ struct OpenTags {
 thread_local OpenTags open_tags;
 std::atomic<const TagRelay*> tag_relay = nullptr;
 std::atomic<void (*)()> allocation_hook = nullptr;
+std::atomic<Region> default_region = nullptr;
 
-Tag child_of(Tag parent, std::string_view name) {
-  // Never destroyed: blocks point into the tree during exit.
-  static auto* const mutex = new Mutex;
-  static auto* const tree = new TagTree;
-  const MutexLock lock(*mutex);
-  return tree->child(parent, name);
+struct Names {
+  Mutex mutex;
+  TagTree tree TALLY_GUARDED_BY(mutex);
+};
+
+// Never destroyed: blocks point into the tree during exit.
+Names& names() {
+  static auto* const instance = new Names;
+  return *instance;
+}
+
+Region region_named(std::string_view name) {
+  if (name.empty()) throw Error(Errc::kInvalidArgument, "a region needs a name");
+  Names& all = names();
+  const MutexLock lock(all.mutex);
+  return all.tree.region(name);
 }
 
 void publish(Tag tag) {
   if (const TagRelay* const relay = tag_relay) relay->publish(tag);
 }
 
+void push(std::string_view name, std::optional<Region> region) {
+  const Tag parent = current_tag();
+  Tag tag = nullptr;
+  {
+    Names& all = names();
+    const MutexLock lock(all.mutex);
+    tag = all.tree.child(parent, name, region);
+  }
+  publish(tag);
+  open_tags = {tag, open_tags.count + 1};
+  ++attribution::users;
+}
+
 }  // namespace
 
 void push_tag(std::string_view name) {
   if (name.empty()) throw Error(Errc::kInvalidArgument, "a tag needs a name");
-  const Tag tag = child_of(current_tag(), name);
-  publish(tag);
-  open_tags = {tag, open_tags.count + 1};
-  ++attribution::users;
+  push(name, {});
+}
+
+void push_region(std::string_view name) {
+  push(name, region_named(name));
+}
+
+void push_no_region() {
+  push("no region", Region{});
+}
+
+Region find_region(std::optional<std::string_view> name) {
+  if (!name) return nullptr;
+  Names& all = names();
+  const MutexLock lock(all.mutex);
+  std::string known;
+  for (const std::string& region : all.tree.regions()) {
+    if (region == *name) return &region;
+    known += concat(known.empty() ? "; there are " : ", ", quote(region));
+  }
+  throw Error(Errc::kInvalidArgument,
+              concat("no region ", quote(*name), " has been entered", known));
+}
+
+void set_default_region(std::string_view name) {
+  if (default_region.exchange(region_named(name)) == nullptr) ++attribution::users;
 }
 
 void pop_tag() {
@@ -59,9 +106,10 @@ void set_allocation_hook(void (*hook)()) {
   attribution::users += int{hook != nullptr} - int{allocation_hook.exchange(hook) != nullptr};
 }
 
-Tag attribution::of_next_allocation() {
+void attribution::fill_in(Request& request) {
   if (const auto hook = allocation_hook.load(std::memory_order_acquire)) hook();
-  return current_tag();
+  const Tag tag = request.tag = current_tag();
+  request.region = tag != nullptr && tag->region ? *tag->region : default_region.load();
 }
 
 }  // namespace tally

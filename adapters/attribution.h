@@ -1,4 +1,4 @@
-// Says who is allocating: each thread's tag, and a profiler's hook for taking its stack.
+// Says who is allocating: each thread's tag and region, and a profiler's hook for taking its stack.
 // Lock: its own for the tree of tags. An allocation takes none.
 #pragma once
 
@@ -10,10 +10,19 @@
 namespace tally {
 
 void push_tag(std::string_view name);
+/// Pushes a tag whose blocks go to the region of that name.
+void push_region(std::string_view name);
+/// Pushes a tag whose blocks go to no region.
+void push_no_region();
 /// Throws if this thread has no tag open.
 void pop_tag();
 /// This thread's innermost tag, or else the one that the relay has brought here.
 Tag current_tag();
+
+/// Null, which means all memory, if there is no name. Throws if no such region has been entered.
+Region find_region(std::optional<std::string_view> name);
+/// From now on, this is the region of all threads' blocks, unless their tag says otherwise.
+void set_default_region(std::string_view name);
 
 void set_tag_relay(const TagRelay& relay);
 /// `hook` is called with no lock held before each allocation. Null removes it.
@@ -21,19 +30,18 @@ void set_allocation_hook(void (*hook)());
 
 namespace attribution {
 
-/// Open tags in all threads, and the hook. While there are none, all this costs one load.
+/// Open tags in all threads, the default region and the hook. While there are none, all this costs
+/// one load.
 inline std::atomic<int> users = 0;
 
-/// Runs the hook, and gives the tag.
-Tag of_next_allocation();
+/// Runs the hook, and fills in the tag and the region.
+void fill_in(Request& request);
 
 }  // namespace attribution
 
 /// Fills in the request where it is: a copy of one just written would cost more than all the rest.
 inline void attribute(Request& request) {
-  if (attribution::users.load(std::memory_order_relaxed) > 0) {
-    request.tag = attribution::of_next_allocation();
-  }
+  if (attribution::users.load(std::memory_order_relaxed) > 0) attribution::fill_in(request);
 }
 
 }  // namespace tally

@@ -67,6 +67,16 @@ class ProcessBridge final : public Bridge {
     return tally::restore_checkpoint(allocator_, checkpoint);
   }
 
+  void check_regions(std::optional<Device> device) override { allocator_.check_regions(device); }
+  Paused pause(std::optional<std::string_view> region, bool keep) override {
+    return allocator_.pause(find_region(region), keep);
+  }
+  Bytes resume(std::optional<std::string_view> region) override {
+    return allocator_.resume(find_region(region));
+  }
+  Bytes bring_back() override { return allocator_.bring_back(); }
+  Address host_copy_of(Address address) override { return allocator_.host_copy_of(address); }
+
   SharedBlock share(Address address) override {
     const Export exported = allocator_.export_block(address);
     return {exported.offset, ipc::handle_of(allocator_, exported)};
@@ -96,6 +106,9 @@ class ProcessBridge final : public Bridge {
   }
 
   void push_tag(std::string_view name) override { tally::push_tag(name); }
+  void push_region(std::string_view name) override { tally::push_region(name); }
+  void push_no_region() override { tally::push_no_region(); }
+  void set_default_region(std::string_view name) override { tally::set_default_region(name); }
   void pop_tag() override { tally::pop_tag(); }
   Tag current_tag() override { return tally::current_tag(); }
   void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }

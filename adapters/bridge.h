@@ -84,6 +84,13 @@ class Bridge {
   virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
   virtual std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) = 0;
 
+  // Regions. With no name, these take all memory.
+  virtual void check_regions(std::optional<Device> device) = 0;
+  virtual Paused pause(std::optional<std::string_view> region, bool keep) = 0;
+  virtual Bytes resume(std::optional<std::string_view> region) = 0;
+  virtual Bytes bring_back() = 0;
+  virtual Address host_copy_of(Address address) = 0;
+
   // Other processes.
   virtual SharedBlock share(Address address) = 0;
   /// The mapping lasts as long as the pointer. Null for a kind of handle that is not known here.
@@ -107,6 +114,9 @@ class Bridge {
 
   // Who allocates.
   virtual void push_tag(std::string_view name) = 0;
+  virtual void push_region(std::string_view name) = 0;
+  virtual void push_no_region() = 0;
+  virtual void set_default_region(std::string_view name) = 0;
   virtual void pop_tag() = 0;
   virtual Tag current_tag() = 0;
   virtual void set_tag_relay(const TagRelay& relay) = 0;

@@ -49,7 +49,10 @@ tally_figures figures_of(const Tally& it) {
           it.releases_deferred,
           it.releases_skipped,
           it.pages_moved,
-          it.out_of_memory_errors};
+          it.out_of_memory_errors,
+          it.paused,
+          it.overflowed,
+          it.peak_overflowed};
 }
 
 }  // namespace

@@ -9,18 +9,12 @@
 #include <thread>
 
 #include "adapters/attribution.h"
-#include "adapters/c_calls.h"
+#include "adapters/c_instance.h"
 #include "adapters/host/host_program.h"
 #include "adapters/process_allocator.h"
 #include "base/mutex.h"
 
 using namespace tally;
-
-struct tally_allocator {
-  Allocator& allocator;
-  NamedPools& named_pools;
-  std::atomic<int> pools = 0;
-};
 
 struct tally_pool {
   struct Capture {
@@ -52,10 +46,6 @@ struct OwnInstance : OwnParts, tally_allocator {
 };
 
 std::atomic<tally_allocator*> process_instance = nullptr;
-
-Allocator& allocator_of(tally_allocator* allocator) {
-  return not_null(allocator, "allocator")->allocator;
-}
 
 /// PyTorch names its pools by small numbers.
 PoolName new_pool_name() {

@@ -51,10 +51,15 @@ std::string report_line(Device device, const Tally& tally) {
       concat("tallyalloc: process ", getpid(), rank ? concat(" (rank ", printable(rank), ")") : "",
              ", ", to_string(device), ": peak ", format_bytes(tally.peak_requested), " of ",
              format_bytes(tally.peak_reserved), " reserved");
-  if (tally.peak_reserved > 0) {
+  // Paused and overflowed blocks count as requested, but take nothing that is reserved.
+  if (tally.peak_reserved > 0 && tally.peak_requested <= tally.peak_reserved &&
+      tally.peak_overflowed == 0) {
     const double share =
         static_cast<double>(tally.peak_requested) / static_cast<double>(tally.peak_reserved);
     line += concat(", efficiency ", fixed(100 * share, 1), "%");
+  }
+  if (tally.peak_overflowed > 0) {
+    line += concat(", up to ", format_bytes(tally.peak_overflowed), " overflowed to host memory");
   }
   line += concat(", ", count_of(tally.releases, "release"));
   if (tally.out_of_memory_errors > 0) {

@@ -85,7 +85,10 @@ Address Allocator::check_and_allocate(const Request& request) {
     throw Error(Errc::kInvalidArgument,
                 concat("the alignment ", request.alignment, " is not a power of two"));
   }
-  return request.size > 0 ? cache(request.device).allocate(request) : 0;
+  if (request.size == 0) return 0;
+  DeviceCache& owner = cache(request.device);
+  if (request.region != nullptr) allow_regions(owner);
+  return owner.allocate(request);
 }
 
 void Allocator::write_trace_if_due() {
@@ -139,7 +142,7 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
            } else {
              if (device != kPinnedHost) devices = std::uint64_t{1} << device.index;
              if (devices == 0 || it.backend().stream_kind(stream) != StreamKind::kCreated) {
-               devices |= accessors_[slot(device.type)][static_cast<std::size_t>(device.index)];
+               devices |= accessors_of(device);
                devices |= std::uint64_t{1} << it.backend().current_device();
              }
            }
@@ -152,10 +155,9 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
 void Allocator::release(Selection selection) {
   any_cache([&](DeviceCache& it) {
     if (!selection.contains(it.device())) return false;
+    if (it.may_have_paused() && !any_gpu_capturing()) it.prune_paused();
     // Pinned blocks wait for the GPUs' streams, and a wait for one that is capturing can break it.
-    it.release(it.device() == kPinnedHost && any_cache([](DeviceCache& gpu) {
-                 return gpu.device().is_gpu() && gpu.capturing();
-               }));
+    it.release(it.device() == kPinnedHost && any_gpu_capturing());
     write_trace();
     return false;
   });
@@ -217,6 +219,10 @@ void Allocator::end_expected_captures(Device device) {
 bool Allocator::capturing(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr && found->capturing();
+}
+
+bool Allocator::any_gpu_capturing() {
+  return any_cache([](DeviceCache& it) { return it.device().is_gpu() && it.capturing(); });
 }
 
 void Allocator::finish() {

@@ -86,6 +86,18 @@ class Allocator {
   /// For a simulation, which has its own clock and has to be repeatable. Comes before all else.
   void do_without_timer_thread() { timer_.reset(); }
 
+  // Regions and overflow. See docs/pausing.md. A null region means all memory. If a GPU is in use,
+  // these leave the host's memory alone.
+  /// Throws, with the reason, if a region could not have pages on `device`, which it opens. With no
+  /// device, it checks those that are open.
+  void check_regions(std::optional<Device> device = {});
+  Paused pause(Region region, bool keep);
+  /// Throws OutOfMemory if it does not fit. The memory of that device then stays paused.
+  Bytes resume(Region region);
+  Bytes bring_back();
+  /// Where the host copy has the byte at `address` of a paused block, or 0.
+  Address host_copy_of(Address address);
+
   /// Lets `device` reach `peer`'s blocks, present and future.
   void enable_peer(Device device, Device peer);
 
@@ -199,6 +211,13 @@ class Allocator {
     return found != nullptr ? *found : open(device);
   }
   DeviceCache& open(Device device);
+  /// Freeing pinned memory, or a wait for a peer, could break a capture on any GPU.
+  bool any_gpu_capturing();
+  void allow_regions(DeviceCache& cache);
+  std::vector<DeviceCache*> to_pause();
+  std::uint64_t accessors_of(Device device) const {
+    return accessors_[slot(device.type)][static_cast<std::size_t>(device.index)];
+  }
   Placement require_live(Address address);
   Backend& backend_for(Device device) TALLY_REQUIRES(mutex_);
   static void require_device(Backend& backend, Device device);

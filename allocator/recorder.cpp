@@ -1,5 +1,6 @@
 #include "allocator/recorder.h"
 
+#include <cctype>
 #include <cerrno>
 
 #include "base/attempt.h"
@@ -10,11 +11,26 @@ namespace {
 
 constexpr std::size_t kBufferSize = 64 * kKiB;
 
+/// Percent-encoded, so that no name can end the cell or the line, or be a formula to a spreadsheet.
+std::string cell_for(Region region) {
+  if (region == nullptr) return "";
+  std::string cell;
+  for (const char letter : *region) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if (byte < 128 && (std::isalnum(byte) != 0 || letter == '_')) {
+      cell += letter;
+    } else {
+      cell += {'%', "0123456789ABCDEF"[byte / 16], "0123456789ABCDEF"[byte % 16]};
+    }
+  }
+  return cell;
+}
+
 }  // namespace
 
 Recorder::Recorder(std::string_view pattern) : file_(pattern) {
   file_.write(
-      concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool\n"));
+      concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool,region\n"));
 }
 
 Recorder::~Recorder() {
@@ -48,6 +64,14 @@ void Recorder::add_line_for(const MemoryEvent& event) {
       return add_line("pool_create", ",,", event);
     case Kind::kPoolRelease:
       return add_line("pool_release", ",,", event);
+    case Kind::kPause:
+      return add_line("pause", concat(",", event.size, ","), event);
+    case Kind::kPauseAndDrop:
+      return add_line("drop", concat(",", event.size, ","), event);
+    case Kind::kResume:
+      return add_line("resume", concat(",", event.size, ","), event);
+    case Kind::kBringBack:
+      return add_line("bring_back", concat(",", event.size, ","), event);
     default:
       return;
   }
@@ -66,7 +90,8 @@ void Recorder::add_line(std::string_view op, const std::string& id_size_stream,
   const PoolId pool = event.named.pool;
   buffer_ +=
       concat(time.count(), ",", op, ",", id_size_stream, ",", to_string(event.device), ",", thread,
-             ",", pool == PoolId::kNone ? "" : concat(static_cast<std::uint64_t>(pool)), "\n");
+             ",", pool == PoolId::kNone ? "" : concat(static_cast<std::uint64_t>(pool)), ",",
+             cell_for(event.named.region), "\n");
 }
 
 void Recorder::write() noexcept {

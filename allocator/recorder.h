@@ -1,4 +1,4 @@
-// Writes what the program asks of the allocator as a trace of format version 2 (docs/traces.md).
+// Writes what the program asks of the allocator as a trace of format version 3 (docs/traces.md).
 //
 // As an observer it only adds lines to a buffer, because a device's lock is held then. They go to
 // the file in write_if_due(), which the Allocator calls with no lock held.
@@ -20,7 +20,7 @@
 namespace tally {
 
 inline constexpr std::string_view kTraceMark = "# tallyalloc trace ";
-inline constexpr int kTraceVersion = 2;
+inline constexpr int kTraceVersion = 3;
 
 class Recorder final : public Observer {
  public:

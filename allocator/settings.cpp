@@ -29,8 +29,9 @@ constexpr auto kStreams = words("transient", "durable");
 constexpr auto kSwitch = words("off", "on", "0", "1", "false", "true");
 constexpr auto kSwitchOrAuto = words("off", "on", "0", "1", "false", "true", "auto");
 
-constexpr auto kKeys = words("mode", "release_threshold", "release_policy", "moves", "trim",
-                             "limit", "cache_limit", "streams", "trace", "log", "timer");
+constexpr auto kKeys =
+    words("mode", "release_threshold", "release_policy", "moves", "trim", "limit", "cache_limit",
+          "streams", "trace", "log", "timer", "overflow");
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
@@ -145,6 +146,9 @@ void apply(Settings& settings, const Entry& entry) {
     settings.cache_limit = entry.is("off") || settings.cache_limit_percent > 0
                                ? kUnlimited
                                : entry.size(words("off"), kValid);
+  } else if (key == "overflow") {
+    settings.overflow =
+        entry.is("off") ? 0 : entry.size(words("off"), "off, or a size such as 16GiB");
   } else if (key == "streams") {
     settings.durable_streams = entry.one_of(kStreams) == 1;
   } else if (key == "trace") {
@@ -228,7 +232,8 @@ std::string Settings::text() const {
                 ",limit=", limit_text(*this), ",cache_limit=", most_cached,
                 ",streams=", word(kStreams, durable_streams),
                 ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
-                ",timer=", timer ? word(kSwitch, *timer) : "auto");
+                ",timer=", timer ? word(kSwitch, *timer) : "auto",
+                ",overflow=", overflow > 0 ? size_text(overflow) : "off");
 }
 
 Bytes Settings::limit_on(Bytes device_memory) const {

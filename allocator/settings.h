@@ -27,6 +27,7 @@ struct Settings {
   /// Of each device's memory. Where one is not 0 it holds, and the size beside it is kUnlimited.
   double threshold_percent = 0;
   double cache_limit_percent = 0;
+  Bytes overflow = 0;  ///< The most in host pages for each GPU.
   bool durable_streams = false;
   std::string trace;
   bool log = false;

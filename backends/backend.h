@@ -4,7 +4,7 @@
 // succeeds or throws Error having changed nothing. Errc::kOutOfMemory means only that: a smaller
 // request may work. No operation touches a device that it was not given. Only wait(),
 // synchronize(), sleep() and the two that free a segment may block; on HIP also map(), unmap() and
-// destroying the last event.
+// destroying the last event. So may try_host_pages(), and copy() if very many are queued.
 #pragma once
 
 #include <cstdint>
@@ -54,6 +54,12 @@ struct StreamInfo {
   std::uint64_t id = 0;
   /// The driver has no ids, so an earlier stream with this handle may have had this `id` after all.
   bool anonymous = false;
+};
+
+enum class Direction : std::uint8_t {
+  kToPinned,
+  kFromPinned,
+  kFromHostPages,  ///< Only for a back end that has them.
 };
 
 enum class GraphNode : std::uintptr_t {};
@@ -120,6 +126,17 @@ class Backend {
       TALLY_EXCLUDES(device_lock) = 0;
   virtual void unmap(int device, Address address, Bytes size, PageHandle page)
       TALLY_EXCLUDES(device_lock) = 0;
+
+  // Pages in host memory that the device can reach. They are mapped and released like the others.
+  /// Runs a kernel on one, and waits for it. Gives the reason why they cannot be used, or nothing.
+  virtual std::string try_host_pages(int device) TALLY_EXCLUDES(device_lock, mapping_lock);
+  virtual PageHandle create_host_page(int device, Bytes size) TALLY_EXCLUDES(device_lock);
+  /// How much more pinned memory and host pages the process can safely take.
+  virtual Bytes available_on_host() TALLY_EXCLUDES(device_lock);
+
+  /// Queues a copy on the default stream. Not while a graph may be being captured.
+  virtual void copy(int device, Address to, Address from, Bytes size, Direction direction)
+      TALLY_EXCLUDES(device_lock, mapping_lock) = 0;
 
   // Streams, which must be alive. `device` gives meaning to handles such as the default stream's.
   // Of these, only the first two may be given a stream that is capturing.

@@ -38,6 +38,8 @@ struct Meter {
   Nanos waited{};  ///< Time for which the host stood still for the device.
   Bytes held = 0;
   Bytes peak_held = 0;
+  Bytes on_host = 0;  ///< In host pages, which are not among the bytes held.
+  Bytes peak_on_host = 0;
 
   std::uint64_t count(Call call) const { return calls[static_cast<std::size_t>(call)]; }
 
@@ -50,6 +52,8 @@ struct Meter {
     held += size;
     peak_held = std::max(peak_held, held);
   }
+
+  void hold_on_host(Bytes size) { raise_to(peak_on_host, on_host += size); }
 };
 
 }  // namespace tally

@@ -1,5 +1,5 @@
-// The work that `tallyalloc doctor` puts on a GPU: kernels on CUDA, and fills and copies on HIP.
-// The allocator never uses this. Operations throw Error.
+// The work that `tallyalloc doctor` and the trial of host pages put on a GPU: kernels on CUDA, and
+// fills and copies on HIP. Operations throw Error.
 #pragma once
 
 #include <cstdint>

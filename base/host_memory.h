@@ -19,4 +19,8 @@ inline HostMemory host_memory() {
           Bytes{info.freeram + info.bufferram + info.freeswap} * info.mem_unit};
 }
 
+/// What the process could take without swapping, and without passing its container's limit. The
+/// kernel would grant more, and then kill the process.
+Bytes available_host_memory();
+
 }  // namespace tally

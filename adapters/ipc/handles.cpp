@@ -10,7 +10,7 @@ namespace tally::ipc {
 namespace {
 
 constexpr std::string_view kSegment = "\1c";
-constexpr std::string_view kPages = "\1t\1";
+constexpr std::string_view kPages = "\1t\2";
 /// Old PyTorch, and other programs, send the driver's handle bare.
 constexpr std::size_t kBareSize = 64;
 

@@ -91,6 +91,8 @@ void add_to_snapshot(native::SnapshotInfo& snapshot, History& history, Device de
   History::Moment moment = history.capture(device, with_entries);
   Bytes active = 0;
   for (const SegmentView& segment : moment.segments) {
+    // The segments add up to what is reserved. The Python package lists the others apart.
+    if (segment.place != Place::kDevice) continue;
     if (pool != PoolName{} && pool != segment.pool_name) continue;
     active += snapshot.segments.emplace_back(info_of(segment, device, moment)).active_size;
   }

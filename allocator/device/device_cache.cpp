@@ -26,8 +26,12 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool
 
 DeviceCache::~DeviceCache() {
   attempt([this] {
+    {
+      const DeviceLock lock(mutex_);
+      pools_.drop_all_references();
+    }
+    if (may_have_paused()) prune_paused();
     const DeviceLock lock(mutex_);
-    pools_.drop_all_references();
     if (!forked_ && !captures_.any_found()) reclaimer_.flush();
   });
 }
@@ -37,18 +41,30 @@ ModeChoice DeviceCache::mode() {
   return mode_;
 }
 
+void DeviceCache::learn_paging(const Paging& paging) {
+  if (has_pages_) return;
+  const MappingLock mapping(mapping_mutex_.lock_in_order());
+  paging_ = paging;
+  pager_.set_paging(paging_);
+  has_pages_ = true;
+}
+
+void DeviceCache::allow_regions(const Paging& paging) {
+  const DeviceLock lock(mutex_);
+  learn_paging(paging);
+  allows_regions_ = true;
+}
+
 void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
   const DeviceLock lock(mutex_);
-  if (mode.pages() && !has_pages_) {
-    const MappingLock mapping(mapping_mutex_.lock_in_order());
-    paging_ = mode.paging;
-    pager_.enable(paging_);
-    has_pages_ = true;
+  if (mode.pages()) {
+    learn_paging(mode.paging);
+    pager_.enable();
   }
   Pool* ended = nullptr;
   if (mode.pages() && pools_.has_ordinary_pool()) {
     ended = &pools_.end_ordinary_pool();
-  } else if (!mode.pages() && has_pages_ && !pools_.has_ordinary_pool()) {
+  } else if (!mode.pages() && pager_.enabled() && !pools_.has_ordinary_pool()) {
     pools_.begin_ordinary_pool(spare_id);
   }
   mode_ = std::move(mode);
@@ -70,7 +86,9 @@ void DeviceCache::tune(const Tuning& tuning) {
   misses_.set_trim(tuning.trim);
   pending_.set_reuse_in_graphs(tuning.reuse_in_graphs);
   timer_.on = tuning.timer;
-  if (!forked_) releases_.shrink_to(tuning.limit);
+  if (forked_) return;
+  overflow_.configure(tuning.overflow);
+  releases_.shrink_to(tuning.limit);
 }
 
 StreamState& DeviceCache::resolve(Stream handle, OnFailure on_failure, Lifetime lifetime) {
@@ -114,7 +132,7 @@ void DeviceCache::begin_capture(Stream stream) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
   captures_.announce(resolve(stream, OnFailure::kThrow));
-  wait_for_timer_step();
+  wait_for_device_wide_calls();
 }
 
 void DeviceCache::end_capture(Stream stream) {
@@ -129,7 +147,7 @@ void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime
   refuse_if_forked();
   captures_.expect(stream ? resolve(*stream, OnFailure::kThrow, lifetime)
                           : streams_.default_stream());
-  wait_for_timer_step();
+  wait_for_device_wide_calls();
 }
 
 void DeviceCache::end_expected_captures() {
@@ -183,7 +201,7 @@ void DeviceCache::after_fork() {
   budget_.after_fork();
   segments_.after_fork();
   forked_ = device_ != kHost;
-  timer_.awake = timer_.stepping = false;
+  timer_.awake = timer_.stepping = turn_taken_ = false;
   // The parent will write to its idle pages again, and the child would then keep a copy of each.
   if (!forked_)
     attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.return_all({}, Wait::kNever); });

@@ -12,6 +12,7 @@
 #include "allocator/device/mode_choice.h"
 #include "allocator/device/request.h"
 #include "allocator/heap/live_table.h"
+#include "allocator/memory/paused_pages.h"
 #include "allocator/reclaim/releases.h"
 #include "allocator/sharing/exports.h"
 #include "allocator/sharing/imports.h"
@@ -28,7 +29,11 @@ struct Tuning {
   bool trim = false;
   bool timer = false;
   bool reuse_in_graphs = false;
+  Bytes overflow = 0;
 };
+
+/// `action` is a verb, such as "pause".
+[[noreturn]] void refuse_in_capture(std::string_view action);
 
 class DeviceCache {
  public:
@@ -67,6 +72,22 @@ class DeviceCache {
   std::optional<Paging> paging();
   bool has_pages() const { return has_pages_; }
   void tune(const Tuning& tuning);
+  /// From now on requests may name a region.
+  void allow_regions(const Paging& paging);
+  bool allows_regions() const { return allows_regions_; }
+
+  // In device_cache_pauses.cpp. A null region means all memory. `peers` has a bit for each device
+  // that may reach this one's memory. The first three give the bytes of the live blocks moved.
+  Bytes pause(Region region, bool keep, std::uint64_t peers);
+  Bytes resume(Region region);
+  Bytes bring_back(std::uint64_t peers);
+  bool may_have_paused();
+  /// PausedPages::prune(), unless that would have to wait for a capture or another thread.
+  void prune_paused();
+  /// The live bytes that a pause of `region` leaves on the device, as they are in segments.
+  Bytes unpausable(Region region);
+  /// Where the host copy has the byte at `address` of a paused block, or 0.
+  Address host_copy_of(Address address);
 
   // Releases.
   /// `capture_elsewhere` defers it, as a capture on this device does.
@@ -117,6 +138,28 @@ class DeviceCache {
  private:
   using OnFailure = StreamTable::OnFailure;
 
+  /// A scope in which one thread alone pauses, resumes or brings back. A capture that is announced
+  /// meanwhile waits for its end.
+  class Turn {
+   public:
+    explicit Turn(DeviceCache& cache) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { taken_ = false; }
+
+   private:
+    bool& taken_;
+  };
+
+  // In device_cache_pauses.cpp.
+  void refuse_if_capturing(std::string_view action) TALLY_REQUIRES(device_lock);
+  PausedPages::Batch begin_pause(Region region) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  /// Gives nothing if `step` lacks device memory even after a flush, which is tried unless
+  /// `flushed`.
+  std::optional<Bytes> with_room(const std::function<Bytes()>& step, bool& flushed)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
   // In hit_path.h.
   inline Address hand_out(Range* block, FreeList& free_list, const Request& request)
       TALLY_REQUIRES(device_lock);
@@ -142,9 +185,10 @@ class DeviceCache {
       TALLY_REQUIRES(device_lock);
   void run_maintenance(StreamState& caller) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  /// For a capture that has just been announced, and so keeps the timer from another step.
-  void wait_for_timer_step() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// For a capture that has just been announced, and so keeps more such calls from beginning.
+  void wait_for_device_wide_calls() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   void note_pool_call(Pool* pool, int change_in_blocks) TALLY_REQUIRES(device_lock);
+  void learn_paging(const Paging& paging) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   void refuse_if_forked() const;
 
   // What a hit uses comes first.
@@ -173,14 +217,21 @@ class DeviceCache {
   Pager pager_{backend_, device_.index, mutex_,   heap_,  journal_,
                budget_,  pools_,        streams_, fences_};
   Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, pools_, fences_};
+  PausedPages paused_{backend_, device_.index, mutex_,  mapping_mutex_, heap_,
+                      journal_, streams_,      budget_, pager_};
+  HostPages host_pages_{backend_, device_.index, mutex_,  mapping_mutex_, heap_,
+                        journal_, streams_,      budget_, pager_};
 
   Reclaimer reclaimer_{backend_,  mutex_,    mapping_mutex_, heap_,         journal_,
                        captures_, fences_,   pending_,       idle_streams_, pools_,
                        pager_,    segments_, schedule_};
   Releases releases_{device_,   backend_, mapping_mutex_, journal_,
                      captures_, fences_,  reclaimer_,     schedule_};
-  MissHandler misses_{backend_,  device_, mutex_,  mapping_mutex_, heap_,  journal_,  streams_,
-                      captures_, fences_, budget_, pools_,         pager_, segments_, reclaimer_};
+  Overflow overflow_{backend_,  device_, mutex_,      heap_,     journal_,
+                     captures_, pager_,  host_pages_, reclaimer_};
+  MissHandler misses_{backend_, device_,  mutex_,    mapping_mutex_, heap_,
+                      journal_, streams_, captures_, fences_,        budget_,
+                      pools_,   pager_,   segments_, reclaimer_,     overflow_};
 
   Exports exports_{backend_, device_, pager_, mapping_mutex_};
   Imports imports_{backend_, device_};
@@ -188,6 +239,8 @@ class DeviceCache {
   ModeChoice mode_ TALLY_GUARDED_BY(device_lock);
   Paging paging_ TALLY_GUARDED_BY(device_lock);
   std::atomic<bool> has_pages_ = false;
+  std::atomic<bool> allows_regions_ = false;
+  bool turn_taken_ TALLY_GUARDED_BY(device_lock) = false;
   const ReleaseListener on_release_;
 
   struct TimerState {

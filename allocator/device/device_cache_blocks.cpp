@@ -59,10 +59,11 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   // the stream that the request names is only one that uses it.
   const bool pinned = device_ == kPinnedHost;
   const Range* const site = request.address != 0 ? heap_.range_at(request.address) : nullptr;
-  const Miss miss{
-      pools_.free_list_for(pinned ? streams_.default_stream() : stream,
-                           site != nullptr ? site->extent->band : band_of(size), request.pool),
-      size, alignment};
+  const Region region = site != nullptr ? site->extent->region : pinned ? nullptr : request.region;
+  const Miss miss{pools_.free_list_for(pinned ? streams_.default_stream() : stream,
+                                       site != nullptr ? site->extent->band : band_of(size),
+                                       request.pool, region),
+                  size, alignment, device_.is_gpu()};
   live_.make_room();
   absl::Cleanup cancel_room = [this]() TALLY_REQUIRES(device_lock) { live_.cancel(); };
   Range* const fit = request.address == 0 && &miss.free_list != searched ? find_fit(miss) : nullptr;
@@ -155,6 +156,7 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
   const StreamRef keep_caller(*caller);
   Pool* const pool = block->free_list->pool;
   note_pool_call(pool, -1);
+  if (block->place == Place::kOverflowed) schedule_.note_new_draining();
   end_life(entry);
   if (journal_.wants_events()) journal_.publish(block_event(Journal::Kind::kFree, *block));
   pending_.free(block, *caller, own_may_be_destroyed);
@@ -188,7 +190,7 @@ bool DeviceCache::record_stream(Address address, std::uint64_t stream_devices, S
                                                       const Request& request) noexcept {
   MemoryEvent event = block_event(Journal::Kind::kAllocate, block);
   const Stream named = request.stream != kNoStream ? request.stream : Stream::kDefault;
-  event.named = {static_cast<std::uintptr_t>(named), request.pool};
+  event.named = {static_cast<std::uintptr_t>(named), request.pool, block.free_list->region};
   journal_.publish(event);
 }
 

@@ -85,8 +85,8 @@ std::optional<Nanos> DeviceCache::run_timer_step() {
   return timer_.awake ? std::optional(kTimerPeriod) : std::nullopt;
 }
 
-void DeviceCache::wait_for_timer_step() {
-  while (timer_.stepping) {
+void DeviceCache::wait_for_device_wide_calls() {
+  while (timer_.stepping || turn_taken_ || overflow_.in_trial()) {
     const DeviceUnlock waiting(mutex_);
     backend_.sleep(50us);
   }

@@ -56,8 +56,16 @@ void DeviceCache::validate() {
   require_invariant(held == tally.reserved, "the ledger counts the reserved bytes");
   const Statistics& statistics = journal_.statistics();
   std::array<Bytes, kBands> usable{};
-  for (const SegmentView& it : layout_of(heap_, {}))
-    usable[it.small ? kSmallBand : kLargeBand] += it.size;
+  std::map<Place, Bytes> in_blocks;
+  for (const SegmentView& it : layout_of(heap_, {})) {
+    if (it.place == Place::kDevice) usable[it.small ? kSmallBand : kLargeBand] += it.size;
+    for (const BlockView& block : it.blocks) {
+      if (block.state != BlockView::State::kFree) in_blocks[it.place] += block.size;
+    }
+  }
+  require_invariant(in_blocks[Place::kPaused] == tally.paused &&
+                        in_blocks[Place::kOverflowed] == tally.overflowed,
+                    "the ledger counts the bytes that are not on the device");
   require_invariant(
       statistics.blocks.live(BlockCounts::Unit::kBytes).all.current() == tally.allocated &&
           statistics.blocks.active(BlockCounts::Unit::kBytes).all.current() ==

@@ -75,7 +75,8 @@ inline bool DeviceCache::deallocate(Address address, Stream stream) {
 inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const {
   const StreamState& own = *block.free_list->stream;
   return own.fenced() && (stream >= kNoStream || stream == own.handle()) && block.uses == nullptr &&
-         block.free_list->pool == nullptr && !streams_.may_be_capturing();
+         block.free_list->pool == nullptr && block.place == Place::kDevice &&
+         !streams_.may_be_capturing();
 }
 
 inline void DeviceCache::end_life(Range*& entry) {

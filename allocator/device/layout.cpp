@@ -13,14 +13,20 @@ using State = Range::State;
 
 BlockView view_of(const Range& range) {
   BlockView view{.address = range.address, .size = range.size};
-  if (range.state != State::kLive && range.state != State::kPending) return view;
+  if (!range.is_block()) return view;
   view.state = range.state == State::kLive ? BlockView::State::kLive : BlockView::State::kPending;
   view.requested = range.requested;
   view.stream = range.free_list->stream->handle();
   view.tag = range.tag;
+  view.place = range.place;
   const StreamState& own = *range.free_list->stream;
   view.recorded = range.uses != nullptr || own.must_wait_for_own(range);
   return view;
+}
+
+Place place_of(const Range& range) {
+  if (range.state != State::kSetAside) return range.place;
+  return range.extent->on_host ? Place::kOverflowed : Place::kPaused;
 }
 
 void append(SegmentView& segment, const BlockView& block) {
@@ -53,14 +59,15 @@ std::vector<SegmentView> layout_of(const Heap& heap, std::optional<PoolId> pool)
         run = nullptr;
         continue;
       }
-      if (run == nullptr) {
+      if (run == nullptr || run->place != place_of(*range)) {
         run = &segments.emplace_back(SegmentView{.address = extent.paged ? range->address : base,
                                                  .stream = extent.stream,
                                                  .small = extent.band == kSmallBand,
                                                  .paged = extent.paged,
                                                  .serial = extent.serial,
                                                  .pool = owner,
-                                                 .pool_name = name_of(extent.pool)});
+                                                 .pool_name = name_of(extent.pool),
+                                                 .place = place_of(*range)});
         append_sliver(*run, range->address);
       }
       append(*run, view_of(*range));

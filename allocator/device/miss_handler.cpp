@@ -29,7 +29,7 @@ bool is_segment_of_its_size(const Range& range, const Miss& miss) {
 template <typename Visit>
 void for_each_free_of_others(const Miss& miss, Visit visit) {
   for (const FreeList* const other : miss.others) {
-    if (other->band != miss.free_list.band) continue;
+    if (other->band != miss.free_list.band || other->region != miss.free_list.region) continue;
     other->index.for_each_of_largest(miss.at_most(kEnoughRangesOfAList), [&](Range* range) {
       if (range->extent->paged || miss.shares_segments || is_segment_of_its_size(*range, miss)) {
         visit(range);
@@ -43,7 +43,8 @@ void for_each_free_of_others(const Miss& miss, Visit visit) {
 MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
                          MappingMutex& mapping_mutex, Heap& heap, Journal& journal,
                          StreamTable& streams, Captures& captures, Fences& fences, Budget& budget,
-                         Pools& pools, Pager& pager, Segments& segments, Reclaimer& reclaimer)
+                         Pools& pools, Pager& pager, Segments& segments, Reclaimer& reclaimer,
+                         Overflow& overflow)
     : backend_(backend),
       device_(device),
       mutex_(mutex),
@@ -57,10 +58,13 @@ MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
       pools_(pools),
       pager_(pager),
       segments_(segments),
-      reclaimer_(reclaimer) {}
+      reclaimer_(reclaimer),
+      overflow_(overflow) {}
 
 Range* MissHandler::serve(Miss miss, Bytes requested) {
-  if (miss.size > excess(budget_.ceiling(), journal_.tally().allocated)) out_of_memory(requested);
+  if (miss.size > excess(budget_.ceiling(), journal_.tally().on_device())) {
+    return fall_back(miss, requested, false);
+  }
   miss.zone = accumulation_.note_miss(journal_.tally(), miss.size);
   miss.accumulating = accumulation_.under_way();
   miss.shares_segments = journal_.tally().reserved < budget_.ceiling() / 2;
@@ -106,7 +110,7 @@ Range* MissHandler::try_to_serve(Miss& miss) {
         return pager_.serve(miss, std::move(*window));
       }
     }
-    return from_segment(miss);
+    return miss.free_list.region == nullptr ? from_segment(miss) : nullptr;
   } catch (const PagesRefused& error) {
     miss.refusal = error.what();
     return nullptr;
@@ -146,8 +150,7 @@ Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
   for (const StreamState& stream : streams_) {
     const bool needs_fence =
         &stream != miss.free_list.stream || pager_.moves() == Moves::kCompleted;
-    if (needs_fence &&
-        (std::ranges::any_of(stream.free_lists(), has_ranges) || stream.may_have_orphans())) {
+    if (needs_fence && (stream.any_free_list(has_ranges) || stream.may_have_orphans())) {
       latest = std::max(latest, stream.last_free());
     }
   }
@@ -189,14 +192,17 @@ void MissHandler::adopt_working_set(const Miss& miss) {
 // Without pages, a window can still be made of other streams' parts of a segment.
 std::optional<Window> MissHandler::find_window(const Miss& miss) {
   const Pool* const pool = miss.free_list.pool;
-  if (pool != nullptr && (!pager_.serves(*pool) || pools_.has_ordinary_pool())) return {};
+  const bool in_region = miss.free_list.region != nullptr;
+  if (pool != nullptr && !in_region && (!pager_.serves(*pool) || pools_.has_ordinary_pool())) {
+    return {};
+  }
   const auto search = [&]() TALLY_REQUIRES(device_lock) {
     WindowSearch windows(heap_, miss);
     for_each_free_of_others(miss, [&](Range* it) { windows.search_around(it); });
     return std::move(windows).best();
   };
   std::optional<Window> window = search();
-  if (!window && pager_.enabled() && pager_.add_addresses(miss)) window = search();
+  if (!window && (in_region || pager_.enabled()) && pager_.add_addresses(miss)) window = search();
   return window;
 }
 
@@ -212,11 +218,15 @@ Range* MissHandler::from_segment(const Miss& miss) {
 Range* MissHandler::fall_back(const Miss& miss, Bytes requested, bool capturing) {
   Range* block = nullptr;
   try {
-    if (!miss.refusal.empty()) block = segments_.allocate(miss);
+    if (!miss.refusal.empty() && miss.free_list.region == nullptr) block = segments_.allocate(miss);
   } catch (const Error& error) {
     if (error.code() != Errc::kOutOfMemory) throw;
   }
-  if (block == nullptr) out_of_memory(requested, capturing, miss.refusal);
+  if (block == nullptr) {
+    const Overflow::Outcome outcome = overflow_.serve(miss);
+    if (outcome.block != nullptr) return outcome.block;
+    out_of_memory(requested, capturing, miss.refusal, outcome.why_not);
+  }
   if (!std::exchange(told_of_fallback_, true)) {
     attempt([&] {
       tell_user(concat(to_string(device_), " gets no more pages (", miss.refusal,
@@ -250,19 +260,23 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
   out_of_memory(requested);
 }
 
-void MissHandler::out_of_memory(Bytes requested, bool capturing, const std::string& refusal) {
+void MissHandler::out_of_memory(Bytes requested, bool capturing, const std::string& refusal,
+                                const std::string& on_overflow) {
   journal_.count_out_of_memory(requested);
   const Tally& tally = journal_.tally();
   Shortage shortage{.device = device_,
                     .request = requested,
-                    .live = tally.allocated,
+                    .live = tally.on_device(),
                     .cached = tally.cached(),
                     .pending = tally.pending,
                     .limit = budget_.limit(),
                     .device_total = budget_.capacity(),
                     .capturing = capturing,
                     .holders = holders_of(heap_),
-                    .refusal = refusal};
+                    .refusal = refusal,
+                    .paused = tally.paused,
+                    .overflowed = tally.overflowed,
+                    .on_overflow = on_overflow};
   const DeviceUnlock asking(mutex_);
   attempt([&] {
     shortage.device_free =

@@ -5,13 +5,15 @@
 //   4. a free block of a pool that lends;
 //   5. a wait for the other streams;
 //   6. a wait for all streams, and a flush of the cache;
-//   7. a segment, if the driver refuses only pages.
+//   7. a segment, if the driver refuses only pages;
+//   8. pages in host memory, if `overflow` is set.
 // Locks: the device lock, which is unlocked around driver calls and waits, and the mapping lock.
 #pragma once
 
 #include <optional>
 #include <string>
 
+#include "allocator/device/overflow.h"
 #include "allocator/memory/accumulation.h"
 #include "allocator/reclaim/reclaimer.h"
 
@@ -22,7 +24,7 @@ class MissHandler {
   MissHandler(Backend& backend, Device device, DeviceMutex& mutex, MappingMutex& mapping_mutex,
               Heap& heap, Journal& journal, StreamTable& streams, Captures& captures,
               Fences& fences, Budget& budget, Pools& pools, Pager& pager, Segments& segments,
-              Reclaimer& reclaimer);
+              Reclaimer& reclaimer, Overflow& overflow);
 
   /// The `trim` setting: idle segments go back before a new one raises the peak.
   void set_trim(bool on) TALLY_REQUIRES(device_lock) { trim_ = on; }
@@ -35,7 +37,8 @@ class MissHandler {
       TALLY_EXCLUDES(mapping_lock);
 
   [[noreturn]] void out_of_memory(Bytes requested, bool capturing = false,
-                                  const std::string& refusal = {}) TALLY_REQUIRES(device_lock)
+                                  const std::string& refusal = {},
+                                  const std::string& on_overflow = {}) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
  private:
@@ -47,7 +50,7 @@ class MissHandler {
   void adopt_working_set(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   std::optional<Window> find_window(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   Range* from_segment(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// Step 7, or else the error.
+  /// Steps 7 and 8, or else the error.
   Range* fall_back(const Miss& miss, Bytes requested, bool capturing) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
@@ -65,6 +68,7 @@ class MissHandler {
   Pager& pager_;
   Segments& segments_;
   Reclaimer& reclaimer_;
+  Overflow& overflow_;
   Accumulation accumulation_ TALLY_GUARDED_BY(device_lock);
   bool trim_ TALLY_GUARDED_BY(device_lock) = false;
   bool told_of_fallback_ TALLY_GUARDED_BY(device_lock) = false;

@@ -8,17 +8,6 @@
 namespace tally {
 namespace {
 
-std::string describe(std::span<const Holder> holders) {
-  constexpr std::size_t kMostNamed = 5;
-  std::string text;
-  for (const Holder& it : holders.first(std::min(holders.size(), kMostNamed))) {
-    text += concat(text.empty() ? " The largest holders: " : ", ",
-                   it.tag != nullptr ? quote(it.tag->path) : "untagged", " ",
-                   format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
-  }
-  return text.empty() ? text : text + ".";
-}
-
 // The driver also says "out of memory" when one of the host's limits is reached.
 std::string describe_host_limits(const Shortage& it) {
   if (it.request > excess(std::min(it.limit, it.device_total), it.live)) return "";
@@ -51,12 +40,28 @@ std::string describe(const Shortage& it) {
       " is free. tallyalloc holds ", format_bytes(it.live), " live, ", format_bytes(it.cached),
       " cached and ", format_bytes(it.pending), " pending, with ",
       it.limit == kUnlimited ? "no limit." : concat("a limit of ", format_bytes(it.limit), "."),
+      it.paused > 0 ? concat(" Another ", format_bytes(it.paused), " is paused.") : "",
+      it.overflowed > 0
+          ? concat(" Another ", format_bytes(it.overflowed), " has overflowed to host memory.")
+          : "",
       it.capturing ? " The cache cannot be released while a graph is being captured." : "",
       it.refusal.empty() ? "" : concat(" The driver refused pages: ", it.refusal, "."),
-      describe_host_limits(it), describe(it.holders));
+      describe_host_limits(it), describe_holders(it.holders), it.on_overflow.empty() ? "" : " ",
+      it.on_overflow);
 }
 
 }  // namespace
+
+std::string describe_holders(std::span<const Holder> holders) {
+  constexpr std::size_t kMostNamed = 5;
+  std::string text;
+  for (const Holder& it : holders.first(std::min(holders.size(), kMostNamed))) {
+    text += concat(text.empty() ? " The largest holders: " : ", ",
+                   it.tag != nullptr ? quote(it.tag->path) : "untagged", " ",
+                   format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
+  }
+  return text.empty() ? text : text + ".";
+}
 
 OutOfMemory::OutOfMemory(const Shortage& shortage)
     : Error(Errc::kOutOfMemory, describe(shortage)), shortage_(shortage) {}

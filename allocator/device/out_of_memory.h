@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "allocator/heap/views.h"
@@ -14,7 +15,7 @@ namespace tally {
 struct Shortage {
   Device device;
   Bytes request = 0;
-  Bytes live = 0;
+  Bytes live = 0;     ///< On the device.
   Bytes cached = 0;   ///< Held but of no use to the request, such as the rest of partly used pages.
   Bytes pending = 0;  ///< Freed, and waiting for another stream or a capture.
   Bytes limit = kUnlimited;
@@ -23,7 +24,13 @@ struct Shortage {
   bool capturing = false;            ///< The cache could not be flushed.
   std::vector<Holder> holders;       ///< The largest first.
   std::string refusal;               ///< The driver's reason, if it refused pages alone.
+  Bytes paused = 0;
+  Bytes overflowed = 0;
+  std::string on_overflow;  ///< A sentence on why the block did not get host pages, if it matters.
 };
+
+/// A sentence that names the first few, after a blank. Empty if there are none.
+std::string describe_holders(std::span<const Holder> holders);
 
 class OutOfMemory : public Error {
  public:

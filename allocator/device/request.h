@@ -22,10 +22,11 @@ struct Request {
   Tag tag = nullptr;
   /// Called with no lock held when the cache has no fit, so that the caller can free something.
   void (*on_miss)() = nullptr;
+  Region region = nullptr;  ///< Pinned memory ignores it, and so does a pool of segments.
 
   /// Whether any free range of its stream will do, if it is large enough.
   bool is_plain() const {
-    return pool == PoolId::kNone && address == 0 && alignment <= 64 &&
+    return pool == PoolId::kNone && address == 0 && region == nullptr && alignment <= 64 &&
            (alignment & (alignment - 1)) == 0 && size - 1 < kTiB;
   }
 };

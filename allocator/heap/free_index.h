@@ -176,11 +176,12 @@ class FreeIndex {
   std::array<RangeList, kBins> bins_{};
 };
 
-/// The free ranges that one stream may reuse at once, in one band and one pool.
+/// The free ranges that one stream may reuse at once, in one band, one pool and one region.
 struct FreeList {
   StreamState* stream = nullptr;
   Pool* pool = nullptr;  ///< Null for ordinary memory.
   Band band = kSmallBand;
+  Region region = nullptr;
   bool stocked = false;  ///< See StockedLists.
   Bytes live = 0;        ///< In the blocks that came from here.
   Bytes peak_live = 0;
@@ -197,8 +198,8 @@ struct FreeList {
 
 /// A free list for each band.
 struct FreeLists : std::array<FreeList, kBands> {
-  FreeLists(StreamState* stream, Pool* pool) {
-    for (Band band = 0; band < kBands; ++band) (*this)[band] = {stream, pool, band};
+  FreeLists(StreamState* stream, Pool* pool, Region region = nullptr) {
+    for (Band band = 0; band < kBands; ++band) (*this)[band] = {stream, pool, band, region};
   }
   FreeLists(const FreeLists&) = delete;
   FreeLists& operator=(const FreeLists&) = delete;

@@ -33,6 +33,18 @@ Range* Heap::add_extent(Detached extent, Bytes unit) noexcept {
   return added.first;
 }
 
+void Heap::remove_host_user(Extent& extent) noexcept {
+  if (--extent.host_users > 0) return;
+  Range* const pages = is_hole(extent.first) ? extent.first->after : extent.first;
+  unlist(pages);
+  while (pages->after != nullptr && !is_hole(pages->after)) {
+    unlist(pages->after);
+    join(pages, pages->after);
+  }
+  pages->free_list = nullptr;
+  list(pages, State::kStale);
+}
+
 Range* Heap::range_at(Address address) {
   const auto after = extents_.upper_bound(address);
   if (after == extents_.begin()) return nullptr;
@@ -59,7 +71,7 @@ Range* Heap::range_at(Address address) {
 std::map<Heap::State, Bytes> Heap::validate() const {
   std::map<State, Bytes> bytes;
   std::set<const FreeList*> free_lists;
-  std::set<const RangeList*> lists{&pending_, &stale_, &draining_};
+  std::set<const RangeList*> lists{&pending_, &stale_, &draining_, &set_aside_};
   Bytes gap_bytes = 0;
   for (const auto& [base, extent] : extents_) {
     if (extent.paged) lists.insert(extent.holes);
@@ -70,9 +82,10 @@ std::map<Heap::State, Bytes> Heap::validate() const {
                             range->end() <= base + extent.size,
                         "a range lies inside its extent");
       if (range->state == State::kFree) {
-        require_invariant(
-            range->free_list->band == extent.band && range->free_list->pool == extent.pool,
-            "a free range is in a free list of its extent's band and pool");
+        require_invariant(range->free_list->band == extent.band &&
+                              range->free_list->pool == extent.pool &&
+                              range->free_list->region == extent.region && !extent.on_host,
+                          "a free range is in a free list of its extent's band, pool and region");
         require_invariant(range->free_list->stocked == (extent.pool == nullptr),
                           "other streams can find a free list that has ranges");
         free_lists.insert(range->free_list);

@@ -106,18 +106,29 @@ class Heap {
     merge(range, State::kHole);
   }
 
+  /// In place of give(), for a block that was not on the device.
+  void set_aside(Range* block) {
+    block->place = Place::kDevice;
+    list(block, State::kSetAside);
+    if (block->extent->on_host) remove_host_user(*block->extent);
+  }
+  /// After the last one, the extent's pages become one stale range.
+  void remove_host_user(Extent& extent) noexcept;
+
   /// Puts a claimed range in the list for `state`, without merging.
   void list(Range* range, State state) {
     if (state == State::kFree) return list_free(range);
     range->state = state;
     if (state == State::kHole && range->after == nullptr) range->extent->top = range->address;
     if (state == State::kStale || state == State::kDraining) raise_to(last_leaving_, range->epoch);
+    if (state == State::kStale && range->extent->on_host) ++stale_on_host_;
     list_for(*range).push(range);
   }
 
   /// Claims the whole of a listed range.
   void unlist(Range* range) {
     if (range->state == State::kFree) return unlist_free(range);
+    if (range->state == State::kStale && range->extent->on_host) --stale_on_host_;
     list_for(*range).remove(range);
     range->state = State::kClaimed;
   }
@@ -141,10 +152,19 @@ class Heap {
 
   StockedLists& stocked_lists() { return stocked_; }
   /// Those outside the pools.
-  RangeList& holes(Zone zone) { return holes_[static_cast<std::size_t>(zone)]; }
+  RangeList& holes(Region region, Zone zone) {
+    return holes_[region][static_cast<std::size_t>(zone)];
+  }
+  std::size_t regions_with_holes() const { return holes_.size(); }
+  /// Those beside host pages. No miss looks there.
+  RangeList& host_holes() { return host_holes_; }
+  const RangeList& set_aside() const { return set_aside_; }
   const RangeList& pending() const { return pending_; }
   const RangeList& stale() const { return stale_; }
   const RangeList& draining() const { return draining_; }
+
+  /// Whether host pages are waiting to be unmapped.
+  bool has_stale_host_pages() const { return stale_on_host_ > 0; }
 
   /// No stale or draining range has a later epoch.
   Epoch last_leaving() const { return stale_.empty() && draining_.empty() ? 0 : last_leaving_; }
@@ -171,7 +191,7 @@ class Heap {
     if (is_gap(*range)) journal_.remove_gap(range->extent->band, range->size);
   }
 
-  // `uses` and `captured` need no reset: they are cleared before a block becomes free.
+  // `uses`, `captured` and `place` need no reset: they are cleared before a block becomes free.
   Range* split_off(Range* range, Address at) {
     Range* const rest = nodes_.take();
     rest->address = at;
@@ -191,6 +211,7 @@ class Heap {
   RangeList& list_for(const Range& range) {
     if (range.state == State::kHole) return *range.extent->holes;
     if (range.state == State::kPending) return pending_;
+    if (range.state == State::kSetAside) return set_aside_;
     return range.state == State::kStale ? stale_ : draining_;
   }
 
@@ -215,10 +236,13 @@ class Heap {
   Journal& journal_;
   std::uint64_t extents_ever_ = 0;
   NodePool<Range> nodes_;
-  std::array<RangeList, kZones> holes_;
+  std::map<Region, std::array<RangeList, kZones>> holes_;
+  RangeList host_holes_;
+  RangeList set_aside_;
   RangeList pending_;
   RangeList stale_;
   RangeList draining_;
+  int stale_on_host_ = 0;
   Epoch last_leaving_ = 0;
   StockedLists stocked_;
   std::map<Address, Extent> extents_;

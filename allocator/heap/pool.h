@@ -30,12 +30,12 @@ struct Pool {
   std::shared_ptr<SegmentSource> source;
   /// A graph may replay on any stream, so no event can show that its memory is idle. Memory
   /// therefore never passes from one stream to another inside a pool.
-  std::map<StreamState*, FreeLists> free_lists;
+  std::map<std::pair<StreamState*, Region>, FreeLists> free_lists;
 
   /// Visits at least the free ranges of `least` bytes or more.
   template <typename Visit>
   void for_each_free(Bytes least, Visit visit) const {
-    for (const auto& [stream, lists] : free_lists) {
+    for (const auto& [key, lists] : free_lists) {
       for (const FreeList& free_list : lists) free_list.index.for_each(least, visit);
     }
   }
@@ -45,6 +45,8 @@ struct Pool {
     seen_by_graph |= capturing || (live_blocks > 0 && captures != captures_at_last_call);
     captures_at_last_call = captures;
   }
+  /// Whether nothing that was asked of it calls for segments.
+  bool allows_pages() const { return source == nullptr && !unsplit && !segments; }
   /// Whether no graph can touch its idle memory.
   bool is_plain() const { return shrinks && !seen_by_graph; }
   /// Whether a graph may still be running in the memory that it gives back.

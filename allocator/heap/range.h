@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "accounting/tag.h"
+#include "accounting/tally.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -57,6 +58,18 @@ struct Extent {
   Pool* pool = nullptr;
   std::shared_ptr<SegmentSource> source;  ///< Null for the back end's own memory.
   Range* first = nullptr;
+  Region region = nullptr;  ///< That of all its blocks.
+  /// Its pages are in host memory. They go back together, once `host_users` is 0.
+  bool on_host = false;
+  int host_users = 0;  ///< Its live and pending blocks, and one while it is being brought back.
+};
+
+/// The addresses [from, to).
+struct Span {
+  Address from = 0;
+  Address to = 0;
+
+  Bytes size() const { return to - from; }
 };
 
 /// A stream that uses a block. Once the block is freed, it waits for the work queued there so far.
@@ -73,6 +86,7 @@ struct Range {
     kHole,      ///< Addresses with nothing behind them.
     kStale,     ///< The old address of moved pages, to be unmapped.
     kDraining,  ///< Idle memory on its way back to the driver, which a miss may still take.
+    kSetAside,  ///< An idle part of paused pages or of host pages, which no miss may take.
     kClaimed,   ///< In no list: one thread is working on it.
   };
 
@@ -98,8 +112,11 @@ struct Range {
   /// A pool's pinned block that a graph reads or writes at each replay. The host could overwrite it
   /// at any time if it were reused, so once freed it stays pending while the pool is referenced.
   bool captured = false;
+  Place place = Place::kDevice;  ///< Of a live or pending block. kDevice in every other state.
 
   Address end() const { return address + size; }
+
+  bool is_block() const { return state == State::kLive || state == State::kPending; }
 
   bool fits(Bytes wanted, Bytes alignment) const {
     return round_up(address, alignment) - address + wanted <= size;

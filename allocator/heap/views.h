@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "accounting/memory_event.h"
+#include "accounting/tally.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -19,6 +21,7 @@ struct BlockView {
   Stream stream = Stream::kDefault;
   bool recorded = false;  ///< Once freed, it has to wait for work on another stream.
   Tag tag = nullptr;
+  Place place = Place::kDevice;
 };
 
 /// The live blocks that have one tag. Those of the tags inside it are not among them.
@@ -28,7 +31,7 @@ struct Holder {
   std::uint64_t blocks = 0;
 };
 
-/// A segment, or a longest run of addresses that have pages.
+/// A segment, or a longest run of addresses that have pages in one place.
 struct SegmentView {
   Address address = 0;
   Bytes size = 0;
@@ -39,6 +42,7 @@ struct SegmentView {
   PoolId pool = PoolId::kNone;
   PoolName pool_name;
   std::vector<BlockView> blocks;  ///< They tile it.
+  Place place = Place::kDevice;
 };
 
 /// A live block and its surroundings.
@@ -52,6 +56,12 @@ struct Placement {
   Bytes span = 0;
   Bytes allocated = 0;  ///< On the whole device.
   Bytes reserved = 0;
+};
+
+/// What a pause has done.
+struct Paused {
+  Bytes moved = 0;     ///< In live blocks.
+  std::string stayed;  ///< Says what had to stay on the device, if anything.
 };
 
 }  // namespace tally

@@ -21,14 +21,16 @@ bool WindowSearch::usable(const Range* range) const {
 }
 
 RangeList& holes_for(Heap& heap, const Miss& miss) {
-  return miss.free_list.pool != nullptr ? miss.free_list.holes : heap.holes(miss.zone);
+  return miss.free_list.pool != nullptr ? miss.free_list.holes
+                                        : heap.holes(miss.free_list.region, miss.zone);
 }
 
 WindowSearch::WindowSearch(Heap& heap, const Miss& miss)
     : miss_(miss), own_holes_(holes_for(heap, miss)) {
   search_around(own_holes_);
   if (miss.memory_is_short && miss.free_list.pool == nullptr && miss.zone != Zone::kSmall) {
-    search_around(heap.holes(miss.zone == Zone::kLarge ? Zone::kMedium : Zone::kLarge));
+    search_around(heap.holes(miss.free_list.region,
+                             miss.zone == Zone::kLarge ? Zone::kMedium : Zone::kLarge));
   }
 }
 
@@ -104,8 +106,11 @@ std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start) {
   const Address end = start + miss.size;
   for (Range* range = heap.range_at(start); usable_by(miss, range); range = range->after) {
     // After a wait, the address may be in another extent than when the free list was chosen.
-    if (range->extent->pool != miss.free_list.pool || range->extent->band != miss.free_list.band)
+    const Extent& extent = *range->extent;
+    if (extent.pool != miss.free_list.pool || extent.band != miss.free_list.band ||
+        extent.region != miss.free_list.region || extent.on_host) {
       break;
+    }
     window.ranges.push_back(range);
     if (is_hole(range)) {
       window.missing += std::min(range->end(), end) - std::max(range->address, start);

@@ -130,4 +130,9 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
   return plan;
 }
 
+// A driver call costs the same for any size of page, so this keeps their number near 2,000.
+Bytes page_size_for_refill(Bytes total, Bytes granule) {
+  return round_up(std::clamp(std::bit_floor(total / 2048), 4 * kMiB, 32 * kMiB), granule);
+}
+
 }  // namespace tally

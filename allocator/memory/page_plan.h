@@ -40,4 +40,7 @@ struct PageRules {
 PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& window,
                     const PageRules& rules);
 
+/// The size of page for giving `total` bytes of live blocks their memory again, all at once.
+Bytes page_size_for_refill(Bytes total, Bytes granule);
+
 }  // namespace tally

@@ -12,10 +12,15 @@ void PageTable::map_new(Address address, Bytes size) {
   map_made(address, size, [this, size] { return backend_.create_page(device_, size); });
 }
 
-void PageTable::map_made(Address address, Bytes size, const std::function<PageHandle()>& make) {
+void PageTable::map_new_on_host(Address address, Bytes size) {
+  map_made(address, size, [this, size] { return backend_.create_host_page(device_, size); }, true);
+}
+
+void PageTable::map_made(Address address, Bytes size, const std::function<PageHandle()>& make,
+                         bool on_host) {
   Pages page(1);
-  page.front() = {make(), size, ++pages_ever_};
-  held_ += size;
+  page.front() = {make(), size, ++pages_ever_, 0, on_host};
+  (on_host ? held_on_host_ : held_) += size;
   unmapped_.splice(unmapped_.begin(), page);
   map(address, unmapped_.begin());
 }
@@ -50,6 +55,10 @@ Address PageTable::unmap_all(Address from, Address to) noexcept {
   return from;
 }
 
+void PageTable::unmap_or_throw(Address from, Address to) {
+  if (unmap_all(from, to) != from) throw Error(Errc::kDriver, "the driver would not unmap a page");
+}
+
 void PageTable::add_accessor(int device) {
   if (std::ranges::count(accessors_, device) > 0) return;
   std::vector<int> wider = accessors_;
@@ -64,7 +73,7 @@ void PageTable::add_accessor(int device) {
 void PageTable::release_unmapped() {
   unmapped_.remove_if([this](const Page& page) {
     const bool released = attempt([&] { backend_.release_page(device_, page.handle); });
-    if (released) held_ -= page.size;
+    if (released) (page.on_host ? held_on_host_ : held_) -= page.size;
     return released;
   });
 }

@@ -19,6 +19,8 @@ class PageTable {
     Bytes size = 0;
     std::uint64_t serial = 0;  ///< Unlike the handle, never that of another page.
     int mappings = 0;
+    bool on_host = false;
+    bool paused = false;  ///< It is about to be unmapped, so no other process may be given it.
   };
 
   PageTable(Backend& backend, int device)
@@ -38,7 +40,19 @@ class PageTable {
     const auto* const mapping = mappings_.last_in(start, start + 1);
     return mapping != nullptr ? &*mapping->value : nullptr;
   }
+  /// The page that holds `address`, or null.
+  const Page* page_around(Address address) const {
+    const auto* const mapping = mappings_.last_in(0, address + 1);
+    return mapping != nullptr && address - mapping->address < mapping->value->size
+               ? &*mapping->value
+               : nullptr;
+  }
+  void set_paused(Address start, bool paused) {
+    mappings_.last_in(start, start + 1)->value->paused = paused;
+  }
+  /// Of the device's memory.
   Bytes held() const { return held_; }
+  Bytes held_on_host() const { return held_on_host_; }
   /// What unmapping one page has lately taken.
   Nanos unmap_time() const { return unmap_time_; }
   bool has_unmapped() const { return !unmapped_.empty(); }
@@ -53,14 +67,19 @@ class PageTable {
 
   // These throw if the driver fails, and then have mapped or unmapped nothing.
   void map_new(Address address, Bytes size) TALLY_EXCLUDES(device_lock);
+  void map_new_on_host(Address address, Bytes size) TALLY_EXCLUDES(device_lock);
   /// Takes over the page that `make` gives, also if it throws afterwards.
-  void map_made(Address address, Bytes size, const std::function<PageHandle()>& make);
+  void map_made(Address address, Bytes size, const std::function<PageHandle()>& make,
+                bool on_host = false);
   /// Gives the page at `from` a second address.
   void map_again(Address address, Address from) TALLY_EXCLUDES(device_lock);
 
   /// Removes the mappings in [from, to), last to first, for as long as the driver agrees. Gives the
   /// end of those that are left, or `from`.
   Address unmap_all(Address from, Address to) noexcept TALLY_EXCLUDES(device_lock);
+
+  /// The same, but throws unless they all go.
+  void unmap_or_throw(Address from, Address to) TALLY_EXCLUDES(device_lock);
 
   /// Opens new mappings to the device and its peers.
   void grant(Address address, Bytes size) TALLY_EXCLUDES(device_lock) {
@@ -85,6 +104,7 @@ class PageTable {
   Pages unmapped_;  // still held
   AddressMap<Pages::iterator> mappings_;
   Bytes held_ = 0;
+  Bytes held_on_host_ = 0;
   Nanos unmap_time_{};
   std::uint64_t pages_ever_ = 0;
 };

@@ -25,8 +25,7 @@ Pager::Pager(Backend& backend, int device, DeviceMutex& mutex, Heap& heap, Journ
       fences_(fences),
       table_(backend, device) {}
 
-void Pager::enable(const Paging& paging) {
-  enabled_ = true;
+void Pager::set_paging(const Paging& paging) {
   granule_ = std::max(paging.granularity, 2 * kMiB);
   serves_pools_ = paging.advised;
 }
@@ -35,6 +34,9 @@ Bytes Pager::usual_reservation(const Miss& miss) const {
   const bool small = miss.free_list.band == kSmallBand;
   // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
   if (miss.free_list.pool == nullptr) {
+    // There are not enough addresses to give that to hundreds of regions.
+    if (miss.free_list.region != nullptr && heap_.regions_with_holes() > 32)
+      return std::clamp(16 * miss.size, kGiB, 256 * kGiB);
     return small ? kGiB : std::min(2 * budget_.capacity(), 256 * kGiB);
   }
   // A pool may grow to any size, but there are not enough addresses to let thousands do so in
@@ -53,7 +55,8 @@ bool Pager::add_addresses(const Miss& miss) {
                                              .holes = &holes_for(heap_, miss),
                                              .device = device_,
                                              .stream = miss.free_list.stream->handle(),
-                                             .pool = miss.free_list.pool});
+                                             .pool = miss.free_list.pool,
+                                             .region = miss.free_list.region});
   {
     const DeviceUnlock calling(mutex_);
     Bytes& size = extent->size;
@@ -103,7 +106,7 @@ PageRules Pager::rules_for(const Miss& miss, const Window& window, bool may_move
 }
 
 Range* Pager::fill(const Miss& miss, const Window& window, bool may_move) {
-  move_budget_.note_miss(backend_.now(), journal_.tally().allocated + miss.size);
+  move_budget_.note_miss(backend_.now(), journal_.tally().on_device() + miss.size);
   const PagePlan plan = plan_pages(table_, miss, window, rules_for(miss, window, may_move));
   if (plan.created > budget_.room()) return nullptr;
 
@@ -211,9 +214,12 @@ void Pager::roll_back(const std::vector<Claim>& claims) {
     if (!it.hole) heap_.give(it.range, *it.range->free_list, it.range->epoch);
   }
   for (const Claim& it : claims) {
-    if (Range* const left = it.hole ? unmap_claimed(it.range) : nullptr)
-      heap_.list(left, State::kStale);
+    if (it.hole) discard(it.range);
   }
+}
+
+void Pager::discard(Range* range) {
+  if (Range* const left = unmap_claimed(range)) heap_.list(left, State::kStale);
   release_unmapped();
 }
 

@@ -26,12 +26,15 @@ class Pager {
   Pager(Backend& backend, int device, DeviceMutex& mutex, Heap& heap, Journal& journal,
         Budget& budget, Pools& pools, StreamTable& streams, Fences& fences);
 
-  /// Comes before the first page.
-  void enable(const Paging& paging) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Comes before the first page. Regions need no more than this.
+  void set_paging(const Paging& paging) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes granule() const { return granule_; }
+  /// From now on ordinary memory is pages too.
+  void enable() TALLY_REQUIRES(device_lock) { enabled_ = true; }
   bool enabled() const TALLY_REQUIRES(device_lock) { return enabled_; }
   /// Whether a pool's memory should be pages, as long as ordinary memory is.
   bool serves(const Pool& pool) const TALLY_REQUIRES(device_lock) {
-    return serves_pools_ && pool.source == nullptr && !pool.unsplit && !pool.segments;
+    return enabled_ && serves_pools_ && pool.allows_pages();
   }
   void set_moves(Moves moves) TALLY_REQUIRES(device_lock) { moves_ = moves; }
   Moves moves() const TALLY_REQUIRES(device_lock) { return moves_; }
@@ -62,6 +65,7 @@ class Pager {
   /// The same for one pool.
   void drop_empty_extents(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
   void drop_empty_extents_of_released_pools() TALLY_REQUIRES(device_lock, mapping_lock);
+  void drop_empty_host_extents() TALLY_REQUIRES(device_lock, mapping_lock);
 
   /// The bytes of whole idle pages, which could be moved or exchanged for new ones.
   Bytes idle_bytes() const TALLY_REQUIRES(device_lock, mapping_lock);
@@ -69,6 +73,13 @@ class Pager {
   Address page_end(const Range& range, Address address) const TALLY_REQUIRES(mapping_lock);
 
   PageTable& table() TALLY_REQUIRES(mapping_lock) { return table_; }
+  // For those who map pages through table() themselves.
+  /// Reports the change in the pages held, by driver calls that began at `start`.
+  void count_held(Nanos start) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Releases the pages that are mapped nowhere, and reports the change.
+  void release_unmapped() TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Makes a hole again of a claimed range that has been given pages, in full or in part.
+  void discard(Range* range) TALLY_REQUIRES(device_lock, mapping_lock);
 
  private:
   struct Claim {
@@ -94,11 +105,8 @@ class Pager {
   void roll_back(const std::vector<Claim>& claims) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Gives the part that the driver would not unmap, still claimed, or null.
   Range* unmap_claimed(Range* range) TALLY_REQUIRES(device_lock, mapping_lock);
-  void release_unmapped() TALLY_REQUIRES(device_lock, mapping_lock);
   /// `cursor` is a range at or after the page. Gives the draining range that the page is now in.
   Range* drain_page(Range* cursor, Address from, Address to) TALLY_REQUIRES(device_lock);
-  /// Reports the change in the pages held, by driver calls that began at `start`.
-  void count_held(Nanos start) TALLY_REQUIRES(device_lock, mapping_lock);
 
   Backend& backend_;
   const int device_;

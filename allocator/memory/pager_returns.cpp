@@ -16,7 +16,7 @@ bool is_empty(const Extent& extent) {
 }
 
 void add_empty_extents(const Pool& pool, std::vector<Range*>& empty) {
-  for (const auto& [stream, free_lists] : pool.free_lists) {
+  for (const auto& [key, free_lists] : pool.free_lists) {
     for (const FreeList& free_list : free_lists) {
       for (Range* const hole : free_list.holes) {
         if (is_empty(*hole->extent)) empty.push_back(hole);
@@ -130,18 +130,19 @@ void Pager::take_back(const Miss& miss) {
   Bytes wanted = miss.size;
   for (Range* const range : ranges) {
     if (wanted == 0) break;
+    const Extent& extent = *range->extent;
+    FreeList& heir = miss.free_list.pool != nullptr
+                         ? miss.free_list
+                         : miss.free_list.stream->free_lists(extent.region)[extent.band];
     const Address end = page_end(*range, range->address + std::min(wanted, range->size));
     Range* const taken = heap_.cut(range, range->address, end);
     wanted = excess(wanted, taken->size);
-    const Band band = taken->extent->band;
-    heap_.give(
-        taken,
-        band == miss.free_list.band ? miss.free_list : miss.free_list.stream->free_lists()[band],
-        taken->epoch);
+    heap_.give(taken, heir, taken->epoch);
   }
 }
 
 void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
+  const bool had_host_pages = heap_.has_stale_host_pages();
   // Only a holder of the mapping lock takes a paged range out of these lists.
   std::vector<Range*> ranges;
   for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
@@ -159,11 +160,17 @@ void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
       const bool draining = range->state == State::kDraining;
       Range* const piece = heap_.cut(range, std::max(from, range->address), range->end());
       if (draining) budget_.remove_span(*piece->extent, piece->address, piece->size);
-      if (Range* const left = unmap_claimed(piece)) heap_.list(left, State::kStale);
-      release_unmapped();
+      discard(piece);
     }
   }
   if (ranges.empty()) release_unmapped();
+  if (had_host_pages) drop_empty_host_extents();
+}
+
+void Pager::drop_empty_host_extents() {
+  for (Range* const hole : heap_.host_holes()) {
+    if (is_empty(*hole->extent)) drop_extent(hole);
+  }
 }
 
 void Pager::drop_empty_extents() {

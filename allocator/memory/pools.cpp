@@ -55,7 +55,7 @@ void Pools::drop_finished() {
   if (finished_.empty()) return;
   std::map<PoolId, Pool> finished = std::exchange(finished_, {});
   for (const auto& [id, pool] : finished) {
-    for (const auto& [stream, free_lists] : pool.free_lists) stream->release();
+    for (const auto& [key, free_lists] : pool.free_lists) key.first->release();
     if (pool.ordinary || --pools_by_name_.at(pool.name) > 0) continue;
     pools_by_name_.erase(pool.name);
     journal_.remove_pool_name(pool.name);
@@ -75,11 +75,13 @@ Pool& Pools::end_ordinary_pool() {
   return pool;
 }
 
-FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id) {
-  if (id == PoolId::kNone) id = ordinary_;
-  if (id == PoolId::kNone) return stream.free_lists()[band];
+FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id, Region region) {
+  if (id == PoolId::kNone && region == nullptr) id = ordinary_;
+  if (id == PoolId::kNone) return stream.free_lists(region)[band];
   Pool& pool = at(id);
-  const auto [entry, added] = pool.free_lists.try_emplace(&stream, &stream, &pool);
+  if (!pool.allows_pages()) region = nullptr;
+  const auto [entry, added] =
+      pool.free_lists.try_emplace({&stream, region}, &stream, &pool, region);
   if (added) stream.retain();
   return entry->second[band];
 }
@@ -87,7 +89,7 @@ FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id) {
 Range* Pools::find_to_borrow(const Miss& miss) {
   if (miss.free_list.pool != nullptr) return nullptr;
   for (auto& [id, pool] : referenced_) {
-    const auto own = pool.free_lists.find(miss.free_list.stream);
+    const auto own = pool.free_lists.find({miss.free_list.stream, miss.free_list.region});
     if (!pool.lends || own == pool.free_lists.end()) continue;
     const FreeIndex& index = own->second[miss.free_list.band].index;
     if (Range* const range = index.search(miss.size, miss.alignment)) return range;

@@ -62,7 +62,8 @@ class Pools {
   Pool& end_ordinary_pool();
 
   /// Where a request on `stream` looks for memory, if it names the pool `id` or PoolId::kNone.
-  FreeList& free_list_for(StreamState& stream, Band band, PoolId id);
+  /// A pool that has to be of segments ignores the region.
+  FreeList& free_list_for(StreamState& stream, Band band, PoolId id, Region region = nullptr);
 
   /// A free range for an ordinary request, in a pool that lends. Null if there is none.
   Range* find_to_borrow(const Miss& miss);

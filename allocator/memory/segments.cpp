@@ -156,6 +156,7 @@ Bytes Segments::drain(Pool& pool) {
 }
 
 void Segments::take_back(const Miss& miss) {
+  if (miss.free_list.region != nullptr) return;
   Range* best = nullptr;
   for (Range* const range : heap_.draining()) {
     if (!range->extent->paged && range->extent->band == miss.free_list.band &&

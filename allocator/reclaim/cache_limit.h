@@ -18,17 +18,19 @@ class CacheLimit {
   /// The cache has grown, so the last walk says nothing any more.
   void forget_walk() { walk_above_ = limit_; }
 
-  bool exceeded(const Tally& tally) const { return tally.reserved - tally.allocated > walk_above_; }
+  bool exceeded(const Tally& tally) const {
+    return limit_ != kUnlimited && excess(tally.reserved, tally.on_device()) > walk_above_;
+  }
 
   /// How many reserved bytes may stay.
-  Bytes keep(const Tally& tally) const { return tally.allocated + limit_; }
+  Bytes keep(const Tally& tally) const { return tally.on_device() + limit_; }
 
   /// After a walk, `staying` bytes are reserved and not draining.
   void note_walk(const Tally& tally, Bytes staying) {
-    const Bytes idle = excess(staying, tally.allocated);
+    const Bytes idle = excess(staying, tally.on_device());
     walk_above_ = idle + excess(idle, limit_) / 16;
     // The free of the last block is always worth a walk.
-    if (tally.allocated > 0) walk_above_ = std::min(walk_above_, excess(staying, 1));
+    if (tally.on_device() > 0) walk_above_ = std::min(walk_above_, excess(staying, 1));
     walk_above_ = std::max(walk_above_, limit_);
   }
 

@@ -48,7 +48,7 @@ bool Reclaimer::draining_cache() const {
   for (const Range* const range : heap_.draining()) {
     if (is_cache(range->extent->pool)) return true;
   }
-  return sweep_.has_value();
+  return sweep_ || heap_.has_stale_host_pages();
 }
 
 Slice Reclaimer::slice(Nanos length) const {
@@ -213,6 +213,17 @@ void Reclaimer::flush() {
     const DeviceUnlock waiting(mutex_);
     backend_.sleep(100us);
   }
+}
+
+void Reclaimer::finish_returns() {
+  Slice endless(backend_, std::nullopt);
+  fences_.wait_for_destroyed();
+  fences_.fence_and_wait();
+  {
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    catch_up(0, endless);
+  }
+  return_with_device_wait({}, true, endless);
 }
 
 void Reclaimer::trim(StreamState& caller) {

@@ -52,7 +52,9 @@ class Reclaimer {
   void set_keep(Keep keep) TALLY_REQUIRES(device_lock);
   /// The reserved bytes that are not draining.
   Bytes staying() const TALLY_REQUIRES(device_lock);
-  bool draining() const TALLY_REQUIRES(device_lock) { return sweep_ || !heap_.draining().empty(); }
+  bool draining() const TALLY_REQUIRES(device_lock) {
+    return sweep_ || !heap_.draining().empty() || heap_.has_stale_host_pages();
+  }
   /// Whether any of that is the timer's to return.
   bool draining_cache() const TALLY_REQUIRES(device_lock);
   /// Whether the last call has left memory that is ready to go, for lack of time.
@@ -70,6 +72,8 @@ class Reclaimer {
       TALLY_EXCLUDES(mapping_lock);
   /// Waits for the streams, and until all idle memory is back, also what other threads are freeing.
   void flush() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Waits for the streams, and returns what is stale or draining already.
+  void finish_returns() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// Returns the wholly idle segments, with a bounded wait.
   void trim(StreamState& caller) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 

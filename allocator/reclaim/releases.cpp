@@ -113,7 +113,7 @@ void Releases::shrink_to(Bytes limit) {
 }
 
 void Releases::keep_reserve(Bytes size, Bytes limit) {
-  reserved_ahead_ = std::max(reserved_ahead_, journal_.tally().allocated + size);
+  reserved_ahead_ = std::max(reserved_ahead_, journal_.tally().on_device() + size);
   reclaimer_.set_keep({limit, true});
   cache_limit_.forget_walk();
 }

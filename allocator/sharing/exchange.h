@@ -24,7 +24,8 @@ struct Export {
   PageRun pages;
 };
 
-/// Pages go one at a time, so that a block of any size needs one descriptor.
+/// Pages go one at a time, so that a block of any size needs one descriptor. Before them comes
+/// their lease (see leases.h), with a size of 0.
 struct PageFile {
   Descriptor file;
   Bytes size = 0;

@@ -22,8 +22,9 @@ Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
 }
 
 [[noreturn]] void refuse_as_freed() {
-  throw Error(Errc::kInvalidPointer,
-              "the shared block has been freed; keep it alive until the receiver has opened it");
+  throw Error(
+      Errc::kInvalidPointer,
+      "the shared block has been freed or paused; keep it alive until the receiver has opened it");
 }
 
 }  // namespace
@@ -44,6 +45,14 @@ Export Exports::describe(const Placement& placement, Address address) {
   }
   const MappingLock mapping(mapping_mutex_.lock());
   const PageTable& table = pager_.table();
+  const PageTable::Page* const page = table.page_around(placement.block.address);
+  if (page == nullptr || page->paused || placement.block.place == Place::kPaused) {
+    throw Error(Errc::kInvalidArgument, "a paused block cannot be shared; resume it first");
+  }
+  if (page->on_host || placement.block.place == Place::kOverflowed) {
+    throw Error(Errc::kInvalidArgument,
+                "a block that has overflowed to host memory cannot be shared; bring it back first");
+  }
   const Address first = table.start_of(placement.block.address);
   const Address last = table.start_of(placement.block.address + placement.block.size - 1);
   try {
@@ -61,11 +70,14 @@ Export Exports::describe(const Placement& placement, Address address) {
 void Exports::supply(const PageRun& run, const PageSink& sink) {
   Sharing& sharing = sharing_of(backend_, device_);
   std::vector<std::uint64_t> expected;
+  PageFile lease;
   {
     const MappingLock mapping(mapping_mutex_.lock());
     expected = serials(run);
+    if (expected.empty() || fingerprint_of(expected) != run.fingerprint) refuse_as_freed();
+    lease.file = leases_.grant({run.base, run.base + run.size});
   }
-  if (expected.empty() || fingerprint_of(expected) != run.fingerprint) refuse_as_freed();
+  sink(std::move(lease));
   Address at = run.base;
   for (const std::uint64_t serial : expected) {
     PageFile next;
@@ -85,7 +97,7 @@ std::vector<std::uint64_t> Exports::serials(const PageRun& run) const {
   Address end = run.base;
   while (end - run.base < run.size) {
     const PageTable::Page* const page = pager_.table().find(end);
-    if (page == nullptr) return {};
+    if (page == nullptr || page->paused) return {};
     found.push_back(page->serial);
     end += page->size;
   }

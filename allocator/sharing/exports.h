@@ -1,6 +1,6 @@
-// Hands one device's memory to other processes. It keeps no record: neither a live block's pages
-// nor its segment ever leave, and the driver keeps a page for a process that still maps it.
-// Lock: it takes the mapping lock, and does not hold it while the sink runs.
+// Hands one device's memory to other processes. The driver keeps a page for a process that still
+// maps it, so only a pause has to know what they have open. Lock: it takes the mapping lock, and
+// does not hold it while the sink runs.
 #pragma once
 
 #include <vector>
@@ -8,6 +8,7 @@
 #include "allocator/heap/views.h"
 #include "allocator/memory/pager.h"
 #include "allocator/sharing/exchange.h"
+#include "allocator/sharing/leases.h"
 #include "backends/sharing.h"
 #include "base/device_locks.h"
 
@@ -27,6 +28,11 @@ class Exports {
   /// Throws Errc::kInvalidPointer if the run's pages are no longer there.
   void supply(const PageRun& run, const PageSink& sink);
 
+  /// Whether another process has any of these pages mapped.
+  bool is_open_elsewhere(Span span) const TALLY_REQUIRES(mapping_lock) {
+    return leases_.any_on(span);
+  }
+
  private:
   /// The serial numbers of the pages that tile the run. Empty if they do not.
   std::vector<std::uint64_t> serials(const PageRun& run) const TALLY_REQUIRES(mapping_lock);
@@ -35,6 +41,7 @@ class Exports {
   const Device device_;
   Pager& pager_;
   MappingMutex& mapping_mutex_;
+  Leases leases_ TALLY_GUARDED_BY(mapping_lock);
 };
 
 }  // namespace tally

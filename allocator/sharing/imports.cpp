@@ -54,6 +54,10 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
     mapping = {table_.reserve(size), size};
     Bytes filled = 0;
     supply([&](const PageFile& page) {
+      if (page.size == 0) {
+        mapping.lease = hold_lease(page.file);
+        return;
+      }
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
       const MutexLock lock(mutex_);
       table_.map_made(mapping.base + filled, page.size,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <string>
 
 #include "allocator/memory/page_table.h"
@@ -37,6 +38,7 @@ class Imports {
     Bytes reserved = 0;  // 0 for a segment
     int users = 0;
     std::uint64_t last_opened = 0;
+    std::shared_ptr<void> lease;
   };
 
   template <typename Make>

@@ -1,6 +1,7 @@
 #include "allocator/streams/fences.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "base/attempt.h"
@@ -151,6 +152,18 @@ bool Fences::wait_for_device() {
   const DeviceUnlock waiting(mutex_);
   backend_.synchronize(*device);
   return true;
+}
+
+void Fences::wait_for_devices(std::uint64_t peers) {
+  if (!wait_for_device()) {
+    throw Error(Errc::kCapturing,
+                "a graph is being captured, which a wait for the device would break; call this "
+                "once the capture has ended");
+  }
+  for (const StreamState& it : streams_) peers |= std::uint64_t{1} << it.device_;
+  peers &= ~(std::uint64_t{1} << streams_.default_stream().device_);
+  const DeviceUnlock waiting(mutex_);
+  for (; peers != 0; peers &= peers - 1) backend_.synchronize(std::countr_zero(peers));
 }
 
 // Pinned memory has no device here, because it does not know of the captures on its streams' GPUs.

@@ -65,6 +65,11 @@ class Fences {
   /// capture.
   bool wait_for_device() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
+  /// The same, and then waits for the other devices that have a known stream or a bit in `peers`.
+  /// Throws Errc::kCapturing if there may be a capture on this one.
+  void wait_for_devices(std::uint64_t peers) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+
   // For the events that destroyed streams owe. Both do nothing if there may be a capture.
   /// Records an event for the whole device in their place, if the driver can.
   void fence_destroyed() TALLY_REQUIRES(device_lock);

@@ -1,11 +1,18 @@
 #include "allocator/streams/idle_streams.h"
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <iterator>
 
 namespace tally {
 
 void IdleStreams::forget() {
+  // A range that is set aside goes back to its own free list later.
+  for (const Range* const range : heap_.set_aside()) range->free_list->stream->retain();
+  const absl::Cleanup release = [this] {
+    for (const Range* const range : heap_.set_aside()) range->free_list->stream->release();
+  };
   const Epoch safe = fences_.safe(&streams_.default_stream());
   for (StreamState& stream : streams_) {
     if (&stream != &streams_.default_stream() && stream.unused())
@@ -13,7 +20,7 @@ void IdleStreams::forget() {
   }
   heap_.stocked_lists().drop_empty();
   const auto goes = [](const StreamState& stream) {
-    return stream.unused() && std::ranges::none_of(stream.free_lists(), &FreeList::stocked);
+    return stream.unused() && !stream.any_free_list(&FreeList::stocked);
   };
   for (Range* const range : heap_.draining()) {
     const StreamState* const stream =
@@ -29,14 +36,15 @@ void IdleStreams::forget() {
 }
 
 void IdleStreams::hand_over_free_ranges(StreamState& stream, Epoch safe) {
-  FreeLists& heirs = streams_.default_stream().free_lists();
-  for (FreeList& free_list : stream.free_lists()) {
+  stream.any_free_list([&](const FreeList& free_list) {
+    FreeList& heir = streams_.default_stream().free_lists(free_list.region)[free_list.band];
     free_list.index.for_each(0, [&](Range* range) {
       if (range->epoch > safe) return;
       heap_.unlist(range);
-      heap_.give(range, heirs[free_list.band], range->epoch);
+      heap_.give(range, heir, range->epoch);
     });
-  }
+    return false;
+  });
 }
 
 }  // namespace tally

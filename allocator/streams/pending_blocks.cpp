@@ -136,7 +136,12 @@ void PendingBlocks::make_free(Range* block) {
   block->free_list->stream->release();
   block->captured = false;
   if (journal_.has_observers()) journal_.publish(block_event(Journal::Kind::kReusable, *block));
-  heap_.give(block, *block->free_list, block->epoch);
+  if (block->place == Place::kDevice) {
+    heap_.give(block, *block->free_list, block->epoch);
+  } else {
+    journal_.count_relocation(block->place, Place::kDevice, block->size);
+    heap_.set_aside(block);
+  }
 }
 
 }  // namespace tally

@@ -15,8 +15,10 @@
 // Lock: the device lock.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <optional>
 #include <thread>
 
@@ -61,7 +63,17 @@ class StreamState {
   }
 
   FreeLists& free_lists() { return free_lists_; }
-  const FreeLists& free_lists() const { return free_lists_; }
+  FreeLists& free_lists(Region region) {
+    if (region == nullptr) return free_lists_;
+    return region_lists_.try_emplace(region, this, nullptr, region).first->second;
+  }
+  /// Visits its free lists outside the pools, until `holds` is true of one.
+  template <typename Predicate>
+  bool any_free_list(Predicate holds) const {
+    const auto in = [&](const FreeLists& lists) { return std::ranges::any_of(lists, holds); };
+    return in(free_lists_) ||
+           std::ranges::any_of(region_lists_, [&](const auto& it) { return in(it.second); });
+  }
 
   /// Blocks, uses, pools and calls in progress each hold a reference, which keeps the state alive.
   void retain() { ++references_; }
@@ -134,6 +146,7 @@ class StreamState {
   bool may_be_destroyed_ = false;    // a block of its own was freed with kNoStream
   int blocks_awaiting_owed_ = 0;     // at most this many are pending for that event alone
 
+  std::map<Region, FreeLists> region_lists_;
   FreeLists free_lists_{this, nullptr};
 };
 

@@ -41,7 +41,10 @@ class StreamTable {
   template <typename Visit>
   void for_each_free(Bytes least, Visit visit) const {
     for (const StreamState& stream : streams_) {
-      for (const FreeList& free_list : stream.free_lists()) free_list.index.for_each(least, visit);
+      stream.any_free_list([&](const FreeList& free_list) {
+        free_list.index.for_each(least, visit);
+        return false;
+      });
     }
   }
 

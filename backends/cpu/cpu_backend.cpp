@@ -119,6 +119,11 @@ class CpuBackend final : public Backend {
     if (page.home == address) page.home = 0;
   }
 
+  void copy(int /*device*/, Address to, Address from, Bytes size,
+            Direction /*direction*/) override {
+    std::memcpy(pointer(to), pointer(from), size);
+  }
+
   StreamKind stream_kind(Stream /*stream*/) const noexcept override { return StreamKind::kDefault; }
   StreamInfo describe_stream(int /*device*/, Stream /*stream*/) override { return {}; }
   int stream_device(int device, Stream /*stream*/) override { return device; }

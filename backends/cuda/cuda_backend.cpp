@@ -8,6 +8,7 @@
 
 #include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
+#include "backends/cuda/host_pages.h"
 #include "backends/gpu/trial_range.h"
 #include "base/attempt.h"
 #include "base/text.h"
@@ -185,6 +186,23 @@ class CudaBackend final : public Backend {
   void unmap(int device, Address address, Bytes size, PageHandle /*page*/) override {
     const InContext scope(driver_, device);
     driver_.call(&Api::unmap, address, size);
+  }
+
+  std::string try_host_pages(int device) override {
+    return find_host_page_fault(*this, driver_, device, granularity());
+  }
+
+  PageHandle create_host_page(int device, Bytes size) override {
+    const InContext scope(driver_, device);
+    const CUmemAllocationProp wanted = host_page_properties(driver_, device);
+    CUmemGenericAllocationHandle handle = 0;
+    driver_.call(&Api::create, &handle, size, &wanted, 0ULL);
+    return PageHandle{handle};
+  }
+
+  void copy(int device, Address to, Address from, Bytes size, Direction /*direction*/) override {
+    const Relaxed scope(driver_, device);
+    driver_.call(&Api::copy, to, from, size, nullptr);
   }
 
   StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }

@@ -71,6 +71,7 @@ struct Api {
   TALLY_CUDA_FUNCTION(import_page, cuMemImportFromShareableHandle);
   TALLY_CUDA_FUNCTION(fill, cuMemsetD32Async);
   TALLY_CUDA_FUNCTION(copy_to_host, cuMemcpyDtoHAsync);
+  TALLY_CUDA_FUNCTION(copy, cuMemcpyAsync);
   TALLY_CUDA_FUNCTION(create_stream, cuStreamCreate);
   TALLY_CUDA_FUNCTION(destroy_stream, cuStreamDestroy);
   TALLY_CUDA_FUNCTION(query_stream, cuStreamQuery);

@@ -18,9 +18,9 @@ TrialRange::~TrialRange() {
 }
 
 // In these two the entry is made first, so that nothing can fail once the driver has acted.
-PageHandle TrialRange::create(Bytes size) {
+PageHandle TrialRange::create(Bytes size, PageHandle (Backend::*make)(int, Bytes)) {
   auto entry = decltype(pages_){{PageHandle{}, size}}.extract(PageHandle{});
-  entry.key() = backend_.create_page(device_, size);
+  entry.key() = (backend_.*make)(device_, size);
   return pages_.insert(std::move(entry)).position->first;
 }
 

@@ -15,7 +15,7 @@ class TrialRange {
   TrialRange& operator=(const TrialRange&) = delete;
   ~TrialRange();
 
-  PageHandle create(Bytes size);
+  PageHandle create(Bytes size, PageHandle (Backend::*make)(int, Bytes) = &Backend::create_page);
   void release(PageHandle page);
   /// Also grants the mapping to the device.
   Address map(Bytes offset, PageHandle page);

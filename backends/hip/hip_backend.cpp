@@ -150,6 +150,15 @@ class HipBackend final : public Backend {
     runtime_.call(&Api::unmap, pointer_to(address), size);
   }
 
+  void copy(int device, Address to, Address from, Bytes size, Direction direction) override {
+    const Relaxed scope(runtime_, device);
+    if (direction == Direction::kToPinned) {
+      runtime_.call(&Api::copy_to_host, pointer_to(to), pointer_to(from), size, nullptr);
+    } else {
+      runtime_.call(&Api::copy_to_device, pointer_to(to), pointer_to(from), size, nullptr);
+    }
+  }
+
   StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }
 
   StreamInfo describe_stream(int device, Stream stream) override {

@@ -57,6 +57,7 @@ struct Api {
   TALLY_HIP_FUNCTION(import_page, hipMemImportFromShareableHandle);
   TALLY_HIP_FUNCTION(fill, hipMemsetD32Async);
   TALLY_HIP_FUNCTION(copy_to_host, hipMemcpyDtoHAsync);
+  TALLY_HIP_FUNCTION(copy_to_device, hipMemcpyHtoDAsync);
   TALLY_HIP_FUNCTION(create_stream, hipStreamCreateWithFlags);
   TALLY_HIP_FUNCTION(destroy_stream, hipStreamDestroy);
   TALLY_HIP_FUNCTION(query_stream, hipStreamQuery);

@@ -191,13 +191,44 @@ PageHandle SimBackend::create_page(int device, Bytes size) {
   return page;
 }
 
+PageHandle SimBackend::create_host_page(int /*device*/, Bytes size) {
+  const MutexLock lock(mutex_);
+  require(is_granular(size), "a page is a multiple of the granularity");
+  meter_.hold_on_host(size);
+  charge(Call::kCreate);
+  const PageHandle page{next_handle_++};
+  pages_[page] = {.size = size, .on_host = true};
+  return page;
+}
+
+Bytes SimBackend::available_on_host() {
+  const MutexLock lock(mutex_);
+  return excess(options_.host_memory, meter_.on_host);
+}
+
+void SimBackend::copy(int /*device*/, Address to, Address from, Bytes size, Direction direction) {
+  const MutexLock lock(mutex_);
+  const auto require_mapped = [&](Address start) {
+    for (Address at = start; at < start + size;) {
+      const auto after = mappings_.upper_bound(at);
+      require(after != mappings_.begin(), "a copy touches unmapped addresses");
+      const Address end = std::prev(after)->first + pages_[std::prev(after)->second].size;
+      require(std::exchange(at, end) < end, "a copy touches unmapped addresses");
+    }
+  };
+  if (direction != Direction::kToPinned) require_mapped(to);
+  if (direction != Direction::kFromPinned) require_mapped(from);
+}
+
 void SimBackend::release_page(int device, PageHandle page) {
   const MutexLock lock(mutex_);
   const Page released = entry(pages_, page);
   require(released.mappings == 0, "the page is still mapped");
   charge(Call::kRelease);
   const auto keeper = reservations_.find(released.reservation);
-  if (options_.pages_outlive_release && keeper != reservations_.end()) {
+  if (released.on_host) {
+    meter_.on_host -= released.size;
+  } else if (options_.pages_outlive_release && keeper != reservations_.end()) {
     keeper->second.released_inside += released.size;
   } else {
     return_memory(device, released.size);

@@ -23,6 +23,7 @@ struct SimOptions {
   Nanos work_time = std::chrono::milliseconds(100);
   /// As some HIP releases do: a released page stays held until its reservation is given back.
   bool pages_outlive_release = false;
+  Bytes host_memory = kTiB;  ///< What available_on_host() has to give.
 };
 
 class SimBackend final : public Backend {
@@ -74,6 +75,11 @@ class SimBackend final : public Backend {
   void map(int device, Address address, Bytes size, PageHandle page) override;
   void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
   void unmap(int device, Address address, Bytes size, PageHandle page) override;
+  std::string try_host_pages(int /*device*/) override { return ""; }
+  PageHandle create_host_page(int device, Bytes size) override;
+  Bytes available_on_host() override;
+  /// Takes no time: the simulation has no model of the bus.
+  void copy(int device, Address to, Address from, Bytes size, Direction direction) override;
   StreamKind stream_kind(Stream stream) const noexcept override;
   StreamInfo describe_stream(int device, Stream stream) override;
   int stream_device(int device, Stream stream) override;
@@ -100,6 +106,7 @@ class SimBackend final : public Backend {
     Bytes size = 0;
     int mappings = 0;
     Address reservation = 0;  // where it was last mapped
+    bool on_host = false;
   };
   struct Reservation {
     Bytes size = 0;

@@ -23,7 +23,7 @@ struct Candidate {
   std::string_view how;
 };
 
-enum : std::uint8_t { kNativeCandidate, kExpandableCandidate };
+enum : std::uint8_t { kNativeCandidate, kExpandableCandidate, kOurCandidate = 4 };
 constexpr std::array<Candidate, 6> kCandidates{{
     {"torch-native", "PyTorch's default settings"},
     {"torch-expandable", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"},
@@ -33,14 +33,18 @@ constexpr std::array<Candidate, 6> kCandidates{{
     {"tallyalloc-segments", "tallyalloc with mode=segments"},
 }};
 
-std::vector<AllocatorSpec> candidates(std::size_t count, Bytes limit) {
-  std::vector<std::string> names;
-  for (const Candidate& it : std::span(kCandidates).first(count)) names.emplace_back(it.allocator);
+std::vector<AllocatorSpec> specs_of(const std::vector<std::string>& names, Bytes limit) {
   SpecDefaults defaults;
   defaults.backend = "sim";
   std::vector<AllocatorSpec> specs = parse_specs(names, defaults);
   for (AllocatorSpec& spec : specs) spec.limit = limit;
   return specs;
+}
+
+std::vector<AllocatorSpec> candidates(std::size_t count, Bytes limit) {
+  std::vector<std::string> names;
+  for (const Candidate& it : std::span(kCandidates).first(count)) names.emplace_back(it.allocator);
+  return specs_of(names, limit);
 }
 
 /// The job up to its last failed request, and that request.
@@ -273,6 +277,18 @@ class Explainer {
           concat("None of the allocators tried would have fitted: the live bytes leave only ",
                  format_bytes(*room_ - job.device_peak), " of ", room, " to spare."));
     }
+    if (trials[kOurCandidate].result.out_of_memory) advise_overflow(job);
+  }
+
+  // Nobody would give it much more host memory than the device has.
+  void advise_overflow(const Trace& job) {
+    const Bytes most = 2 * std::min(*room_, kLargestDevice);
+    const std::string name = concat("tallyalloc:overflow=", most, "B");
+    const ReplayResult result = compare(job, specs_of({name}, *room_), roomy()).outcomes[0].result;
+    if (result.out_of_memory) return;
+    out_.advice.push_back(
+        concat("With tallyalloc's overflow setting it would have gone on, more slowly, with up to ",
+               format_bytes(result.device.peak_on_host), " in host memory."));
   }
 
   void advise_on_needs(const std::vector<Outcome>& needs) {

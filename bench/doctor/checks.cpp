@@ -246,16 +246,75 @@ Finding check_peers(const Subject& subject) {
   return {concat(count_of(peers.size(), "peer"), " read and wrote old and new blocks")};
 }
 
+Finding check_pause(const Subject& subject) {
+  static const std::string kRegion = "doctor";
+  Fixture gpu(subject.device, subject.settings);
+  Allocator& allocator = gpu.allocator();
+  if (!allocator.mode(gpu.device()).pages()) return skip("segments cannot be paused");
+  const Queue queue = gpu.new_queue();
+  Block kept = gpu.allocate(queue, 3 * kBlock, PoolId::kNone, &kRegion);
+  Block written = gpu.allocate(queue, kBlock, PoolId::kNone, &kRegion);
+  allocator.begin_capture(gpu.device(), queue.stream);
+  gpu.probe().begin_capture(queue.device, queue.stream);
+  gpu.fill(queue, written);
+  const std::function<void()> replay = gpu.probe().end_capture(queue.device, queue.stream);
+  allocator.end_capture(gpu.device(), queue.stream);
+
+  const Bytes expected = kept.size + written.size - kBlock / 2;
+  Bytes gained = 0;
+  // As at a release, one bad round proves nothing.
+  for (int round = 0; round < 3 && gained < expected; ++round) {
+    const Bytes free = gpu.backend().free_memory(queue.device);
+    gpu.fill(queue, kept, kBusy);
+    allocator.pause(&kRegion, true);
+    gained = excess(gpu.backend().free_memory(queue.device), free);
+    allocator.resume(&kRegion);
+    replay();
+    gpu.read(queue, kept, "a block that was paused and resumed");
+    gpu.read(queue, written, "a block that a graph wrote after a resume");
+    gpu.verify();
+  }
+  const std::string figures = concat("the driver's free memory rose by ", format_bytes(gained),
+                                     " at a pause of ", format_bytes(kept.size + written.size));
+  if (gained < expected) throw Error(Errc::kDriver, figures);
+  return {concat(figures, ", and contents and a graph outlasted it")};
+}
+
+Finding check_overflow(const Subject& subject) {
+  Fixture gpu(subject.device, subject.settings);
+  Allocator& allocator = gpu.allocator();
+  if (!allocator.mode(gpu.device()).pages()) return skip("overflow needs pages");
+  if (std::string fault = gpu.backend().try_host_pages(gpu.device().index); !fault.empty()) {
+    return skip(std::move(fault));
+  }
+  allocator.configure(concat("limit=", 2 * kBlock, ",overflow=", 2 * kBlock));
+  const Queue queue = gpu.new_queue();
+  const Block filler = gpu.allocate(queue, 2 * kBlock);
+  Block spike = gpu.allocate(queue, kBlock);
+  gpu.fill(queue, spike);
+  gpu.read(queue, spike, "a block in host pages");
+  gpu.fill(queue, spike, kBusy);
+  gpu.free(filler);
+  if (allocator.bring_back() != spike.size) {
+    throw Error(Errc::kDriver, "a block did not go to the host and come back");
+  }
+  gpu.read(queue, spike, "a block that was brought back from host pages");
+  gpu.verify();
+  return {"kernels used a block in host pages, and it came back with its contents"};
+}
+
 }  // namespace
 
 std::span<const Check> all_checks() {
-  static constexpr std::array<Check, 7> kChecks{{{"moves", check_moves},
+  static constexpr std::array<Check, 9> kChecks{{{"moves", check_moves},
                                                  {"overlap", check_overlap},
                                                  {"streams", check_streams},
                                                  {"release", check_release},
                                                  {"graphs", check_graphs},
                                                  {"processes", check_processes},
-                                                 {"peers", check_peers}}};
+                                                 {"peers", check_peers},
+                                                 {"pause", check_pause},
+                                                 {"overflow", check_overflow}}};
   return kChecks;
 }
 

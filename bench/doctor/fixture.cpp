@@ -38,8 +38,10 @@ Queue Fixture::new_queue(int device) {
   return {device, executor_->create_stream(device)};
 }
 
-Block Fixture::allocate(const Queue& queue, Bytes size, PoolId pool) {
-  return {allocator_.allocate({size, device_, queue.stream, 0, pool, queue.lifetime}), size};
+Block Fixture::allocate(const Queue& queue, Bytes size, PoolId pool, Region region) {
+  Request request{size, device_, queue.stream, 0, pool, queue.lifetime};
+  request.region = region;
+  return {allocator_.allocate(request), size};
 }
 
 // A seed differs from all earlier ones by more than a block has MiB, and from another process's.

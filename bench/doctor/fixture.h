@@ -43,7 +43,8 @@ class Fixture {
   Queue new_queue() { return new_queue(device_.index); }
   void synchronize(const Queue& queue) { executor_->synchronize(queue.device, queue.stream); }
 
-  Block allocate(const Queue& queue, Bytes size, PoolId pool = PoolId::kNone);
+  Block allocate(const Queue& queue, Bytes size, PoolId pool = PoolId::kNone,
+                 Region region = nullptr);
   void free(const Block& block) { allocator_.deallocate(block.address); }
 
   /// Queues a new pattern for the block.

@@ -15,6 +15,7 @@ from xml.etree import ElementTree
 
 import cpp_examples
 import live
+import pausing
 from live import Result
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -88,6 +89,7 @@ def all_parts() -> dict[str, Callable[[float], Result]]:
         "replay-segments": functools.partial(replay, "mode=segments"),
         "replay-releases": functools.partial(replay, "moves=completed,release_threshold=64GiB"),
         "compare": compare,
+        "pausing": pausing.measure,
         "examples": functools.partial(cpp_examples.build_and_run, ROOT / "examples", ROOT / "prefix"),
     }
     for file in sorted(ROOT.glob("tests/python/under_torch/test_*.py")):

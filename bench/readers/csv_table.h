@@ -40,7 +40,7 @@ class CsvTable {
   /// The index of the field among `words`, whatever its case.
   std::size_t one_of(std::size_t column, std::span<const std::string_view> words) const;
 
-  const Place& place() const { return place_; }
+  const FilePlace& place() const { return place_; }
   [[noreturn]] void fail(std::string_view cause) const { place_.fail(cause); }
   /// Fails with "COLUMN is 'FIELD', which ...".
   [[noreturn]] void reject(std::size_t column, std::string_view which) const;
@@ -54,7 +54,7 @@ class CsvTable {
   bool match_header(const CsvColumns& columns);
   void read_row(std::string_view line);
 
-  Place& place_;
+  FilePlace& place_;
   LineReader lines_;
   std::vector<std::string> titles_;
   char separator_ = ',';

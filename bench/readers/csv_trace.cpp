@@ -1,5 +1,7 @@
 // Reads the CSV trace format of docs/traces.md.
+#include <algorithm>
 #include <map>
+#include <set>
 #include <unordered_map>
 
 #include "allocator/recorder.h"
@@ -12,16 +14,16 @@ namespace {
 
 using Op = TraceEvent::Op;
 
-enum Column : std::uint8_t { kTime, kOp, kId, kSize, kStream, kDevice, kPool };
-constexpr std::array<std::string_view, 7> kNames{"time_us", "op",     "id",  "size",
-                                                 "stream",  "device", "pool"};
+enum Column : std::uint8_t { kTime, kOp, kId, kSize, kStream, kDevice, kPool, kRegion };
+constexpr std::array<std::string_view, 8> kNames{"time_us", "op",     "id",   "size",
+                                                 "stream",  "device", "pool", "region"};
 
 class Parser {
  public:
   explicit Parser(CsvTable& table) : table_(table), builder_(table.place()) {}
 
   Trace parse() && {
-    Place title{table_.place().file};
+    FilePlace title{table_.place().file};
     for (const std::string& line : table_.titles()) {
       ++title.line;
       check_version(line, title);
@@ -31,7 +33,13 @@ class Parser {
   }
 
  private:
-  static void check_version(std::string_view line, const Place& place) {
+  struct Block {
+    std::size_t allocation = 0;  // its latest event of that kind
+    std::uint32_t region = 0;
+    bool paused = false;
+  };
+
+  static void check_version(std::string_view line, const FilePlace& place) {
     if (line.starts_with('"')) line.remove_prefix(1);
     if (!line.starts_with(kTraceMark)) return;
     line.remove_prefix(kTraceMark.size());
@@ -44,8 +52,11 @@ class Parser {
   }
 
   void parse_row() {
-    const auto op = static_cast<Op>(table_.one_of(kOp, kOpNames));
+    const std::size_t word = table_.one_of(kOp, kOpNames);
     builder_.set_time(table_.number(kTime));
+    if (word > static_cast<std::size_t>(Op::kBringBack))
+      return set_paused(kOpNames[word] != "resume");
+    const auto op = static_cast<Op>(word);
     switch (op) {
       case Op::kAlloc:
         return parse_alloc();
@@ -55,6 +66,7 @@ class Parser {
       case Op::kStep:
         return builder_.add({.op = op});
       case Op::kRelease:
+      case Op::kBringBack:
         return builder_.add({.device = device(), .op = op});
       case Op::kPoolCreate:
         if (!pools_.emplace(pool_key(), builder_.create_pool(device())).second) {
@@ -63,13 +75,13 @@ class Parser {
         return;
       case Op::kPoolRelease:
         builder_.add({.pool = pool(), .device = device(), .op = op});
-        pools_.erase(pool_key());
+        released_pools_.insert(pools_.extract(pool_key()).mapped());
     }
   }
 
   void parse_alloc() {
     const std::uint64_t id = table_.number(kId);
-    if (!live_.emplace(id, builder_.trace().events.size()).second) {
+    if (!live_.emplace(id, Block{builder_.trace().events.size(), region()}).second) {
       table_.fail(concat("id ", id, " is allocated again while it is live"));
     }
     builder_.allocate({.size = table_.number(kSize),
@@ -84,10 +96,44 @@ class Parser {
       table_.fail(concat(table_.text(kOp), " of id ", table_.number(kId),
                          ", which was never allocated or is already freed"));
     }
-    const TraceEvent allocation = builder_.trace().events[block->second];
-    if (op == Op::kRecordStream) return builder_.record_stream(allocation, stream());
-    builder_.free(allocation);
-    live_.erase(block);
+    if (!block->second.paused) {
+      const TraceEvent allocation = builder_.trace().events[block->second.allocation];
+      op == Op::kFree ? builder_.free(allocation) : builder_.record_stream(allocation, stream());
+    }
+    if (op == Op::kFree) live_.erase(block);
+  }
+
+  // So that any allocator can replay it, a pause frees its blocks and releases the cache, and a
+  // resume allocates them again.
+  void set_paused(bool paused) {
+    const std::vector<TraceEvent>& events = builder_.trace().events;
+    const std::uint8_t on = device();
+    const std::uint32_t chosen = region();
+    std::vector<Block*> blocks;
+    for (auto& [id, it] : live_) {
+      const bool meant = events[it.allocation].device == on && (chosen == 0 || it.region == chosen);
+      if (meant && it.paused != paused) blocks.push_back(&it);
+    }
+    std::ranges::sort(blocks, {}, &Block::allocation);
+    for (Block* const block : blocks) {
+      TraceEvent allocation = events[block->allocation];
+      block->paused = paused;
+      if (paused) {
+        builder_.free(allocation);
+        continue;
+      }
+      if (released_pools_.contains(allocation.pool)) allocation.pool = 0;
+      block->allocation = events.size();
+      builder_.allocate(allocation);
+    }
+    if (paused) builder_.add({.device = on, .op = Op::kRelease});
+  }
+
+  /// 0 is none.
+  std::uint32_t region() {
+    const std::string_view name = table_.text(kRegion);
+    if (name.empty()) return 0;
+    return regions_.try_emplace(std::string(name), regions_.size() + 1).first->second;
   }
 
   std::uint32_t stream() { return builder_.stream(table_.number(kStream)); }
@@ -109,7 +155,9 @@ class Parser {
 
   CsvTable& table_;
   TraceBuilder builder_;
-  std::unordered_map<std::uint64_t, std::size_t> live_;  // an id, to the event that allocated it
+  std::unordered_map<std::uint64_t, Block> live_;  // by id
+  std::map<std::string, std::uint32_t> regions_;
+  std::set<std::uint32_t> released_pools_;
   std::map<std::pair<std::uint8_t, std::uint64_t>, std::uint32_t> pools_;
 };
 

@@ -8,9 +8,10 @@
 
 namespace tally {
 
-/// In the order of TraceEvent::Op.
-inline constexpr std::array<std::string_view, 7> kOpNames{
-    "alloc", "free", "step", "record_stream", "release", "pool_create", "pool_release"};
+/// In the order of TraceEvent::Op. The last three have no event of their own.
+inline constexpr std::array<std::string_view, 11> kOpNames{
+    "alloc",        "free",       "step",  "record_stream", "release", "pool_create",
+    "pool_release", "bring_back", "pause", "drop",          "resume"};
 
 // Each of these is given a table that has found a header with its columns.
 extern const CsvColumns kTraceColumns;

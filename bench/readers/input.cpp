@@ -26,7 +26,7 @@ constexpr Bytes kFreeExpansion = 32 * kMiB;
 
 }  // namespace
 
-void Place::fail(std::string_view cause) const {
+void FilePlace::fail(std::string_view cause) const {
   throw TraceError(concat(file, line > 0 ? concat(":", line) : "",
                           part.empty() ? "" : concat(": ", part, " ", number), ": ", cause));
 }
@@ -35,7 +35,7 @@ void Place::fail(std::string_view cause) const {
 /// after the first for the end of the file.
 class Input::Source {
  public:
-  Source(const std::string& path, const Place& place)
+  Source(const std::string& path, const FilePlace& place)
       : place_(place),
         file_(path == "-" ? dup(STDIN_FILENO) : open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
     if (!file_.valid()) place_.fail(concat("cannot open: ", std::strerror(errno)));
@@ -88,7 +88,7 @@ class Input::Source {
     return bytes;
   }
 
-  const Place& place_;
+  const FilePlace& place_;
   const Descriptor file_;
   std::string raw_ = std::string(kChunk, '\0');
   std::string unpacked_ = std::string(kChunk, '\0');
@@ -142,7 +142,7 @@ void LineReader::open_decoder(const char* encoding) {
 }
 
 std::optional<std::string_view> LineReader::next() {
-  Place& place = input_.place();
+  FilePlace& place = input_.place();
   ++place.line;
   for (;;) {
     if (after_return_ && position_ < text_.size()) {

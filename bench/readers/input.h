@@ -13,7 +13,7 @@
 namespace tally {
 
 /// Where a reader has got to, for its error messages.
-struct Place {
+struct FilePlace {
   std::string file;
   std::uint64_t line = 0;  ///< 0 if there is none.
   /// In a file without lines: what is being read, and its number.
@@ -39,14 +39,14 @@ class Input {
 
   void skip(std::size_t count) { position_ += count; }
   std::uint64_t offset() const { return total_ - (buffer_.size() - position_); }
-  Place& place() { return place_; }
+  FilePlace& place() { return place_; }
 
  private:
   class Source;
 
   void refill(std::size_t count);
 
-  Place place_;
+  FilePlace place_;
   std::unique_ptr<Source> source_;
   std::string buffer_;
   std::size_t position_ = 0;

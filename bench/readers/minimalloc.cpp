@@ -54,7 +54,7 @@ Trace read(CsvTable& table) {
   }
   std::sort(ends.begin(), ends.end());
 
-  const Place file{table.place().file};
+  const FilePlace file{table.place().file};
   TraceBuilder builder(file);
   builder.trace().timed = false;
   for (const End& end : ends) {

@@ -339,7 +339,7 @@ class Unpickler {
 
   Pickle& pickle_;
   Input& input_;
-  Place& place_;
+  FilePlace& place_;
   std::vector<Value> stack_;
   std::vector<std::size_t> marks_;
   std::deque<Value> memo_;

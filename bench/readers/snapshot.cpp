@@ -34,7 +34,8 @@ Block block_of(const Entry& entry) {
 /// Plays the entries of one device into the trace.
 class GpuPlayer {
  public:
-  GpuPlayer(std::uint64_t index, const SnapshotFile::Gpu& gpu, Place& place, TraceBuilder& builder)
+  GpuPlayer(std::uint64_t index, const SnapshotFile::Gpu& gpu, FilePlace& place,
+            TraceBuilder& builder)
       : part_(concat("device ", index, ", entry")),
         gpu_(gpu),
         place_(place),
@@ -175,7 +176,7 @@ class GpuPlayer {
 
   const std::string part_;
   const SnapshotFile::Gpu& gpu_;
-  Place& place_;
+  FilePlace& place_;
   TraceBuilder& builder_;
   Recording& recording_;
   const std::uint8_t device_;

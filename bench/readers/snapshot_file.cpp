@@ -255,7 +255,7 @@ class Extractor {
   }
 
   const Pickle pickle_;
-  Place& place_;
+  FilePlace& place_;
   SnapshotFile& file_;
   StackReader stacks_;
   std::size_t records_ = 0;

@@ -35,7 +35,7 @@ Trace read_any(Input& input) {
   const auto refuse_if_known = [&] {
     for (const auto& [mark, what] : kOtherFiles) {
       if (start.starts_with(mark))
-        Place{input.place().file}.fail(concat("not a trace: it is ", what));
+        FilePlace{input.place().file}.fail(concat("not a trace: it is ", what));
     }
   };
   try {
@@ -46,7 +46,7 @@ Trace read_any(Input& input) {
   }
   if (kind) return readers[*kind](table);
   refuse_if_known();
-  Place{input.place().file}.fail(
+  FilePlace{input.place().file}.fail(
       "not a trace: it is no snapshot pickle, and has no header time_us,op,id,size,stream "
       "(tallyalloc), Thread,Time,Action,Pointer,Size,Stream (RMM) or id,lower,upper,size "
       "(minimalloc)");

@@ -25,6 +25,7 @@ struct TraceEvent {
     kRelease,
     kPoolCreate,
     kPoolRelease,
+    kBringBack,
   };
 
   // Blocks, streams, devices and pools are numbered in order of appearance.

@@ -20,7 +20,7 @@ class TraceBuilder {
   /// Sums over all devices stay below 2^63.
   static constexpr Bytes kMostLive = Bytes{1} << 56;
 
-  explicit TraceBuilder(const Place& place) : place_(place) {}
+  explicit TraceBuilder(const FilePlace& place) : place_(place) {}
 
   /// Sets the time of the events to come. A time that falls counts as no time: threads may be
   /// logged slightly out of order.
@@ -45,7 +45,7 @@ class TraceBuilder {
  private:
   void check_size(Bytes size, std::uint8_t device) const;
 
-  const Place& place_;
+  const FilePlace& place_;
   Trace trace_;
   std::optional<std::uint64_t> first_time_;
   Nanos time_{};

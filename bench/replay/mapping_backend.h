@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <vector>
 
 #include "bench/readers/holdings.h"
@@ -31,8 +32,19 @@ class MappingBackend final : public MeteredBackend {
     holdings_.remove(Holding(*holdings_.first_in(static_cast<std::uint8_t>(device), base)));
   }
 
+  // Host pages are no part of the map.
+  PageHandle create_host_page(int device, Bytes size) override {
+    return *host_pages_.insert(MeteredBackend::create_host_page(device, size)).first;
+  }
+
+  void release_page(int device, PageHandle page) override {
+    MeteredBackend::release_page(device, page);
+    host_pages_.erase(page);
+  }
+
   void map(int device, Address address, Bytes size, PageHandle page) override {
     MeteredBackend::map(device, address, size, page);
+    if (host_pages_.contains(page)) return;
     std::vector<Address>& addresses = pages_[page];
     if (!addresses.empty()) holdings_.remove(holding(device, addresses.back(), size, size));
     addresses.push_back(address);
@@ -41,6 +53,7 @@ class MappingBackend final : public MeteredBackend {
 
   void unmap(int device, Address address, Bytes size, PageHandle page) override {
     MeteredBackend::unmap(device, address, size, page);
+    if (host_pages_.contains(page)) return;
     std::vector<Address>& addresses = pages_[page];
     const bool newest = addresses.back() == address;
     std::erase(addresses, address);
@@ -60,6 +73,7 @@ class MappingBackend final : public MeteredBackend {
   Holding buyer_;
   Holdings holdings_;
   std::map<PageHandle, std::vector<Address>> pages_;
+  std::set<PageHandle> host_pages_;
 };
 
 }  // namespace tally

@@ -60,15 +60,25 @@ void MeteredBackend::unreserve(int device, Address base, Bytes size) {
 PageHandle MeteredBackend::create_page(int device, Bytes size) {
   const PageHandle page = metered(Call::kCreate, [&] { return inner_->create_page(device, size); });
   const Guard guard(mutex_);
-  pages_.emplace(page, size);
+  pages_.emplace(page, Page{size});
   meter_.hold(size);
+  return page;
+}
+
+PageHandle MeteredBackend::create_host_page(int device, Bytes size) {
+  const PageHandle page =
+      metered(Call::kCreate, [&] { return inner_->create_host_page(device, size); });
+  const Guard guard(mutex_);
+  pages_.emplace(page, Page{size, true});
+  meter_.hold_on_host(size);
   return page;
 }
 
 void MeteredBackend::release_page(int device, PageHandle page) {
   metered(Call::kRelease, [&] { inner_->release_page(device, page); });
   const Guard guard(mutex_);
-  meter_.held -= pages_.extract(page).mapped();
+  const Page released = pages_.extract(page).mapped();
+  (released.on_host ? meter_.on_host : meter_.held) -= released.size;
 }
 
 void MeteredBackend::map(int device, Address address, Bytes size, PageHandle page) {

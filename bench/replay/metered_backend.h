@@ -36,6 +36,12 @@ class MeteredBackend : public Backend {
   void map(int device, Address address, Bytes size, PageHandle page) override;
   void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
   void unmap(int device, Address address, Bytes size, PageHandle page) override;
+  std::string try_host_pages(int device) override { return inner_->try_host_pages(device); }
+  PageHandle create_host_page(int device, Bytes size) override;
+  Bytes available_on_host() override { return inner_->available_on_host(); }
+  void copy(int device, Address to, Address from, Bytes size, Direction direction) override {
+    inner_->copy(device, to, from, size, direction);
+  }
   StreamKind stream_kind(Stream stream) const noexcept override {
     return inner_->stream_kind(stream);
   }
@@ -78,7 +84,11 @@ class MeteredBackend : public Backend {
   Meter meter_;
   // Another thread may be given a handle before its last holder has been struck off here.
   std::multimap<Address, Bytes> segments_;
-  std::multimap<PageHandle, Bytes> pages_;
+  struct Page {
+    Bytes size = 0;
+    bool on_host = false;
+  };
+  std::multimap<PageHandle, Page> pages_;
 };
 
 }  // namespace tally

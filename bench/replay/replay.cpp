@@ -88,8 +88,10 @@ class Player {
 
   void play(Events events, Nanos delay) {
     for (const TraceEvent& event : events) {
-      machine_.set_time(event.time + delay);
-      play(event, event.time + delay);
+      if (may_overflow_ && meter().on_host > 0) time_on_host_ += event.time + delay - now_;
+      now_ = event.time + delay;
+      machine_.set_time(now_);
+      play(event);
       const std::uint64_t played = ++result_.played;
       if (options_.watch) result_.history.note(played, result_.final_live, meter().held);
       if (played % 4096 == 0 && options_.progress) {
@@ -98,7 +100,7 @@ class Player {
     }
   }
 
-  void play(const TraceEvent& event, Nanos now) {
+  void play(const TraceEvent& event) {
     const int device = machine_.device(event.device).index;
     switch (event.op) {
       case Op::kAlloc:
@@ -109,7 +111,7 @@ class Player {
         free(blocks_[event.block]);
         break;
       case Op::kStep:
-        end_step(now);
+        end_step(now_);
         break;
       case Op::kRecordStream:
         if (const Block& block = blocks_[event.block]; block.live && block.size > 0) {
@@ -120,6 +122,9 @@ class Player {
         break;
       case Op::kRelease:
         allocator_->release(device);
+        break;
+      case Op::kBringBack:
+        allocator_->bring_back();
         break;
       case Op::kPoolCreate:
         pool(event.pool, device);
@@ -188,6 +193,8 @@ class Player {
     static_cast<Counts&>(result_) = allocator_->counts();
     result_.device = meter();
     result_.device.driver_time += machine_.owed_time();
+    if (now_ > Nanos{})
+      result_.host_time_share = std::chrono::duration<double>(time_on_host_) / now_;
     if (options_.survey_after) survey();
     return std::move(result_);
   }
@@ -217,6 +224,9 @@ class Player {
   const ReplayOptions& options_;
   ReplayMachine machine_;
   const std::unique_ptr<ReplayAllocator> allocator_;
+  const bool may_overflow_ = allocator_->may_overflow();
+  Nanos now_{};
+  Nanos time_on_host_{};
   std::optional<Verifier> verifier_;
   std::vector<Block> blocks_;
   std::map<std::uint32_t, PoolId> pools_;

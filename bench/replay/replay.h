@@ -51,11 +51,12 @@ struct ReplayFigures : Counts {
   Meter device;
   /// Driver time over trace time in the second half of the steps, if there are steps.
   std::optional<double> late_driver_share;
+  /// The share of the trace's time in which any block had overflowed to host pages.
+  double host_time_share = 0;
 
   double efficiency() const {
-    return device.peak_held == 0
-               ? 1
-               : static_cast<double>(peak_live) / static_cast<double>(device.peak_held);
+    const Bytes held = device.peak_held + device.peak_on_host;
+    return held == 0 ? 1 : static_cast<double>(peak_live) / static_cast<double>(held);
   }
 };
 

@@ -50,6 +50,8 @@ class ReplayAllocator {
   virtual void release(int /*device*/) {}
   virtual PoolId create_pool(int /*device*/) { return PoolId::kNone; }
   virtual void release_pool(int /*device*/, PoolId /*pool*/) {}
+  virtual bool may_overflow() const { return false; }
+  virtual void bring_back() {}
 
   /// The size of a live block after rounding, as far as is known.
   virtual Bytes occupied(const Block& block) const { return block.size; }

@@ -47,6 +47,9 @@ class Tallyalloc final : public ReplayAllocator {
     allocator_.release_pool(machine_.device(device), pool);
   }
 
+  bool may_overflow() const override { return allocator_.settings().overflow > 0; }
+  void bring_back() override { allocator_.bring_back(); }
+
   Bytes occupied(const Block& block) const override { return round_up(block.size, 512); }
 
   Counts counts() override {

@@ -39,7 +39,9 @@ Json record(const ReplayResult& result, const std::string& allocator) {
       {"late_driver_share", result.late_driver_share ? Json(*result.late_driver_share) : Json()},
       {"host_wait_ms", milliseconds(result.device.waited)},
       {"verified_blocks", result.verified_blocks},
-      {"out_of_memory", result.out_of_memory.has_value()}};
+      {"out_of_memory", result.out_of_memory.has_value()},
+      {"peak_host_bytes", result.device.peak_on_host},
+      {"host_time_share", result.host_time_share}};
 }
 
 Json record(const Comparison& comparison, const Outcome& outcome, bool least_cap) {

@@ -19,6 +19,12 @@ std::string label(const Outcome& outcome) {
                 outcome.result.backend == "cuda" ? " (GPU)" : "");
 }
 
+std::string overflow_note(const ReplayResult& result) {
+  return concat("up to ", format_bytes(result.device.peak_on_host),
+                " overflowed to host memory, which held some for ", percent(result.host_time_share),
+                " of the time.");
+}
+
 /// A column in which less is better.
 struct Score {
   std::string_view name;
@@ -183,6 +189,7 @@ std::string replay_table(std::span<const ReplayResult> results, bool colour) {
     driver_time += milliseconds(it.device.driver_time);
     if (it.out_of_memory)
       notes += concat(name, ": out of memory after ", it.allocations, " allocations.\n");
+    if (it.device.peak_on_host > 0) notes += concat(name, ": ", overflow_note(it), "\n");
     if (it.verified_blocks > 0)
       notes += concat(name, ": all ", it.verified_blocks, " blocks kept their pattern.\n");
   }
@@ -245,6 +252,7 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
            concat(name,
                   " took no memory from the simulated device, so it is charged for "
                   "every 2 MiB page that its blocks ever touched."));
+      note(it.result.device.peak_on_host > 0, concat(trace, name, ": ", overflow_note(it.result)));
       note(it.result.flushes > 0 && !it.result.out_of_memory,
            concat(trace, name, " ran short of memory and flushed its cache ", it.result.flushes,
                   it.result.flushes == 1 ? " time." : " times."));

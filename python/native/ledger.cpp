@@ -30,17 +30,16 @@ constexpr std::pair<const char*, Bytes Tally::*> kTallyNames[] = {
     {"releases_skipped", &Tally::releases_skipped},
     {"pages_moved", &Tally::pages_moved},
     {"out_of_memory_errors", &Tally::out_of_memory_errors},
+    {"paused", &Tally::paused},
+    {"overflowed", &Tally::overflowed},
+    {"peak_overflowed", &Tally::peak_overflowed},
 };
 static_assert(std::size(kTallyNames) * sizeof(Bytes) == sizeof(Tally));
 
 Selection selection_of(const Type& name, Index index) {
   if (!name) return {};
-  for (int number = 0; number < kDeviceTypes; ++number) {
-    const auto type = static_cast<DeviceType>(number);
-    if (to_string(type) == *name) return index ? Selection(Device{type, *index}) : Selection(type);
-  }
-  throw Error(Errc::kInvalidArgument,
-              concat("tallyalloc's ledger has cuda, hip and cpu devices, and no ", quote(*name)));
+  const DeviceType type = type_named(*name);
+  return index ? Selection(Device{type, *index}) : Selection(type);
 }
 
 Bytes release(const Type& type, Index index) {
@@ -78,6 +77,15 @@ std::string table_of(std::vector<Row> rows, std::size_t labels) {
 }
 
 }  // namespace
+
+DeviceType type_named(std::string_view name) {
+  for (int number = 0; number < kDeviceTypes; ++number) {
+    const auto type = static_cast<DeviceType>(number);
+    if (to_string(type) == name) return type;
+  }
+  throw Error(Errc::kInvalidArgument,
+              concat("tallyalloc's ledger has cuda, hip and cpu devices, and no ", quote(name)));
+}
 
 nb::tuple names_of(Tag tag) {
   nb::list names;

@@ -19,7 +19,9 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
   } catch (const Error& error) {
     const bool callers =
         error.code() == Errc::kBadSetting || error.code() == Errc::kInvalidArgument;
-    PyErr_SetObject(callers ? PyExc_ValueError : PyExc_RuntimeError, decoded(error.what()).ptr());
+    PyObject* const other =
+        error.code() == Errc::kOutOfMemory ? PyExc_MemoryError : PyExc_RuntimeError;
+    PyErr_SetObject(callers ? PyExc_ValueError : other, decoded(error.what()).ptr());
   }
 }
 
@@ -91,5 +93,6 @@ NB_MODULE(_core, module) {
   module.def("finish", [] { bridge().finish(); }, WithoutGil());
   bind_ledger(module);
   bind_profile(module);
+  bind_regions(module);
   bind_tracker(module);
 }

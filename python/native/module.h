@@ -24,6 +24,7 @@ Bridge& bridge();
 
 /// Text that may not be UTF-8, as a tag from C need not be.
 nb::str decoded(std::string_view text);
+DeviceType type_named(std::string_view name);
 /// A tag's names, from the outermost on.
 nb::tuple names_of(Tag tag);
 nb::dict figures_of(const Tally& tally);
@@ -34,6 +35,7 @@ nb::list live_blocks(Device device, const std::function<void()>& meanwhile = {})
 
 void bind_ledger(nb::module_& module);
 void bind_profile(nb::module_& module);
+void bind_regions(nb::module_& module);
 void bind_tracker(nb::module_& module);
 
 }  // namespace tally::python

@@ -13,6 +13,7 @@ from ._flags import flags, get_flags, set_flags, version
 from ._install import install
 from ._ledger import allocated, freed, on_release, release, reserved, stats, summary
 from ._profiler import profile
+from ._regions import bring_back, pause, region, resume
 from ._tags import tag
 from ._text import format_bytes
 from ._tracker import MemTracker
@@ -23,6 +24,7 @@ __all__ = [
     "__version__",
     "allocated",
     "breakdown",
+    "bring_back",
     "device",
     "flags",
     "format_bytes",
@@ -31,9 +33,12 @@ __all__ = [
     "get_flags",
     "install",
     "on_release",
+    "pause",
     "profile",
+    "region",
     "release",
     "reserved",
+    "resume",
     "set_flags",
     "stats",
     "summary",

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 class Holding(NamedTuple):
+    #: Such as "cuda:0". Memory that is not on it has "cuda:0 paused" or "cuda:0 overflowed".
     device: str
     #: Such as "train/optimizer". It is "" for no tag, and None for a given object's memory that is not tallyalloc's.
     tag: str | None
@@ -63,8 +64,9 @@ def breakdown(
     """Groups live memory by device and tag, and the memory of the objects given by role and dtype as well."""
     warn_unless_in_use()
     claims = list(_claims(model, optimizer)) if model is not None or optimizer is not None else []
+    away = {it[0]: f"{device} {place}" for device, place, _, _, live in _core.runs_off_device() for it in live}
     blocks = sorted(
-        (address, size, device, "/".join(names))
+        (address, size, away.get(address, device), "/".join(names))
         for device, live in _core.live_blocks().items()
         for address, size, _, _, names in live
     )

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import _core, _serving, _settings
+from . import _core, _served, _serving, _settings
 from ._errors import InstallError
-from ._startup.tallyalloc_torch_watcher import after_importing_torch
+from ._startup.tallyalloc_import_watcher import after_importing
 
 _KEY = "tallyalloc"
 
@@ -46,7 +46,7 @@ def pass_on(served: frozenset[str], settings: str) -> None:
 def _inherit(served: frozenset[str], settings: str) -> _Inheritance:
     def install() -> None:
         # The main module, which a child imports first, may have made its own call or started CUDA.
-        if _serving.served:
+        if _served.served:
             return
         try:
             _settings.apply(settings)
@@ -55,7 +55,7 @@ def _inherit(served: frozenset[str], settings: str) -> _Inheritance:
         except InstallError as error:
             print(f"tallyalloc: a child process keeps PyTorch's allocator: {error}", file=sys.stderr)
 
-    after_importing_torch(install)
+    after_importing("torch", install)
     return _Inheritance(served, settings)
 
 

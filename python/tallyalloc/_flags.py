@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from . import _children, _core, _serving, _settings
+from . import _children, _core, _served, _settings
 
 
 def get_flags() -> dict[str, str]:
@@ -17,8 +17,8 @@ def set_flags(**settings: _settings.Value) -> dict[str, str]:
     """Changes all the settings given, or raises ValueError and changes none. Returns what they were before."""
     text = _settings.as_text(settings)
     before = _settings.apply(text)
-    if _serving.served:
-        _children.pass_on(frozenset(_serving.served), text)
+    if _served.served:
+        _children.pass_on(frozenset(_served.served), text)
     return {key: before[key.lower()] for key in settings}
 
 
@@ -46,7 +46,7 @@ def version() -> dict[str, dict[str, str | None]]:
             "cuda": built_cuda or None,
             "python": _core.PYTHON_VERSION,
             # An adapter is loaded only into the torch that it was built for.
-            "torch": running_torch if _serving.served - {"pluggable"} else None,
+            "torch": running_torch if _served.served - {"pluggable"} else None,
         },
         "running": {
             "tallyalloc": _core.library_version(),

@@ -1,6 +1,6 @@
 """`tallyalloc.install()`."""
 
-from . import _children, _serving, _settings
+from . import _children, _served, _serving, _settings
 from ._serving import Route
 
 
@@ -25,4 +25,4 @@ def install(
     """
     with _serving.lock:
         text = _serving.start(route, cpu, pinned, settings)
-        _children.pass_on(frozenset(_serving.served), text)
+        _children.pass_on(frozenset(_served.served), text)

@@ -10,14 +10,15 @@ import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
-from . import _core, _serving
+from . import _core
 from ._devices import Device, as_in_ledger, select
+from ._served import is_in_use
 from ._text import Table
 
 
 def warn_unless_in_use() -> None:
     """Zeros from an allocator that serves nothing would pass for the job's figures."""
-    if _serving.served or f"{__package__}._cupy_hooks" in sys.modules or _core.figures_by_device():
+    if is_in_use():
         return
     level, frame = 1, sys._getframe()
     while frame.f_back is not None and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:

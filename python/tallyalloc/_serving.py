@@ -1,4 +1,4 @@
-"""Puts tallyalloc under this process's PyTorch, and remembers which kinds of memory it serves."""
+"""Puts tallyalloc under this process's PyTorch."""
 
 import ctypes
 import functools
@@ -7,20 +7,14 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from . import _adapter, _core, _settings, _torch_hooks
+from . import _adapter, _core, _memory_saver, _settings, _torch_hooks
 from ._errors import InstallError
+from ._served import served, serves
 from ._toolchain import Torch
 
 Route = Literal["adapter", "pluggable"]
 
 lock = threading.RLock()
-#: What is served so far: "cpu", "pinned", and the route that serves CUDA.
-served: set[str] = set()
-
-
-def serves(device_type: str | None) -> bool:
-    """As torch names it: under ROCm, "cuda" is a HIP device."""
-    return bool(served & {"cuda": {"adapter", "pluggable"}, "cpu": {"cpu"}}.get(device_type or "", set()))
 
 
 def start(route: Route | None, cpu: bool | None, pinned: bool, settings: Mapping[str, _settings.Value]) -> str:
@@ -94,6 +88,9 @@ def _serve(torch: Any, build: Torch, wanted: set[str]) -> None:
         _torch_hooks.follow_settings(torch, lambda: "pinned" in served)
         _torch_hooks.follow_green_contexts(torch)
         _torch_hooks.name_nccl(torch)
+        _memory_saver.serve()
+    if "adapter" in wanted:
+        _torch_hooks.add_to_snapshots(torch)
     if "adapter" in wanted and build.release < (2, 11):
         _torch_hooks.keep_pool_plugins_alive(torch)
 

@@ -18,20 +18,20 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class _OpenTags(threading.local):
     def __init__(self) -> None:
         #: Those that Python code has opened on this thread, the outermost first.
-        self.names: list[str] = []
+        self.tags: list[tag] = []
 
 
 _open = _OpenTags()
 
 
-def _push(name: str) -> None:
-    _core.push_tag(encodable(name).encode())
-    _open.names.append(name)
+def _push(opened: "tag") -> None:
+    opened._push()
+    _open.tags.append(opened)
 
 
 def _pop() -> None:
     _core.pop_tag()
-    del _open.names[-1:]
+    del _open.tags[-1:]
 
 
 def _being_traced() -> bool:
@@ -42,19 +42,19 @@ def _being_traced() -> bool:
 class _Suspendable:
     """The tags of a generator or a coroutine, which are open only while it runs."""
 
-    def __init__(self, name: str) -> None:
-        self._names = [name]
+    def __init__(self, outermost: "tag") -> None:
+        self._tags = [outermost]
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
-        depth = len(_open.names)
+        depth = len(_open.tags)
         try:
-            for name in self._names:
-                _push(name)
+            for it in self._tags:
+                _push(it)
             yield
         finally:
-            self._names = _open.names[depth:]
-            for _ in self._names:
+            self._tags = _open.tags[depth:]
+            for _ in self._tags:
                 _pop()
 
     @types.coroutine
@@ -88,33 +88,37 @@ class tag(contextlib.ContextDecorator):
 
     def __init__(self, name: str) -> None:
         if not isinstance(name, str):
-            raise TypeError(f"a tag's name is a str, not {type(name).__name__}")
+            raise TypeError(f"a {type(self).__name__}'s name is a str, not {type(name).__name__}")
         self._name = name
 
+    def _push(self) -> None:
+        _core.push_tag(encodable(self._name).encode())
+
+    def _is_skipped(self) -> bool:
+        return _being_traced()
+
     def __enter__(self) -> None:
-        if not _being_traced():
-            _push(self._name)
+        if not self._is_skipped():
+            _push(self)
 
     def __exit__(self, *_: object) -> None:
-        if not _being_traced():
+        if not self._is_skipped():
             _pop()
 
     def __call__(self, function: _Function) -> _Function:
-        name = self._name
-
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with tag(name):
+            with self:
                 return function(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             steps = function(*args, **kwargs)
-            return (yield from steps if _being_traced() else _Suspendable(name).drive(steps))
+            return (yield from steps if self._is_skipped() else _Suspendable(self).drive(steps))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
-            return await _Suspendable(name).drive(function(*args, **kwargs))
+            return await _Suspendable(self).drive(function(*args, **kwargs))
 
         async def async_generator(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-            tags, steps = _Suspendable(name), function(*args, **kwargs)
+            tags, steps = _Suspendable(self), function(*args, **kwargs)
             step = steps.asend(None)
             while True:
                 try:

@@ -54,6 +54,24 @@ def follow_green_contexts(torch: Any) -> None:
     green.set_context = set_context
 
 
+def add_to_snapshots(torch: Any) -> None:
+    """PyTorch's segments are what is reserved on a device, so paused and overflowed memory gets a key of its own."""
+    original = torch._C._cuda_memorySnapshot
+
+    @functools.wraps(original)
+    def take_snapshot(*args: object) -> dict[str, Any]:
+        snapshot: dict[str, Any] = original(*args)
+        for device, place, address, size, blocks in _core.runs_off_device():
+            if device.startswith("cpu"):
+                continue
+            run = {"device": int(device.partition(":")[2]), "address": address, "total_size": size}
+            listed = [dict(zip(("address", "size", "requested_size"), it, strict=True)) for it in blocks]
+            snapshot.setdefault(f"{place}_segments", []).append(run | {"blocks": listed})
+        return snapshot
+
+    torch._C._cuda_memorySnapshot = take_snapshot
+
+
 def name_nccl(torch: Any) -> None:
     """For an NCCL that is linked into torch, and so is no library that could be asked."""
     with contextlib.suppress(AttributeError):

@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING, Union
 
-from . import _core, _serving
+from . import _core, _served
 from . import device as helpers
 from ._devices import Device, select
 from ._storages import storages_of
@@ -119,7 +119,7 @@ def _sizes_of(given: object) -> dict["torch.device", int]:
 def _can_release(device: "torch.device") -> bool:
     import torch
 
-    if _serving.serves(device.type):
+    if _served.serves(device.type):
         return True
     # Waiting for the device would break a capture. The count stands, so the next free releases.
     if device.type == "cuda":
@@ -129,6 +129,6 @@ def _can_release(device: "torch.device") -> bool:
 
 def _release(kind: str, index: int) -> None:
     # tallyalloc's own release waits for the streams that matter, and keeps out of captures.
-    if not _serving.serves(kind):
+    if not _served.serves(kind):
         helpers.synchronize(f"{kind}:{index}")
     helpers.empty_cache(kind if kind == "cpu" else f"{kind}:{index}")

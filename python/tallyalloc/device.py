@@ -8,7 +8,7 @@ that is absent, or has no such thing, an action does nothing and a figure is 0.
 import contextlib
 from typing import Any
 
-from . import _core, _serving
+from . import _core, _served
 from ._devices import Device, Selection, as_in_ledger, select
 
 __all__ = [
@@ -44,7 +44,7 @@ def _resolve(device: Device | None) -> tuple[Selection, Any]:
 
 def _in_the_ledger(chosen: Selection, module: Any) -> Selection | None:
     """None unless tallyalloc serves the device. Does not start CUDA."""
-    if module is None or not _serving.serves(chosen.type):
+    if module is None or not _served.serves(chosen.type):
         return None
     if chosen.type != "cpu" and chosen.number is None:
         chosen = chosen._replace(number=module.current_device() if module.is_initialized() else 0)

@@ -30,6 +30,29 @@ TEST(CAbi, LoadingItAndAskingForNothingCallNoDriver) {
   });
 }
 
+TEST(CAbi, PausesARegionAndTakesOverflow) {
+  in_new_process(
+      "limit=8MiB,overflow=8MiB",
+      [] {
+        ASSERT_EQ(tally_push_region("weights"), TALLY_OK);
+        void* const weights = tally_malloc(kBlock, 0, nullptr);
+        tally_pop_tag();
+        tally_malloc(kBlock, 0, nullptr);
+        std::uint64_t moved = 0;
+        EXPECT_EQ(tally_pause("wieghts", 1, &moved), TALLY_INVALID_ARGUMENT);
+        EXPECT_THAT(tally_last_error(), HasSubstr("there are 'weights'"));
+        EXPECT_EQ(tally_pause("weights", 1, &moved), TALLY_OK);
+        EXPECT_EQ(std::tuple(moved, figures().paused, figures().overflowed),
+                  std::tuple(kBlock, kBlock, kBlock));
+        EXPECT_EQ(tally_bring_back(nullptr), TALLY_OK);
+        EXPECT_EQ(tally_resume(nullptr, &moved), TALLY_OUT_OF_MEMORY);
+        EXPECT_EQ(std::tuple(moved, figures().overflowed), std::tuple(0, 0));
+        tally_free(weights, kBlock, 0, nullptr);
+        EXPECT_EQ(tally_resume(nullptr, &moved), TALLY_OK);
+      },
+      "has overflowed to host memory");
+}
+
 TEST(CAbi, ServesPyTorchsPluggableRouteWithRecordStream) {
   in_new_process("", [] {
     void* const block = tally_malloc(kBlock, 0, nullptr);

@@ -95,7 +95,7 @@ TEST_F(Allocating, OutOfMemoryGivesTheFiguresAndLeavesTheAllocatorUsable) {
         "CUDA out of memory. Tried to allocate 30.00 MiB. GPU 0 has a total capacity of 1.00 GiB "
         "of which 974.00 MiB is free. tallyalloc holds 41.00 MiB live, 1.00 MiB cached and "
         "8.00 MiB pending, with a limit of 64.00 MiB. The largest holders: untagged 41.00 MiB in 1 "
-        "block.");
+        "block. With the setting overflow=SIZE, such a block would go to host memory instead.");
   }
   EXPECT_NE(use(23 * kMiB), 0);
   EXPECT_EQ(sim->meter().peak_held, 64 * kMiB);

@@ -96,8 +96,9 @@ TEST_F(TimelyRelease, TheTimerRunsOnlyWhereItIsAllowedOrSwitchedOn) {
 
 TEST_F(TimelyRelease, TheTimerChangesNoFigureUntilAReviewIsDue) {
   start_without_thread("timer=on");
+  use_and_free(kMiB);
   allocator->release();
-  use_and_free(16 * kMiB);
+  for (int calls = 0; calls < 64; ++calls) use_and_free(16 * kMiB);
   const Address block = use(kMiB);
   allocator->record_stream(block, kSide);
   sim->queue_work(0, kSide);

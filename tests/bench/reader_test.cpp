@@ -39,6 +39,29 @@ TEST(TraceReader, ReadsFormatVersion2) {
                                                    {.pool = 1, .op = Op::kPoolRelease}}));
 }
 
+TEST(TraceReader, ReadsThePausesOfVersion3AsFreesAndAllocations) {
+  const Trace trace = trace_of(
+      "# tallyalloc trace 3\n"
+      "time_us,op,id,size,stream,device,thread,pool,region\n"
+      "0,alloc,1,512,0,cuda:0,0,,weights\n"
+      "0,alloc,2,600,0,cuda:0,0,,weights\n"
+      "0,alloc,3,700,0,cuda:0,0,,\n"
+      "0,pause,,1536,,cuda:0,0,,weights\n"
+      "0,free,1,,,cuda:0,0,,\n"
+      "0,resume,,1024,,cuda:0,0,,\n"
+      "0,free,2,,,cuda:0,0,,\n"
+      "0,bring_back,,0,,cuda:0,0,,\n");
+  EXPECT_EQ(trace.events, (std::vector<TraceEvent>{{.size = 512},
+                                                   {.size = 600, .block = 1},
+                                                   {.size = 700, .block = 2},
+                                                   {.op = Op::kFree},
+                                                   {.block = 1, .op = Op::kFree},
+                                                   {.op = Op::kRelease},
+                                                   {.size = 600, .block = 3},
+                                                   {.block = 3, .op = Op::kFree},
+                                                   {.op = Op::kBringBack}}));
+}
+
 TEST(TraceReader, GivesTheSameForAFileAsPeopleSaveIt) {
   std::string utf16 = "\xFF\xFE";
   for (const char letter : kClean) utf16 += {letter, '\0'};
@@ -83,8 +106,8 @@ TEST(TraceReader, RefusesWhatIsNoTraceOfAKnownFormat) {
               is_refused_with(":1: the header has no column 'size'"));
   EXPECT_THAT([] { trace_of("time_us,op,id,size,size,stream\n"); },
               is_refused_with("'size' twice"));
-  EXPECT_THAT([] { trace_of("# tallyalloc trace 3\n" + kClean); },
-              is_refused_with("format '3' is unknown"));
+  EXPECT_THAT([] { trace_of("# tallyalloc trace 4\n" + kClean); },
+              is_refused_with("format '4' is unknown"));
   EXPECT_THAT([] { trace_of(std::string(3 << 20, 'x')); }, is_refused_with("longer than 1 MiB"));
   EXPECT_THAT([] { read_trace("/no/such/file"); }, is_refused_with("/no/such/file: cannot open"));
   EXPECT_THAT([] { read_trace(TALLY_TRACES); }, is_refused_with("Is a directory"));

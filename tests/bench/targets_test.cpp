@@ -62,6 +62,23 @@ TEST(Targets, SeveralBusyStreams) {
   EXPECT_EQ(result.device.waited, 0ms);
 }
 
+TEST(Targets, OverflowCarriesAJobThroughOnTooSmallADevice) {
+  for (const auto& file : std::filesystem::directory_iterator(TALLY_TRACES)) {
+    if (file.path().extension() != ".gz") continue;
+    const Trace trace = read_trace(file.path());
+    ReplayOptions options{.device_memory = trace.device_peak / 100 * 95};
+    options.settings = options.settings.with("overflow=32GiB");
+    const ReplayResult result = replay(trace, options);
+    EXPECT_EQ(result.out_of_memory, std::nullopt) << result.trace;
+    EXPECT_GE(result.device.peak_on_host, trace.device_peak / 20) << result.trace;
+    std::printf("%s: %.1f%% of the peak on the host, for %.1f%% of the time\n",
+                result.trace.c_str(),
+                100 * static_cast<double>(result.device.peak_on_host) /
+                    static_cast<double>(trace.device_peak),
+                100 * result.host_time_share);
+  }
+}
+
 TEST(Targets, OneReleaseAtEachCrossing) {
   for (const ReplayResult& result : replay_ten("release_threshold=4GiB")) {
     const Trace trace = read_trace(TALLY_TRACES "/" + result.trace + ".csv.gz");

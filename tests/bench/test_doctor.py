@@ -10,7 +10,7 @@ import ptx
 import pytest
 from command import BUILD, MIB, refusal, run
 
-CHECKS = ["moves", "overlap", "streams", "release", "graphs", "processes", "peers"]
+CHECKS = ["moves", "overlap", "streams", "release", "graphs", "processes", "peers", "pause", "overflow"]
 ON_CUDA = {"LD_LIBRARY_PATH": BUILD / "stand_in", "STAND_IN_DEVICES": 2}
 ON_HIP = {"LD_LIBRARY_PATH": BUILD / "stand_in/hip", "STAND_IN_DEVICES": 2}
 PTXAS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
@@ -79,10 +79,11 @@ def test_the_kernel_does_what_the_stand_in_does_in_its_place(sound, module):
 @pytest.mark.parametrize(
     ("arguments", "machine", "skipped"),
     [
-        (["--conf", "mode=segments", "--device", "1"], ON_CUDA, ["moves", "overlap"]),
+        (["--conf", "mode=segments", "--device", "1"], ON_CUDA, ["moves", "overlap", "pause", "overflow"]),
         ([], ON_CUDA | {"STAND_IN_COMPUTE_MAJOR": 8, "STAND_IN_NO_PEERS": 1}, ["overlap", "peers"]),
-        (["--device", "hip:0"], ON_HIP | {"STAND_IN_HIP_VERSION": 602}, ["moves", "overlap"]),
-        (["--conf", "mode=pages"], ON_HIP | {"STAND_IN_DEVICES": 1}, ["overlap", "peers"]),
+        (["--device", "hip:0"], ON_HIP | {"STAND_IN_HIP_VERSION": 602}, ["moves", "overlap", "pause", "overflow"]),
+        (["--conf", "mode=pages"], ON_HIP | {"STAND_IN_DEVICES": 1}, ["overlap", "peers", "overflow"]),
+        ([], ON_CUDA | {"STAND_IN_BROKEN": "host_pages"}, ["overflow"]),
     ],
 )
 def test_what_a_machine_lacks_is_skipped_and_the_rest_passes(arguments, machine, skipped):
@@ -100,6 +101,8 @@ def test_what_a_machine_lacks_is_skipped_and_the_rest_passes(arguments, machine,
         ("graphs", "graphs", "a block of a graph's pool has", "mode=segments"),
         ("imports", "processes", "a block from another process has", "mode=segments"),
         ("peers", "peers", "cuLaunchKernelEx failed", "mode=segments"),
+        ("copies", "pause", "a block that was paused and resumed has", "mode=segments"),
+        ("copies", "overflow", "brought back from host pages has", "mode=segments"),
     ],
 )
 def test_each_check_fails_on_a_driver_that_is_broken_on_purpose(fault, check, detail, remedy):

@@ -65,7 +65,7 @@ class EveryFailure : public OnCuda {
   };
 
   /// Gives how many places there were to fail at.
-  int fail_each_in_turn(Fault::Source source, bool lasting) {
+  int fail_each_in_turn(Fault::Source source, bool lasting, bool relocates = false) {
     const int stride = from_environment<int>("TALLY_FAULT_STRIDE").value_or(1);  // for sanitizers
     for (int k = 1; !HasFailure(); k += stride) {
       SCOPED_TRACE(concat("failure number ", k));
@@ -78,8 +78,9 @@ class EveryFailure : public OnCuda {
       });
       // Nor if it takes back nothing of the page with which a device is first tried out.
       if (lasting && source == Fault::Source::kDriver) allocator->mode(kCuda0);
+      if (relocates) prepare_overflow(lasting);
       fault = {source, k, lasting};
-      play();
+      relocates ? play_relocations() : play();
       const bool struck = fault.countdown <= 0;
       expect_everything_returns();
       if (struck) continue;
@@ -99,7 +100,10 @@ class EveryFailure : public OnCuda {
     const bool struck = armed && fault.countdown <= 0;
     if (struck) {
       allocator->validate();
-      EXPECT_EQ(tally().reserved, stand_in::held_bytes(0) + stand_in::pinned_bytes());
+      EXPECT_EQ(tally().reserved - pinned_reserved(), stand_in::held_bytes(0));
+      if (!uses_host_) {
+        EXPECT_EQ(pinned_reserved(), stand_in::pinned_bytes());
+      }
     }
     if (worked) return;
     EXPECT_TRUE(struck);
@@ -138,6 +142,44 @@ class EveryFailure : public OnCuda {
     run_short_of_memory();
     give(kept);
     EXPECT_EQ(counter.live, 0);
+    named_pools_.reset();
+  }
+
+  Bytes pinned_reserved() { return allocator->ledger().snapshot().sum(kPinnedHost).reserved; }
+
+  // The trial of host pages takes back what it can, as that of pages does.
+  void prepare_overflow(bool ahead) {
+    uses_host_ = true;
+    allocator->mode(kCuda0);
+    if (ahead) allocator->configure("overflow=32MiB");
+  }
+
+  void play_relocations() {
+    static const std::string kRegion = "region";
+    named_pools_.emplace(*allocator);
+    side_ = stranger_ = new_stream();
+    call([&] { allocator->configure("overflow=32MiB,limit=16MiB"); });
+    const auto in_region = [&](Bytes size, Stream stream) {
+      return take({.size = size, .device = kCuda0, .stream = stream, .region = &kRegion});
+    };
+    const std::array blocks{in_region(5 * kMiB, side_), in_region(3 * kMiB, Stream::kDefault),
+                            in_region(1000, side_)};
+    const Block freed = in_region(4 * kMiB, Stream::kDefault);
+    call([&] { allocator->pause(&kRegion, true); });
+    call([&] { allocator->deallocate(freed.address); });
+    --live_;
+    call([&] { allocator->resume(&kRegion); });
+    for (const Block& block : blocks) give(block);
+    settle_debts();
+    stand_in::finish_all();
+    call([&] { allocator->release(); });
+
+    const Block filler = take(16 * kMiB);
+    const std::array spikes{take(6 * kMiB, side_), take(100), take(100), take(3 * kMiB)};
+    give(spikes[3]);
+    give(filler);
+    call([&] { allocator->bring_back(); });
+    for (const Block& block : std::span(spikes).first(3)) give(block);
     named_pools_.reset();
   }
 
@@ -252,6 +294,8 @@ class EveryFailure : public OnCuda {
   std::vector<Address> blocks_;
   std::uint64_t live_ = 0;
   std::uint8_t values_ = 0;
+  bool uses_host_ =
+      false;  // for copies and host pages, which the ledger does not count as reserved
 };
 
 TEST_P(EveryFailure, OfOneDriverCallLosesNothing) {
@@ -271,6 +315,22 @@ TEST_P(EveryFailure, OfTheHostsHeapUntilTheCallEndsLosesNothing) {
 }
 
 TALLY_IN_EACH_MODE(EveryFailure);
+
+using EveryFailureInARelocation = EveryFailure;
+
+TEST_P(EveryFailureInARelocation, OfTheDriverLosesNothing) {
+  for (const bool lasting : {false, true}) {
+    EXPECT_GT(fail_each_in_turn(Fault::Source::kDriver, lasting, true), 100);
+  }
+}
+
+TEST_P(EveryFailureInARelocation, OfTheHostsHeapLosesNothing) {
+  for (const bool lasting : {false, true}) {
+    EXPECT_GT(fail_each_in_turn(Fault::Source::kHost, lasting, true), 50);
+  }
+}
+
+TALLY_WITH_PAGES(EveryFailureInARelocation);
 
 }  // namespace
 }  // namespace tally::test

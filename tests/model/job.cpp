@@ -15,7 +15,7 @@ Job::Job(const Options& options)
   witness_->limit = kMemory;
   witness_->stalling = options.threads > 1;
   allocator_.emplace(witness_,
-                     Settings{}.with(concat("mode=", options.mode, ",limit=", kMemory,
+                     Settings{}.with(concat("mode=", options.mode, ",overflow=1,limit=", kMemory,
                                             options.durable_streams ? ",streams=durable" : "")));
   allocator_->do_without_timer_thread();
   for (int device = 0; device < (rig_->is_gpu() ? 2 : 1); ++device) {
@@ -74,9 +74,9 @@ void Job::take_turn(std::unique_lock<std::mutex>& lock, void (Job::*step)(), boo
 }
 
 const Job::Step& Job::choose_step() {
-  static constexpr std::array<Step, 17> kSteps{{
-      {&Job::allocate, 370, 476, false},
-      {&Job::free_any, 340, 450, false},
+  static constexpr std::array<Step, 18> kSteps{{
+      {&Job::allocate, 364, 476, false},
+      {&Job::free_any, 334, 450, false},
       {&Job::make_progress, 80, 59, false},
       {&Job::run_timer, 10, 1, false},
       {&Job::use_on_another_stream, 55, 10, false},
@@ -91,6 +91,7 @@ const Job::Step& Job::choose_step() {
       {&Job::toggle_pool, 10, 1, true},
       {&Job::save_pool, 7, 0, true},
       {&Job::restore_pool, 10, 0, true},
+      {&Job::relocate, 12, 0, true},
       {&Job::free_wrongly, 6, 0, true},
   }};
   std::uint64_t roll = below(1000);
@@ -123,6 +124,7 @@ void Job::retune() {
   settings += concat(",timer=", one_of({"on", "on", "off"}));
   settings += concat(",trim=", one_of({"on", "off"}));
   settings += concat(",cache_limit=", one_of({"off", "off", "off", "0", "20MiB", "100MiB"}));
+  settings += concat(",overflow=", one_of({"1", "40MiB", "200MiB"}));
   concurrently([&] { allocator().configure(settings); });
   witness_->sleep(std::chrono::milliseconds(capture_ ? 0 : below(400)));
 }
@@ -205,7 +207,8 @@ void Job::finish(Coverage& coverage) {
   while (shared_ && shared_->users > 0) drop_import();
   while (!blocks_.empty()) free_any();
   while (!pools_.empty()) drop_pool();
-  if (chance(0.5)) check_cache_limit();
+  // Pages that a failed pause or resume has left are no cache, and wait for a release.
+  if (!any_paused_ && chance(0.7)) check_cache_limit();
   for (int round = 0; round < 2; ++round) {
     visit_all_streams();
     allocator().release();
@@ -213,7 +216,7 @@ void Job::finish(Coverage& coverage) {
   audits_ = 0;
   audit();
   const Tally tally = allocator_->ledger().snapshot().sum();
-  EXPECT_EQ(std::pair(tally.pending, tally.reserved), std::pair(Bytes{}, Bytes{}));
+  EXPECT_EQ(tally.pending + tally.reserved + tally.paused + tally.overflowed, 0);
   EXPECT_EQ(holdings().addresses, 0);
   rig_->finish_all();
   witness_->forget_finished_work();

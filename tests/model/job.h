@@ -71,6 +71,8 @@ class Job {
     std::optional<std::uint8_t> pattern;
     std::set<Witness::StreamId> recorded;
     std::uint64_t serial = 0;
+    Region region = nullptr;
+    bool paused = false;
   };
 
   struct Capture {
@@ -148,6 +150,14 @@ class Job {
   std::vector<Block> blocks_of(PoolId pool) const;
   void save_pool();
   void restore_pool();
+
+  // job_regions.cpp
+  Region random_region();
+  void relocate();
+  void pause();
+  void resume();
+  void bring_back();
+  void note_places();
 
   // job_sharing.cpp
   void share();
@@ -242,6 +252,9 @@ class Job {
   // does either has to announce its captures.
   bool announces_all_ = false;
   std::optional<Shared> shared_;
+
+  std::array<std::string, 2> regions_{"one", "other"};
+  bool any_paused_ = false;  // perhaps only the idle memory of a pool
 };
 
 }  // namespace tally::test

@@ -31,6 +31,7 @@ void Job::allocate() {
   if (!promised_ && stream.handle != Stream::kDefault && chance(0.002)) promised_ = stream.id;
   if (!pinned && promised_ == stream.id) request.lifetime = Lifetime::kDurable;
   if (!calm && chance(0.05)) request.address = last_freed_;
+  if (!calm && request.address == 0) request.region = random_region();
   serve(request, stream);
 }
 
@@ -52,7 +53,16 @@ void Job::serve(const Request& request, const JobStream& stream) {
     EXPECT_EQ(address, request.address);
     ++coverage_["blocks at a chosen address"];
   }
-  adopt({address, request.size, request.device, stream, request.pool});
+  if (allocator_->locate(address)->block.place == Place::kOverflowed) {
+    EXPECT_EQ(request.pool, PoolId::kNone);
+    ++coverage_["blocks that overflowed"];
+  }
+  adopt({.address = address,
+         .size = request.size,
+         .device = request.device,
+         .stream = stream,
+         .pool = request.pool,
+         .region = request.region});
 }
 
 void Job::adopt(Block block) {
@@ -112,7 +122,7 @@ void Job::visit_pattern(const Block& block, const JobStream& stream, decltype(&R
 }
 
 bool Job::can_read(const Block& block, const JobStream& stream) const {
-  return block.pattern && !capturing(stream) && !capturing(block.stream);
+  return block.pattern && !block.paused && !capturing(stream) && !capturing(block.stream);
 }
 
 /// Out of the other threads' reach.
@@ -152,7 +162,7 @@ void Job::look_up() {
     EXPECT_EQ(listed, 1);
     const Tally tally = allocator().ledger().snapshot().sum(block.device);
     EXPECT_EQ(tally.allocated, tally.allocated_ever - tally.freed_ever);
-    EXPECT_LE(tally.allocated + tally.pending, tally.reserved);
+    EXPECT_LE(tally.allocated + tally.pending, tally.reserved + tally.paused + tally.overflowed);
   });
   blocks_.push_back(std::move(block));
 }
@@ -179,10 +189,12 @@ void Job::free(const Block& block) {
   }
 
   witness_->block_freed(block.address);
-  if (capturing(own) && block.pool == PoolId::kNone && block.device != kPinnedHost) {
+  if (capturing(own) && !block.paused && block.pool == PoolId::kNone &&
+      block.device != kPinnedHost) {
     witness_->keep(kCapture, block.address, block.size, false);
   }
   count_free(block.device, block.size);
+  if (block.paused) ++coverage_["blocks freed while paused"];
   last_freed_ = block.address;
 
   std::optional<Stream> on;

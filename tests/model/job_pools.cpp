@@ -71,7 +71,7 @@ void Job::save_pool() {
 
 // As in PyTorch, which announces its captures and whose streams owe nothing.
 void Job::restore_pool() {
-  if (!saved_) return;
+  if (!saved_ || any_paused_) return;
   if (capture_ ? !capture_->announced || capture_->stream.device != 0 : !visit_all_streams())
     return;
   witness_->failing = false;

@@ -18,11 +18,12 @@ void Job::share() {
 void Job::export_block() {
   if (blocks_.empty()) return;
   const Block& block = pick(blocks_);
-  const bool pinned = block.device == kPinnedHost;
+  const bool refused = block.device == kPinnedHost ||
+                       allocator_->locate(block.address)->block.place != Place::kDevice;
   Export handle;
   const auto failure = failure_of([&] { handle = allocator().export_block(block.address); },
-                                  {pinned ? Errc::kInvalidArgument : Errc::kOutOfMemory});
-  EXPECT_TRUE(!pinned || failure == Errc::kInvalidArgument);
+                                  {refused ? Errc::kInvalidArgument : Errc::kOutOfMemory});
+  EXPECT_TRUE(!refused || failure == Errc::kInvalidArgument);
   if (failure) return;
   shared_ = {block, handle, witness_->physical(block.address, block.size), concat(block.serial)};
   EXPECT_EQ(handle.offset, shared_->physical.front().second);

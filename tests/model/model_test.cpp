@@ -48,7 +48,10 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
              "reservations", "unrecorded uses", "caches over their limit",
              "memory returned by the timer", "blocks kept in a pool that could shrink",
              "blocks freed by a checkpoint", "blocks restored by a checkpoint"});
-  expect_covered(mode == "pages", {"pages moved"});
+  expect_covered(mode == "pages", {"pages moved", "blocks paused", "blocks freed while paused",
+                                   "resumes that did not fit"});
+  expect_covered(mode == "pages" && (rig == "sim" || rig == "cuda"),
+                 {"blocks that overflowed", "blocks brought back"});
   expect_covered(rig != "cpu",
                  {"announced captures", "unannounced captures", "releases put off", "pinned blocks",
                   "streams replaced", "blocks on a stream promised to last"});

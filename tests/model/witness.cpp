@@ -99,6 +99,20 @@ std::vector<Witness::Physical> Witness::physical(Address address, Bytes size) co
   return pieces;
 }
 
+bool Witness::any_mapped(Address address, Bytes size) const {
+  const Guard guard(mutex_);
+  const auto after = mappings_.lower_bound(address + size);
+  return after != mappings_.begin() &&
+         std::prev(after)->first + std::prev(after)->second.size > address;
+}
+
+void Witness::expect_all_mapped() const {
+  const Guard guard(mutex_);
+  const auto nothing = [](Address, const Mapping&, Span) {};
+  for (const auto& [from, to] : live_) for_each_piece({from, to}, nothing);
+  for (const Kept& it : kept_) for_each_piece(it.addresses, nothing);
+}
+
 Bytes Witness::held(Device device) const {
   const Guard guard(mutex_);
   return held_.contains(device) ? held_.at(device) : 0;
@@ -110,10 +124,11 @@ Witness::Holdings Witness::holdings() const {
 }
 
 void Witness::expect_unused(Span addresses) const {
-  EXPECT_FALSE(any_live(addresses)) << "a live block lost its memory";
   EXPECT_TRUE(std::ranges::all_of(work_, [&](const Work& it) {
     return !it.addresses.overlaps(addresses) || it.finished();
   })) << "memory was unmapped before its work ended";
+  if (relocating) return;
+  EXPECT_FALSE(any_live(addresses)) << "a live block lost its memory";
   EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
     return it.addresses.overlaps(addresses);
   })) << "memory that had to stay was unmapped";
@@ -176,11 +191,19 @@ void Witness::free_segment(int device, Address base) {
 
 Address Witness::allocate_pinned(int device, Bytes size) {
   const Guard guard = enter();
-  return add_segment(kPinnedHost, MeteredBackend::allocate_pinned(device, size), size);
+  const Address base = MeteredBackend::allocate_pinned(device, size);
+  if (!relocating) return add_segment(kPinnedHost, base, size);
+  addresses_ += host_copies_[base] = size;
+  return base;
 }
 
 void Witness::free_pinned(int device, Address base) {
   const Guard guard = enter();
+  if (host_copies_.contains(base)) {
+    MeteredBackend::free_pinned(device, base);
+    addresses_ -= host_copies_.extract(base).mapped();
+    return;
+  }
   expect_unused({base, base + mappings_.at(base).size});
   MeteredBackend::free_pinned(device, base);
   remove_segment(kPinnedHost, base);
@@ -208,13 +231,21 @@ PageHandle Witness::create_page(int device, Bytes size) {
   return page;
 }
 
+PageHandle Witness::create_host_page(int device, Bytes size) {
+  const Guard guard = enter();
+  before(Call::kCreate);
+  const PageHandle page = rig_.backend()->create_host_page(device, size);
+  pages_[page] = {size, ++last_number_, true};
+  return page;
+}
+
 void Witness::release_page(int device, PageHandle page) {
   const Guard guard = enter();
   const Page& known = pages_.at(page);
   ASSERT_TRUE(known.addresses.empty()) << "a page was released while mapped";
   before(Call::kRelease);
   rig_.backend()->release_page(device, page);
-  if (!known.imported) held_[{type(), device}] -= known.size;
+  if (!known.uncounted) held_[{type(), device}] -= known.size;
   pages_.erase(page);
 }
 

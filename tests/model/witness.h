@@ -51,6 +51,9 @@ class Witness final : public MeteredBackend, private Sharing {
 
   /// What lies behind these addresses: the first byte of each piece.
   std::vector<Physical> physical(Address address, Bytes size) const;
+  bool any_mapped(Address address, Bytes size) const;
+  /// Fails the test unless every live block, and all that is kept, has memory behind it.
+  void expect_all_mapped() const;
   /// Not counting imports.
   Bytes held(Device device) const;
   Holdings holdings() const;
@@ -58,6 +61,8 @@ class Witness final : public MeteredBackend, private Sharing {
   std::atomic<Bytes> limit = kUnlimited;  ///< No device may grow past it.
   std::atomic<bool> failing = false;      ///< One call in a hundred fails.
   std::atomic<bool> stalling = false;     ///< Some memory calls sleep, to let other threads in.
+  /// The job has asked for the pages of live blocks to change, and makes no other call meanwhile.
+  std::atomic<bool> relocating = false;
   std::atomic<std::uint64_t> failures = 0;
 
   Address allocate_segment(int device, Bytes size) override;
@@ -67,6 +72,7 @@ class Witness final : public MeteredBackend, private Sharing {
   Address reserve(int device, Bytes size) override;
   void unreserve(int device, Address base, Bytes size) override;
   PageHandle create_page(int device, Bytes size) override;
+  PageHandle create_host_page(int device, Bytes size) override;
   void release_page(int device, PageHandle page) override;
   void map(int device, Address address, Bytes size, PageHandle page) override;
   void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
@@ -91,7 +97,7 @@ class Witness final : public MeteredBackend, private Sharing {
   struct Page {
     Bytes size = 0;
     std::uint64_t number = 0;
-    bool imported = false;
+    bool uncounted = false;  // imported, or on the host
     std::vector<Address> addresses;
   };
   struct Mapping {
@@ -143,6 +149,7 @@ class Witness final : public MeteredBackend, private Sharing {
   std::map<Address, Address> live_;  // a block's start, to its end
   std::vector<Work> work_;
   std::vector<Kept> kept_;
+  std::map<Address, Bytes> host_copies_;
   std::map<Device, Bytes> held_;
   Bytes addresses_ = 0;
 };

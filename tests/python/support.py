@@ -14,6 +14,7 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 #: The variables that put a process on a GPU, real or not.
 ON_A_GPU = {} if REAL_GPU else {"LD_PRELOAD": str(STAND_IN / "libcudart.so.13"), "LD_LIBRARY_PATH": str(STAND_IN)}
+ON_A_GPU["STAND_IN_GRAPHS_KEEP_PAGES"] = "1"
 TALLYALLOC = [sys.executable, "-m", "tallyalloc"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--nproc-per-node=2"]

@@ -209,12 +209,15 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
     Stream& on = use_stream(stream);
     forbid_if_capturing(on);
     for (Step& step : steps) {
-      for (const Buffer& was : step.buffers) {
+      for (Buffer& was : step.buffers) {
         if (is_broken(stand_in::Broken::kGraphs) && was.writes &&
             state().memory.reserved(was.address, 1)) {
           step.effect = nullptr;
         }
-        if (state().memory.resolve(was.device, was.address, was.size, was.writes) == was) continue;
+        const auto now = state().memory.resolve(was.device, was.address, was.size, was.writes);
+        if (now && !state().config.graphs_keep_pages && state().memory.reserved(was.address, 1))
+          was = *now;
+        if (now == was) continue;
         misuse(CUDA_ERROR_ILLEGAL_ADDRESS, "graph",
                describe(was.address, was.size) + " are not the memory that was captured");
       }

@@ -198,6 +198,14 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
       deref(pi) = state().config.compute_major;
       return;
     }
+    // HOST_NUMA_ID and HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, which old drivers do not
+    // know.
+    if (const int number = attrib; number == 134 || number == 141) {
+      refuse_if(state().config.driver_version < (number == 134 ? 12020 : 12090),
+                CUDA_ERROR_INVALID_VALUE);
+      deref(pi) = number == 134 ? -1 : int{state().config.host_pages};
+      return;
+    }
     const bool rdma = attrib == CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED;
     require(rdma || attrib == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
                 attrib == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,

@@ -9,7 +9,8 @@
 //   granularity  a size or address that is not a multiple of the granularity
 //   reservation  a bad reserve or address-free, or a map outside a reservation
 //   mapping      part of a handle mapped or unmapped, an overlap, or a range with a hole
-//   access       work touches memory that is unmapped, or that its device has no right to
+//   access       work touches memory that is unmapped, or that its device has no right to, or one
+//                buffer spans pages on the device and on the host, which no document allows
 //   race         work overlaps another stream's unfinished, unordered work, and one of them writes
 //   data         launch_check found other bytes than it expected
 //   in-use       memory is unmapped or freed under unfinished work
@@ -45,13 +46,15 @@ inline constexpr int kForkStatus = 87;
 // A fault of the driver itself, to show that a check or a test can fail.
 enum class Broken {
   kNothing,
-  kAliases,  // a write is lost if unfinished work uses the same page at another address
-  kOverlap,  // the same, but only for a kernel that may overlap the one before it
-  kQueries,  // streams, events and written values say at once that their work has ended
-  kRelease,  // a released page stays held
-  kGraphs,   // a graph's writes to pages are lost
-  kImports,  // an imported page is a new one
-  kPeers,    // a peer is not given the access to pages that it was granted
+  kAliases,    // a write is lost if unfinished work uses the same page at another address
+  kOverlap,    // the same, but only for a kernel that may overlap the one before it
+  kQueries,    // streams, events and written values say at once that their work has ended
+  kRelease,    // a released page stays held
+  kGraphs,     // a graph's writes to pages are lost
+  kImports,    // an imported page is a new one
+  kPeers,      // a peer is not given the access to pages that it was granted
+  kCopies,     // a copy into pages is lost
+  kHostPages,  // a write to pages in host memory is lost
 };
 
 struct Config {
@@ -64,10 +67,16 @@ struct Config {
   bool access_fails = false;       // every set-access returns 999
   std::uint64_t largest_reservation = std::numeric_limits<std::uint64_t>::max();
   bool peers = true;
+  bool host_pages = true;           // the device attribute for handles located on a host NUMA node
+  bool host_pages_blocked = false;  // creating one returns 800 all the same, as in some containers
+  std::uint64_t host_memory = std::uint64_t{1} << 38;  // for those, and for pinned memory
   // Set-access returns 600 while the device holds more than this, as under WSL2.
   std::uint64_t most_resident = std::numeric_limits<std::uint64_t>::max();
   int driver_version = CUDA_VERSION;
   int compute_major = 9;
+  // A real graph keeps addresses, and runs on whichever pages are there at its launch. Unless a job
+  // pauses, other pages there mean a bug, so by default the stand-in holds it to its first ones.
+  bool graphs_keep_pages = true;
   Broken broken = Broken::kNothing;
   // False: a waiting call finishes the work it waits for. True: another thread has to.
   bool waits_block = false;
@@ -76,7 +85,8 @@ struct Config {
 // Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
 // Until the first reset, the environment overrides the defaults: STAND_IN_DEVICES=n,
 // STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1, STAND_IN_NO_VIRTUAL_MEMORY=1,
-// STAND_IN_COMPUTE_MAJOR=n, and STAND_IN_BROKEN=aliases and so on.
+// STAND_IN_COMPUTE_MAJOR=n, and STAND_IN_BROKEN=aliases and so on. graphs_keep_pages is then
+// true only with STAND_IN_GRAPHS_KEEP_PAGES=1.
 void reset(const Config& config = {});
 void set_waits_block(bool block);
 int blocked_threads();
@@ -118,7 +128,7 @@ std::uint64_t total_calls();
 std::uint64_t legacy_stream_uses();
 // Memory counts in the process that created it, until no process has it or a descriptor for it.
 std::uint64_t held_bytes(int device);
-std::uint64_t pinned_bytes();
+std::uint64_t pinned_bytes();  // with the pages in host memory
 bool ever_had_context(int device);
 bool is_initialised();
 

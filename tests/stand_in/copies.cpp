@@ -61,6 +61,7 @@ void store(const Buffer& buffer, const Bytes& bytes) {
 }
 
 void copy(Stream& stream, const End& to, const End& from, std::uint64_t size) {
+  if (is_broken(Broken::kCopies) && state().memory.reserved(to.address, size)) return;
   if (to.device && from.device) {
     return launch(stream,
                   {{*from.device, from.address, size, false}, {*to.device, to.address, size, true}},

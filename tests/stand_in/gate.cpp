@@ -25,8 +25,9 @@ bool switched_on(const char* variable) {
 }
 
 Broken broken_named(std::string_view name) {
-  constexpr std::array<std::string_view, 8> kNames{"",        "aliases", "overlap", "queries",
-                                                   "release", "graphs",  "imports", "peers"};
+  constexpr std::array<std::string_view, 10> kNames{"",        "aliases",   "overlap", "queries",
+                                                    "release", "graphs",    "imports", "peers",
+                                                    "copies",  "host_pages"};
   const auto* const found = std::ranges::find(kNames, name);
   if (found == kNames.end()) throw std::invalid_argument("STAND_IN_BROKEN names no fault");
   return static_cast<Broken>(found - kNames.begin());
@@ -42,6 +43,7 @@ Config config_from_environment() {
     config.compute_major = std::stoi(text);
   }
   if (const char* text = std::getenv("STAND_IN_BROKEN")) config.broken = broken_named(text);
+  config.graphs_keep_pages = switched_on("STAND_IN_GRAPHS_KEEP_PAGES");
   config.peers = !switched_on("STAND_IN_NO_PEERS");
   config.virtual_memory = !switched_on("STAND_IN_NO_VIRTUAL_MEMORY");
   return config;

@@ -50,17 +50,19 @@ Memory::~Memory() {
   for (const auto& [address, size] : reservations) free_addresses(address, size);
 }
 
-std::uint64_t& Memory::usage(Kind kind, int device) {
-  return on_host(kind) ? pinned : held_[device];
+std::uint64_t& Memory::usage(bool host, int device) {
+  return host ? pinned : held_[device];
 }
 
-std::shared_ptr<Allocation> Memory::allocate(Kind kind, int device, std::uint64_t size) {
-  constexpr std::uint64_t kPinnedLimit = std::uint64_t{1} << 38;
-  std::uint64_t& used = usage(kind, device);
-  const std::uint64_t limit = on_host(kind) ? kPinnedLimit : state().config.memory;
+std::shared_ptr<Allocation> Memory::allocate(Kind kind, int device, std::uint64_t size,
+                                             bool host_page) {
+  const bool host = host_page || on_host(kind);
+  std::uint64_t& used = usage(host, device);
+  const std::uint64_t limit = host ? state().config.host_memory : state().config.memory;
   if (size > limit - used) retire_abandoned();
   refuse_if(size > limit - used, CUDA_ERROR_OUT_OF_MEMORY);
   auto allocation = std::make_shared<Allocation>(Allocation{fresh_id(), kind, device, size, 0, 1});
+  allocation->host_page = host_page;
   if (kind != Kind::kRegistered) {
     if (arena_ == nullptr) arena_ = std::make_shared<Arena>();
     allocation->arena = arena_;
@@ -80,7 +82,9 @@ void Memory::retire(Allocation& allocation) {
   } else if (allocation.arena != nullptr) {
     allocation.arena->discard(allocation.file_offset, allocation.size);
   }
-  if (!allocation.imported) usage(allocation.kind, allocation.device) -= allocation.size;
+  if (!allocation.imported) {
+    usage(allocation.host_page || on_host(allocation.kind), allocation.device) -= allocation.size;
+  }
   allocation.arena.reset();
   if (allocation.label) shared_.erase({allocation.label->arena, allocation.label->position});
 }
@@ -184,6 +188,8 @@ std::optional<Buffer> Memory::resolve(int device, CUdeviceptr address, std::uint
     // Segments are neighbours only by accident, so no buffer may run from one into the next.
     if (part != size && mapping->allocation->kind != Kind::kVirtual) return std::nullopt;
     buffer.extents.push_back({mapping->allocation, address - mapping->address, address, part});
+    if (mapping->allocation->host_page != buffer.extents[0].allocation->host_page)
+      return std::nullopt;
     address += part;
     left -= part;
   }

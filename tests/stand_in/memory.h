@@ -36,6 +36,7 @@ struct Allocation {
   std::optional<Label> label;    // once shared
   bool imported = false;
   CUdeviceptr opened_at = 0;  // for an imported segment
+  bool host_page = false;     // virtual memory that is located on the host
 };
 
 struct Mapping {
@@ -75,7 +76,8 @@ class Memory {
   ~Memory();
 
   // Returns it with one reference, or refuses the call as out of memory.
-  std::shared_ptr<Allocation> allocate(Kind kind, int device, std::uint64_t size);
+  std::shared_ptr<Allocation> allocate(Kind kind, int device, std::uint64_t size,
+                                       bool host_page = false);
   void release(Allocation& allocation);
   std::uint64_t held(int device);
 
@@ -110,7 +112,7 @@ class Memory {
 
  private:
   void transfer(const Buffer& buffer, bool to_file, const Chunk& visit);
-  std::uint64_t& usage(Kind kind, int device);
+  std::uint64_t& usage(bool host, int device);
   // Forgets an allocation with no references, unless it is ours and another process still holds it.
   void retire(Allocation& allocation);
   void retire_abandoned();

@@ -12,8 +12,10 @@ void check_unused(const Mapping& mapping) {
   for (const auto& capture : state().captures) {
     kept = kept || (!capture->invalid && capture->timeline.uses(mapping));
   }
-  for (const auto& [handle, graph] : state().graphs) kept = kept || graph->uses(mapping);
-  for (const auto& [handle, graph] : state().executables) kept = kept || graph->uses(mapping);
+  if (state().config.graphs_keep_pages || mapping.allocation->kind != Kind::kVirtual) {
+    for (const auto& [handle, graph] : state().graphs) kept = kept || graph->uses(mapping);
+    for (const auto& [handle, graph] : state().executables) kept = kept || graph->uses(mapping);
+  }
   if (kept) report("graph", "a live graph");
 }
 

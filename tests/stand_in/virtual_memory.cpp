@@ -10,6 +10,7 @@ namespace {
 
 constexpr auto kDescriptorType = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 constexpr unsigned int kFabricType = 8;  // has no name before CUDA 12.3
+constexpr int kHostNumaLocation = 3;     // nor this before 12.2
 
 template <class Body>
 CUresult enter_virtual(std::string_view function, unsigned long long flags, const Body& body) {
@@ -32,6 +33,11 @@ int device_in(const CUmemLocation& location) {
   return location.id;
 }
 
+bool is_on_host(const CUmemAllocationProp& properties) {
+  return static_cast<int>(properties.location.type) == kHostNumaLocation;
+}
+
+// A page on the host belongs to no device, and any can be given access to it.
 int device_in(const CUmemAllocationProp& properties) {
   require(properties.type == CU_MEM_ALLOCATION_TYPE_PINNED, "argument", "the type is not pinned");
   // Fabric handles also depend on how the host is set up, so trying is the only way to find out.
@@ -39,7 +45,12 @@ int device_in(const CUmemAllocationProp& properties) {
   require(properties.requestedHandleTypes == CU_MEM_HANDLE_TYPE_NONE ||
               properties.requestedHandleTypes == kDescriptorType,
           "ipc", "the device does not offer this handle type", CUDA_ERROR_NOT_SUPPORTED);
-  return device_in(properties.location);
+  if (!is_on_host(properties)) return device_in(properties.location);
+  require(state().config.driver_version >= 12020, "argument", "the location is no device");
+  refuse_if(!state().config.host_pages, CUDA_ERROR_NOT_SUPPORTED);
+  require(properties.location.id == 0, "argument", "there is no such NUMA node");
+  require(properties.allocFlags.gpuDirectRDMACapable == 0, "argument", "RDMA is for device memory");
+  return 0;
 }
 
 std::vector<Mapping*> whole_mappings(CUdeviceptr address, std::uint64_t size) {
@@ -65,7 +76,8 @@ void check_grant(const Allocation& allocation, const CUmemAccessDesc& grant) {
               grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READ ||
               grant.flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
           "argument", "unknown access flags");
-  refuse_if(device != allocation.device && !config.peers, CUDA_ERROR_INVALID_DEVICE);
+  refuse_if(device != allocation.device && !allocation.host_page && !config.peers,
+            CUDA_ERROR_INVALID_DEVICE);
   refuse_if(config.access_fails || (config.rdma_access_fails && allocation.rdma),
             CUDA_ERROR_UNKNOWN);
   refuse_if(state().memory.held(allocation.device) > config.most_resident, CUDA_ERROR_NOT_READY);
@@ -132,7 +144,8 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     require_granular(0, size);
     const bool rdma = prop->allocFlags.gpuDirectRDMACapable != 0;
     refuse_if(rdma && !state().config.rdma, CUDA_ERROR_NOT_SUPPORTED);
-    const auto allocation = memory.allocate(Kind::kVirtual, device, size);
+    refuse_if(is_on_host(*prop) && state().config.host_pages_blocked, CUDA_ERROR_NOT_PERMITTED);
+    const auto allocation = memory.allocate(Kind::kVirtual, device, size, is_on_host(*prop));
     allocation->rdma = rdma;
     allocation->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
     result = allocation->id;
@@ -203,7 +216,8 @@ CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* prop,
     deref(prop) = {};
     prop->type = CU_MEM_ALLOCATION_TYPE_PINNED;
     if (allocation.exportable) prop->requestedHandleTypes = kDescriptorType;
-    prop->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    prop->location.type = allocation.host_page ? static_cast<CUmemLocationType>(kHostNumaLocation)
+                                               : CU_MEM_LOCATION_TYPE_DEVICE;
     prop->location.id = allocation.device;
     prop->allocFlags.gpuDirectRDMACapable = allocation.rdma ? 1 : 0;
   });

@@ -21,6 +21,10 @@ void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, 
     }
     if (incoherent && claim.writes && state().timeline.uses_alias_of(*buffer))
       step.effect = nullptr;
+    if (claim.writes && is_broken(Broken::kHostPages) && !buffer->extents.empty() &&
+        buffer->extents[0].allocation->host_page) {
+      step.effect = nullptr;
+    }
     step.buffers.push_back(std::move(*buffer));
   }
   std::vector<Step> steps;

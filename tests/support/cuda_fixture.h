@@ -83,5 +83,6 @@ class OnCuda : public testing::TestWithParam<const char*> {
 #define TALLY_IN_EACH_MODE(suite)                                                 \
   INSTANTIATE_TEST_SUITE_P(EachMode, suite, testing::Values("pages", "segments"), \
                            [](const auto& it) { return std::string(it.param); })
+#define TALLY_WITH_PAGES(suite) INSTANTIATE_TEST_SUITE_P(Pages, suite, testing::Values("pages"))
 
 }  // namespace tally::test

@@ -159,6 +159,23 @@ class Allocator {
     detail::check(tally_allocator_enable_peer(get(), device.type, device.index, peer));
   }
 
+  // These three give the bytes moved. A null region means all memory. See docs/pausing.md.
+  uint64_t pause(const char* region = nullptr, bool keep = true) const {
+    uint64_t moved = 0;
+    detail::check(tally_allocator_pause(get(), region, keep ? 1 : 0, &moved));
+    return moved;
+  }
+  uint64_t resume(const char* region = nullptr) const {
+    uint64_t moved = 0;
+    detail::check(tally_allocator_resume(get(), region, &moved));
+    return moved;
+  }
+  uint64_t bring_back() const {
+    uint64_t moved = 0;
+    detail::check(tally_allocator_bring_back(get(), &moved));
+    return moved;
+  }
+
   tally_figures figures(Location where = Location::all()) const {
     tally_figures now{};
     detail::check(tally_allocator_get_figures(get(), where.type, where.index, &now, sizeof now));
@@ -178,6 +195,18 @@ class Allocator {
       : instance_(std::shared_ptr<void>(), instance) {}
 
   std::shared_ptr<tally_allocator> instance_;
+};
+
+/// A scope in which this thread's blocks go to a region, which can be paused. It nests as tags do.
+class RegionScope {
+ public:
+  /// Throws Failure if `allocator` cannot have pages.
+  explicit RegionScope(const char* name, const Allocator& allocator = Allocator::process()) {
+    detail::check(tally_allocator_push_region(allocator.get(), name));
+  }
+  RegionScope(const RegionScope&) = delete;
+  RegionScope& operator=(const RegionScope&) = delete;
+  ~RegionScope() { tally_pop_tag(); }
 };
 
 }  // namespace v1

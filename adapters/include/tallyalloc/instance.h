@@ -54,6 +54,14 @@ TALLY_API tally_status tally_allocator_enable_peer(tally_allocator* allocator, i
 TALLY_API tally_status tally_allocator_get_figures(tally_allocator* allocator, int type, int index,
                                                    tally_figures* figures, size_t size);
 
+/* A region's name means the same to all instances, and each pauses its own blocks. */
+TALLY_API tally_status tally_allocator_push_region(tally_allocator* allocator, const char* name);
+TALLY_API tally_status tally_allocator_pause(tally_allocator* allocator, const char* region,
+                                             int keep, uint64_t* moved);
+TALLY_API tally_status tally_allocator_resume(tally_allocator* allocator, const char* region,
+                                              uint64_t* moved);
+TALLY_API tally_status tally_allocator_bring_back(tally_allocator* allocator, uint64_t* moved);
+
 /* ---- Graph capture ---- */
 
 /* Memory of one GPU that stays at its addresses, and that no other request gets. */

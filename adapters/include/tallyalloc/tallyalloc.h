@@ -102,6 +102,10 @@ typedef struct tally_figures {
   uint64_t releases_skipped;  /* Due releases that the adaptive policy left out. */
   uint64_t pages_moved;
   uint64_t out_of_memory_errors;
+  /* In bytes again. These blocks count as allocated, and take nothing that is reserved. */
+  uint64_t paused;
+  uint64_t overflowed; /* In host memory. */
+  uint64_t peak_overflowed;
 } tally_figures;
 
 /* The sum over the chosen devices at one instant. `size` is sizeof(tally_figures). */
@@ -110,7 +114,7 @@ TALLY_API tally_status tally_get_figures(int type, int index, tally_figures* fig
 /* Lowers the peaks to the present levels. */
 TALLY_API tally_status tally_reset_peaks(int type, int index);
 
-/* Zeroes the fields from `allocated_ever` on. */
+/* Zeroes the fields from `allocated_ever` to `out_of_memory_errors`. */
 TALLY_API tally_status tally_reset_totals(int type, int index);
 
 /* A table of the devices and their types, coloured on a terminal unless NO_COLOR is set. */
@@ -136,6 +140,24 @@ typedef void (*tally_holder_visitor)(const tally_holder* holder, void* context);
 /* Visits each chosen device's holders, the largest first, with no lock held. */
 TALLY_API tally_status tally_visit_holders(int type, int index, tally_holder_visitor visit,
                                            void* context);
+
+/* ---- Pausing and overflow (docs/pausing.md) ----
+ * The last three act on every GPU in use, or else on host memory. They wait for the device, and set
+ * `*moved`, if that is not null, to the bytes of the live blocks moved. */
+
+/* Pushes a tag whose blocks share no page with others. tally_pop_tag ends it. Fails if a device in
+ * use cannot have pages; for one that comes into use later, the first allocation does. */
+TALLY_API tally_status tally_push_region(const char* name);
+
+/* Gives the region's device memory back, and keeps its addresses. Unless `keep` is 0, the contents
+ * wait in host memory. Null means all memory that is on pages. What has to stay is printed. */
+TALLY_API tally_status tally_pause(const char* region, int keep, uint64_t* moved);
+
+/* Null means all that is paused. After a failure it stays paused, and this may be tried again. */
+TALLY_API tally_status tally_resume(const char* region, uint64_t* moved);
+
+/* Moves the blocks that have overflowed to the device, as far as there is room. */
+TALLY_API tally_status tally_bring_back(uint64_t* moved);
 
 /* ---- Hearing of releases ---- */
 

@@ -26,6 +26,13 @@ def _install() -> None:
     importlib.import_module("tallyalloc._launcher").install_in_this_process()
 
 
+def _take_over_memory_saver() -> None:
+    """If that package was the first to import torch, it was only half loaded when tallyalloc was installed."""
+    served = sys.modules.get("tallyalloc._served")
+    if served is not None and served.serves("cuda"):
+        sys.modules["tallyalloc._memory_saver"].take_over()
+
+
 def _run_the_hidden_sitecustomize() -> None:
     ours = sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
@@ -41,7 +48,8 @@ def _run_the_hidden_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "TALLYALLOC_INSTALL" in os.environ:
         # The program finds sys.modules as it would without us.
-        watcher = __import__("tallyalloc_torch_watcher")
+        watcher = __import__("tallyalloc_import_watcher")
         del sys.modules[watcher.__name__]
-        watcher.after_importing_torch(_install)
+        watcher.after_importing("torch", _install)
+        watcher.after_importing("torch_memory_saver", _take_over_memory_saver)
     _run_the_hidden_sitecustomize()

@@ -43,6 +43,22 @@ void expect_failure(Call call, tally_status status, const char* text, int line =
 
 using Instance = OnRuntime;
 
+TEST_F(Instance, PausesOnlyItsOwnBlocksOfARegion) {
+  const std::array allocators{Allocator("mode=pages"), Allocator("mode=pages")};
+  std::vector<Buffer> buffers;
+  {
+    const tally::RegionScope region("weights", allocators[0]);
+    for (const Allocator& it : allocators)
+      buffers.emplace_back(4096, Location::host(), nullptr, it);
+  }
+  EXPECT_EQ(allocators[0].pause("weights"), 4096);
+  EXPECT_EQ(allocators[1].figures().paused, 0);
+  EXPECT_EQ(allocators[0].resume(), 4096);
+  EXPECT_EQ(allocators[0].bring_back(), 0);
+  expect_failure([] { tally::RegionScope("weights", Allocator("mode=segments")); },
+                 TALLY_DRIVER_ERROR, "a region needs pages");
+}
+
 TEST_F(Instance, HasItsOwnSettingsAndLedgerAndLastsAsLongAsAnyHandle) {
   Buffer survivor;
   {

@@ -36,6 +36,10 @@ def take_violations():
     return _driver.stand_in_take_violations().decode().splitlines()
 
 
+def pinned_bytes():
+    return _driver.stand_in_pinned_bytes()
+
+
 def _tensors(tree):
     return [it for it in pytree.tree_leaves(tree) if isinstance(it, torch.Tensor)]
 

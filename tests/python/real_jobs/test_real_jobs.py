@@ -1,5 +1,6 @@
 """Real models through the shipped adapter and the CUDA back end. run.py has the checks."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -21,3 +22,11 @@ def test_without_the_fence_the_run_fails():
         lines[number + 1] for number, line in enumerate(lines[:-1]) if line[23:61].strip() in ("pages", "segments")
     ]
     assert len(after) == 2 and all("FAILED: the stand-in reports" in line for line in after), report
+
+
+def test_pauses_and_overflow_change_no_bit():
+    runs = json.loads(run([sys.executable, Path(__file__).with_name("relocations.py")]).stdout)
+    assert len(set(runs["pytorch"]["losses"])) == 4 and runs["too_small"]["losses"] == []
+    for it in (runs["paused"], runs["overflow"]):
+        assert (it["losses"], it["violations"]) == (runs["pytorch"]["losses"], [])
+        assert it["moved"] > 0 == it["on_host"] == it["held_in_pauses"]

@@ -94,6 +94,7 @@ class Figures(ctypes.Structure):
         for name in ("requested", "allocated", "pending", "reserved", "peak_requested", "peak_allocated")
         + ("peak_reserved", "freed_since_release", "allocated_ever", "freed_ever", "returned_ever", "allocations")
         + ("frees", "releases", "releases_deferred", "releases_skipped", "pages_moved", "out_of_memory_errors")
+        + ("paused", "overflowed", "peak_overflowed")
     ]
 
 

@@ -240,3 +240,8 @@ hipError_t hipMemcpyDtoHAsync(void* dst, hipDeviceptr_t src, size_t sizeBytes, h
   return call_on_device(
       __func__, [&] { return cuMemcpyDtoHAsync(dst, driver(src), sizeBytes, driver(stream)); });
 }
+
+hipError_t hipMemcpyHtoDAsync(hipDeviceptr_t dst, void* src, size_t sizeBytes, hipStream_t stream) {
+  return call_on_device(
+      __func__, [&] { return cuMemcpyHtoDAsync(driver(dst), src, sizeBytes, driver(stream)); });
+}

@@ -1,4 +1,4 @@
-"""Runs a function as soon as the process has imported torch.
+"""Runs a function as soon as the process has imported a module.
 
 `sitecustomize` imports this on its own, before the package, so it may use nothing of the package.
 """
@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from types import ModuleType
 
 
-class _TorchWatcher:
-    def __init__(self, action: Callable[[], None]) -> None:
+class _Watcher:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
         self._action = action
 
-    # Libraries look torch up without importing it, so being asked is not yet the moment.
+    # Libraries look a module up without importing it, so being asked is not yet the moment.
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch":
+        if name != self._name:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))
@@ -31,7 +32,7 @@ class _TorchWatcher:
 
         def execute_and_act(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == "torch" and self in sys.meta_path:
+            if module.__name__ == self._name and self in sys.meta_path:
                 sys.meta_path.remove(self)
                 self._action()
 
@@ -39,8 +40,8 @@ class _TorchWatcher:
         return spec
 
 
-def after_importing_torch(action: Callable[[], None]) -> None:
-    if "torch" in sys.modules:
+def after_importing(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _TorchWatcher(action))
+        sys.meta_path.insert(0, _Watcher(name, action))

@@ -1,0 +1,124 @@
+#include "allocator/memory/host_copies.h"
+
+#include <algorithm>
+#include <iterator>
+
+#include "base/attempt.h"
+#include "base/text.h"
+
+namespace tally {
+namespace {
+
+/// Blocks share an allocation up to this size, as pinning has a high cost for each call.
+constexpr Bytes kChunk = 256 * kMiB;
+
+// The opening words are PyTorch's, which training libraries look for.
+[[noreturn]] void lack_host_memory(Bytes needed, std::string_view cause) {
+  throw Error(Errc::kOutOfMemory,
+              concat("CPU out of memory. Keeping the contents through a pause takes ",
+                     format_bytes(needed), " of pinned host memory, but ", cause,
+                     ". Nothing was paused. A pause that drops the contents takes none"));
+}
+
+}  // namespace
+
+void HostCopies::make_room(const std::vector<Span>& blocks) {
+  Bytes needed = 0;
+  for (const Span& block : blocks) needed += block.size();
+  {
+    const DeviceUnlock asking(mutex_);
+    if (const Bytes available = backend_.available_on_host(); needed > available) {
+      lack_host_memory(needed, concat("only ", format_bytes(available), " is available"));
+    }
+  }
+  for (auto next = blocks.begin(); next != blocks.end();) {
+    auto end = std::next(next);
+    Bytes size = next->size();
+    for (; end != blocks.end() && size + end->size() <= kChunk; ++end) size += end->size();
+    Chunk& chunk = chunks_.emplace_back();
+    try {
+      const DeviceUnlock pinning(mutex_);
+      chunk.base = backend_.allocate_pinned(device_, size);
+    } catch (const Error& error) {
+      if (error.code() != Errc::kOutOfMemory) throw;
+      lack_host_memory(needed, error.what());
+    }
+    for (Address host = chunk.base; next != end; host += next++->size()) {
+      copies_[next->from] = {host, next->size(), 0, &chunk};
+      ++chunk.copies;
+    }
+  }
+}
+
+HostCopies::Copies::iterator HostCopies::first_in(Span span) {
+  const auto after = copies_.upper_bound(span.from);
+  if (after == copies_.begin()) return after;
+  const auto before = std::prev(after);
+  return before->first + before->second.size > span.from ? before : after;
+}
+
+void HostCopies::queue(Span span, Direction direction) {
+  const bool saving = direction == Direction::kToPinned;
+  for (auto it = first_in(span); it != copies_.end() && it->first < span.to; ++it) {
+    const auto& [block, copy] = *it;
+    const Address from = std::max(block, span.from);
+    const Bytes size = excess(std::min(block + (saving ? copy.size : copy.saved), span.to), from);
+    if (size == 0) continue;
+    const Address host = copy.host + (from - block);
+    queued_ = true;
+    const DeviceUnlock copying(mutex_);
+    backend_.copy(device_, saving ? host : from, saving ? from : host, size, direction);
+  }
+}
+
+void HostCopies::queue_save(Span span) {
+  queue(span, Direction::kToPinned);
+}
+
+void HostCopies::queue_restore(Span span) {
+  queue(span, Direction::kFromPinned);
+}
+
+void HostCopies::wait() {
+  if (!queued_) return;
+  {
+    const DeviceUnlock waiting(mutex_);
+    backend_.synchronize(device_);
+  }
+  queued_ = false;
+}
+
+void HostCopies::note_saved(Span span) {
+  for (auto it = first_in(span); it != copies_.end() && it->first < span.to; ++it) {
+    it->second.saved = std::min(it->second.size, span.to - it->first);
+  }
+}
+
+Address HostCopies::find(Address address) const {
+  const auto after = copies_.upper_bound(address);
+  if (after == copies_.begin()) return 0;
+  const auto& [block, copy] = *std::prev(after);
+  return copy.saved == copy.size && address - block < copy.size ? copy.host + (address - block) : 0;
+}
+
+void HostCopies::forget_if(const std::function<bool(Address)>& is_spent) {
+  std::erase_if(copies_, [&](const auto& it) {
+    if (!is_spent(it.first)) return false;
+    --it.second.chunk->copies;
+    return true;
+  });
+}
+
+void HostCopies::free_unused() {
+  if (!attempt([this]() TALLY_REQUIRES(device_lock) { wait(); })) return;
+  for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
+    bool gone = chunk->base == 0;
+    if (!gone && chunk->copies == 0) {
+      const DeviceUnlock freeing(mutex_);
+      gone = attempt([&] { backend_.free_pinned(device_, chunk->base); });
+    }
+    chunk = gone ? chunks_.erase(chunk) : std::next(chunk);
+  }
+}
+
+}  // namespace tally

@@ -1,0 +1,68 @@
+// The contents of paused blocks, in pinned host memory. Each block's copy is contiguous.
+// Lock: the device lock, which is unlocked around driver calls. One thread at a time may be inside,
+// and no graph may be being captured: see DeviceCache::Turn.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <vector>
+
+#include "allocator/heap/range.h"
+#include "base/device_locks.h"
+
+namespace tally {
+
+class HostCopies {
+ public:
+  HostCopies(Backend& backend, int device, DeviceMutex& mutex)
+      : backend_(backend), device_(device), mutex_(mutex) {}
+
+  /// Takes host memory for these blocks. Throws Errc::kOutOfMemory if there is too little.
+  void make_room(const std::vector<Span>& blocks) TALLY_REQUIRES(device_lock);
+
+  // These two queue copies of the blocks' parts that lie in `span`.
+  void queue_save(Span span) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Leaves out what was never saved.
+  void queue_restore(Span span) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Waits for the queued copies, if there are any.
+  void wait() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// The copies of queue_save() have ended. Spans are saved in rising order.
+  void note_saved(Span span) TALLY_REQUIRES(device_lock);
+
+  /// Where the saved byte of the device address `address` is, or 0.
+  Address find(Address address) const TALLY_REQUIRES(device_lock);
+
+  /// Drops the copies of the blocks whose address passes the test.
+  void forget_if(const std::function<bool(Address)>& is_spent) TALLY_REQUIRES(device_lock);
+  /// Frees the host memory that holds no copy. What the driver refuses waits for the next call.
+  void free_unused() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  bool empty() const TALLY_REQUIRES(device_lock) { return chunks_.empty(); }
+
+ private:
+  /// One allocation of pinned memory.
+  struct Chunk {
+    Address base = 0;
+    int copies = 0;
+  };
+  struct Copy {
+    Address host = 0;
+    Bytes size = 0;
+    Bytes saved = 0;  // from its start
+    Chunk* chunk = nullptr;
+  };
+  using Copies = std::map<Address, Copy>;
+
+  Copies::iterator first_in(Span span);
+  void queue(Span span, Direction direction) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+
+  Backend& backend_;
+  const int device_;
+  DeviceMutex& mutex_;
+  std::list<Chunk> chunks_;
+  Copies copies_;  // by the block's address
+  bool queued_ = false;
+};
+
+}  // namespace tally

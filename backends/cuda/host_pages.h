@@ -1,0 +1,19 @@
+// Pages in host memory that a GPU can reach: how to ask for one, and the trial that they must pass.
+#pragma once
+
+#include <string>
+
+#include "backends/backend.h"
+#include "backends/cuda/driver.h"
+
+namespace tally::cuda {
+
+/// For cuMemCreate: a page on the NUMA node that is nearest to the device.
+CUmemAllocationProp host_page_properties(Driver& driver, int device);
+
+/// Has kernels write to a host page of `size` bytes and read it back. Gives what is wrong, or
+/// nothing. A container can block such pages though the device supports them, and some GPUs may not
+/// reach them.
+std::string find_host_page_fault(Backend& backend, Driver& driver, int device, Bytes size);
+
+}  // namespace tally::cuda

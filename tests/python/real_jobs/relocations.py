@@ -1,0 +1,51 @@
+"""Trains a real model on the stand-in with pauses between its steps, and with one batch too large for the device.
+
+It prints each run's losses and figures as JSON, for test_real_jobs.py.
+"""
+
+import contextlib
+import json
+import os
+
+import run  # isort: skip  # It puts this build on the path.
+import host_kernels
+import jobs
+import support
+import tallyalloc
+import torch
+
+
+def train(how, memory_mib):
+    os.environ.update(support.ON_A_GPU, STAND_IN_MEMORY_MIB=str(memory_mib))
+    torch.set_num_threads(1)
+    if how != "pytorch":
+        tallyalloc.install(overflow="1GiB" if how == "overflow" else "off")
+    region = tallyalloc.region if how == "paused" else contextlib.nullcontext
+    outcome = {"losses": [], "moved": 0, "held_in_pauses": 0}
+    with host_kernels.HostKernels(), contextlib.suppress(torch.OutOfMemoryError):
+        with region("model"):
+            model = jobs.language_model().cuda().train()
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+        # The long batch comes first, so that the optimizer's state is made while the device is full.
+        for tokens in jobs.batches([160, 16, 24, 16]):
+            with region("steps"):
+                loss = model(input_ids=tokens.cuda(), labels=tokens.cuda(), use_cache=False).loss
+                loss.backward(retain_graph=True)
+                optimizer.step()
+                optimizer.zero_grad()
+            outcome["losses"].append(loss.item())
+            del loss
+            if how == "paused":
+                outcome["moved"] += tallyalloc.pause("model") + tallyalloc.pause()
+                outcome["held_in_pauses"] += memory_mib * support.MIB - torch.cuda.mem_get_info()[0]
+                tallyalloc.resume()
+            elif how == "overflow":
+                outcome["moved"] += tallyalloc.bring_back()
+    outcome["on_host"] = host_kernels.pinned_bytes()
+    return outcome | {"violations": host_kernels.take_violations()}
+
+
+if __name__ == "__main__":
+    runs = {"pytorch": 4096, "paused": 4096, "overflow": 64, "too_small": 64}
+    run._adapter.build_ahead(run._toolchain.Torch.of(torch), None)
+    print(json.dumps(dict(zip(runs, run.run_apart(train, runs.items()), strict=True))))
