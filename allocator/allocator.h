@@ -83,8 +83,9 @@ class Allocator {
   void allow_timer(DeviceType type);
   /// What the timer's thread does each time. See Timer::Step.
   std::optional<Nanos> run_timer_step();
-  /// For a simulation, which has its own clock and has to be repeatable. Comes before all else.
-  void do_without_timer_thread() { timer_.reset(); }
+  /// For a simulation, which has its own clock and has to be repeatable. It also reports overflow
+  /// in its own way. Comes before all else.
+  void act_as_simulation() { timer_.reset(); }
 
   // Regions and overflow. See docs/pausing.md. A null region means all memory. If a GPU is in use,
   // these leave the host's memory alone.

@@ -78,7 +78,8 @@ void Allocator::tune(DeviceCache& cache) {
         std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
   }
   cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit_on(cache.capacity()),
-              settings_.moves, settings_.trim, timer, reuse_in_graphs_, settings_.overflow});
+              settings_.moves, settings_.trim, timer, reuse_in_graphs_, settings_.overflow,
+              !timer_.has_value()});
 }
 
 void Allocator::tune_all() {

@@ -87,7 +87,7 @@ void DeviceCache::tune(const Tuning& tuning) {
   pending_.set_reuse_in_graphs(tuning.reuse_in_graphs);
   timer_.on = tuning.timer;
   if (forked_) return;
-  overflow_.configure(tuning.overflow);
+  overflow_.configure(tuning.overflow, tuning.quiet);
   releases_.shrink_to(tuning.limit);
 }
 

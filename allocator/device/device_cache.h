@@ -30,6 +30,7 @@ struct Tuning {
   bool timer = false;
   bool reuse_in_graphs = false;
   Bytes overflow = 0;
+  bool quiet = false;  ///< No word of the first overflow.
 };
 
 /// `action` is a verb, such as "pause".

@@ -103,7 +103,8 @@ Placement placement_of(Device device, const Tally& tally, const Range& block) {
           .base = extent.base,
           .span = extent.size,
           .allocated = tally.allocated,
-          .reserved = tally.reserved};
+          .reserved = tally.reserved,
+          .region = extent.region};
 }
 
 }  // namespace tally

@@ -18,7 +18,8 @@ Overflow::Outcome not_used(std::string_view cause) {
 
 }  // namespace
 
-void Overflow::configure(Bytes limit) {
+void Overflow::configure(Bytes limit, bool quiet) {
+  told_ |= quiet;
   const bool turned_on = host_pages_.limit() == 0 && limit > 0;
   host_pages_.set_limit(limit);
   if (turned_on && pager_.enabled() && device_.is_gpu()) {

@@ -30,7 +30,7 @@ class Overflow {
 
   /// Takes the `overflow` setting. The trial of host pages runs now if it can, as its kernel needs
   /// device memory, and there is none left by the time that a block overflows.
-  void configure(Bytes limit) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void configure(Bytes limit, bool quiet) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   Outcome serve(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 

@@ -56,6 +56,7 @@ struct Placement {
   Bytes span = 0;
   Bytes allocated = 0;  ///< On the whole device.
   Bytes reserved = 0;
+  Region region = nullptr;
 };
 
 /// What a pause has done.

@@ -10,9 +10,9 @@ class Tallyalloc final : public ReplayAllocator {
   Tallyalloc(ReplayMachine& machine, const Settings& settings)
       : machine_(machine),
         allocator_(machine.backend(), settings),
-        pages_(allocator_.mode(machine.device(0)).pages()),
         ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {
-    allocator_.do_without_timer_thread();
+    allocator_.act_as_simulation();
+    pages_ = allocator_.mode(machine.device(0)).pages();
   }
 
   static Bytes memory(ReplayMachine& machine) { return machine.backend()->describe(0).memory; }
@@ -66,7 +66,7 @@ class Tallyalloc final : public ReplayAllocator {
 
   ReplayMachine& machine_;
   Allocator allocator_;
-  const bool pages_;
+  bool pages_ = false;
   const Bytes ceiling_;
   std::uint64_t flushes_ = 0;
 };

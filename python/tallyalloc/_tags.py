@@ -106,8 +106,11 @@ class tag(contextlib.ContextDecorator):
             _pop()
 
     def __call__(self, function: _Function) -> _Function:
+        # torch.compile can enter only an object that it has seen being made.
+        kind, name = type(self), self._name
+
         def plain(*args: Any, **kwargs: Any) -> Any:
-            with self:
+            with kind(name):
                 return function(*args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:

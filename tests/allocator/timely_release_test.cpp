@@ -22,7 +22,7 @@ class TimelyRelease : public OnSim {
 
   void start_without_thread(const std::string& settings) {
     start(settings);
-    allocator->do_without_timer_thread();
+    allocator->act_as_simulation();
   }
 
   /// Does as the thread would, for a minute at most. Says whether the timer has gone to sleep.

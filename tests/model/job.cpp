@@ -17,7 +17,7 @@ Job::Job(const Options& options)
   allocator_.emplace(witness_,
                      Settings{}.with(concat("mode=", options.mode, ",overflow=1,limit=", kMemory,
                                             options.durable_streams ? ",streams=durable" : "")));
-  allocator_->do_without_timer_thread();
+  allocator_->act_as_simulation();
   for (int device = 0; device < (rig_->is_gpu() ? 2 : 1); ++device) {
     streams_.push_back({device, Stream::kDefault, next_id_++});
     for (int i = 0; rig_->is_gpu() && i < 3 - 2 * device; ++i) add_stream(device);

@@ -57,12 +57,14 @@ void Job::serve(const Request& request, const JobStream& stream) {
     EXPECT_EQ(request.pool, PoolId::kNone);
     ++coverage_["blocks that overflowed"];
   }
+  const Region region = allocator_->locate(address)->region;
+  EXPECT_TRUE(request.address != 0 || request.device == kPinnedHost || region == request.region);
   adopt({.address = address,
          .size = request.size,
          .device = request.device,
          .stream = stream,
          .pool = request.pool,
-         .region = request.region});
+         .region = region});
 }
 
 void Job::adopt(Block block) {

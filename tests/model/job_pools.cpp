@@ -99,7 +99,12 @@ void Job::restore_pool() {
   }
   for (const Block& it : saved_->blocks) {
     if (has(before, it.address, it.size)) continue;
-    adopt({it.address, it.size, it.device, it.stream, it.pool});
+    adopt({.address = it.address,
+           .size = it.size,
+           .device = it.device,
+           .stream = it.stream,
+           .pool = it.pool,
+           .region = it.region});
     ++coverage_["blocks restored by a checkpoint"];
   }
 }

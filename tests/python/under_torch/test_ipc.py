@@ -125,7 +125,7 @@ def test_a_handle_that_cannot_be_opened_says_why():
         handle = good[1]
         for wrong, complaint in (
             (handle[:-1], "damaged, or from another version"),
-            (handle[:2] + b"\2" + handle[3:], "another version"),
+            (handle[:2] + b"\1" + handle[3:], "another version"),
             (handle[:11] + bytes(16) + handle[27:], "the handle is damaged"),
             (handle[:-8] + bytes(8), "has been freed"),
         ):
