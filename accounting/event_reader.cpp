@@ -6,9 +6,10 @@
 
 namespace tally {
 
-EventReader::EventReader(Ledger& ledger, std::size_t most_events, EventRing::Annotator annotator)
+EventReader::EventReader(Ledger& ledger, std::size_t most_events, EventRing::Annotator annotator,
+                         Bytes least_block)
     : ledger_(ledger),
-      use_{std::max<std::size_t>(most_events, 1), annotator},
+      use_{std::max<std::size_t>(most_events, 1), annotator, least_block},
       most_events_(most_events),
       counts_at_start_(ledger.start_rings(use_)) {}
 
@@ -42,24 +43,37 @@ void EventReader::stop() {
   ledger_.stop_rings(use_);
 }
 
+std::vector<EventReader::Entry> EventReader::with_times(const Part& part, Moment end) const {
+  const auto span = std::chrono::duration<double, std::nano>(end.time - start_.time);
+  const std::uint64_t span_ticks = std::max<std::uint64_t>(excess(end.ticks, start_.ticks), 1);
+  // Two cores' tick counters can differ a little. That must not reorder a device's events.
+  std::uint64_t ticks = 0;
+  std::vector<Entry> entries;
+  entries.reserve(part.entries.size());
+  for (const EventRing::Entry& it : part.entries) {
+    ticks = std::clamp(excess(it.ticks, start_.ticks), ticks, span_ticks);
+    const auto time = span * (static_cast<double>(ticks) / static_cast<double>(span_ticks));
+    entries.push_back({it.event, std::chrono::duration_cast<Nanos>(time), it.thread, it.note});
+  }
+  return entries;
+}
+
+std::function<void()> EventReader::copier_for(Device device, Contents& into) const {
+  return [this, device, &into, &account = ledger_.account(device)]() TALLY_NO_LOCK_ANALYSIS {
+    const Part part = read(device, account.events);
+    into = {with_times(part, {}), part.count - part.entries.size()};
+  };
+}
+
 EventReader::Contents EventReader::contents() const {
   std::map<Device, Part> parts = stopped_devices_;
   if (!end_) read_into(parts);
   const Moment end = end_.value_or(Moment{});
-  const auto span = std::chrono::duration<double, std::nano>(end.time - start_.time);
-  const std::uint64_t span_ticks = std::max<std::uint64_t>(excess(end.ticks, start_.ticks), 1);
 
   Contents contents;
   std::vector<Entry>& entries = contents.entries;
   for (const auto& [device, part] : parts) {
-    // Two cores' tick counters can differ a little. That must not reorder a device's events.
-    std::uint64_t ticks = 0;
-    std::vector<Entry> own;
-    for (const EventRing::Entry& it : part.entries) {
-      ticks = std::clamp(excess(it.ticks, start_.ticks), ticks, span_ticks);
-      const auto time = span * (static_cast<double>(ticks) / static_cast<double>(span_ticks));
-      own.push_back({it.event, std::chrono::duration_cast<Nanos>(time), it.thread, it.note});
-    }
+    const std::vector<Entry> own = with_times(part, end);
     const std::vector<Entry> others = std::exchange(entries, {});
     std::ranges::merge(others, own, std::back_inserter(entries), {}, &Entry::time, &Entry::time);
     contents.dropped += part.count;

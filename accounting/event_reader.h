@@ -29,7 +29,9 @@ class EventReader {
     std::uint64_t dropped = 0;   ///< How many came before those.
   };
 
-  EventReader(Ledger& ledger, std::size_t most_events, EventRing::Annotator annotator = nullptr);
+  /// The events of blocks under `least_block` bytes are there only while another reader wants them.
+  EventReader(Ledger& ledger, std::size_t most_events, EventRing::Annotator annotator = nullptr,
+              Bytes least_block = 0);
   EventReader(const EventReader&) = delete;
   EventReader& operator=(const EventReader&) = delete;
   ~EventReader();
@@ -41,6 +43,9 @@ class EventReader {
   void stop();
 
   Contents contents() const;
+  /// Gives a function that puts one device's events so far in `into`, without stopping anything.
+  /// Call it under that device's lock.
+  std::function<void()> copier_for(Device device, Contents& into) const;
 
  private:
   struct Part {
@@ -54,6 +59,7 @@ class EventReader {
   };
 
   Part read(Device device, const EventRing& ring) const;
+  std::vector<Entry> with_times(const Part& part, Moment end) const;
   /// Adds the devices that `parts` lacks.
   void read_into(std::map<Device, Part>& parts) const;
 

@@ -17,7 +17,8 @@ thread_local pid_t thread_id = 0;
 
 }  // namespace
 
-void EventRing::configure(std::size_t capacity, Annotator annotator) noexcept {
+void EventRing::configure(std::size_t capacity, Annotator annotator, Bytes least_block) noexcept {
+  least_block_ = capacity > 0 ? least_block : kUnlimited;
   capacity_ = capacity;
   annotator_ = annotator;
   if (capacity == 0) {

@@ -35,8 +35,10 @@ class EventRing {
   /// Adds what only the calling thread knows to a new entry, under the same rules as an Observer.
   using Annotator = void (*)(Entry& entry) noexcept;
 
-  /// From now on at least the latest `capacity` events are kept. 0 turns the ring off.
-  void configure(std::size_t capacity, Annotator annotator) noexcept;
+  /// From now on at least the latest `capacity` events are kept. 0 turns the ring off. Those of
+  /// blocks under `least_block` bytes may be left out.
+  void configure(std::size_t capacity, Annotator annotator, Bytes least_block) noexcept;
+  bool wants_block(Bytes size) const { return size >= least_block_; }
   bool on() const { return capacity_ > 0; }
 
   void add(const MemoryEvent& event) noexcept {
@@ -64,6 +66,7 @@ class EventRing {
   bool start_chunk() noexcept;
 
   std::size_t capacity_ = 0;
+  Bytes least_block_ = kUnlimited;
   Annotator annotator_ = nullptr;
   std::uint64_t count_ = 0;
   Entry* next_ = nullptr;  // in the last chunk

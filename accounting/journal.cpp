@@ -38,6 +38,7 @@ void Journal::count_growth(Bytes size, Nanos taken) {
   tally_.count_growth(size);
   statistics_.reserved.all.add(size);
   statistics_.driver_allocations.add(taken);
+  count_driver_time(taken);
   publish_size(Kind::kGrow, size);
 }
 
@@ -46,6 +47,7 @@ void Journal::count_return(Bytes size, Nanos taken) {
   returned_in_all_ += size;
   statistics_.reserved.all.remove(size);
   statistics_.driver_frees.add(taken);
+  count_driver_time(taken);
   publish_size(Kind::kReturn, size);
 }
 
@@ -72,9 +74,11 @@ void Journal::count_release(Bytes size) {
   publish_size(Kind::kRelease, size);
 }
 
-void Journal::count_out_of_memory(Bytes request) {
+void Journal::count_out_of_memory(const MemoryEvent& request, Bytes room) {
   ++tally_.out_of_memory_errors;
-  publish_size(Kind::kOutOfMemory, request);
+  note_limit(room);
+  publish(request);
+  refresh_mirror();
 }
 
 void Journal::publish_size(Kind kind, Bytes size) {

@@ -35,6 +35,7 @@ class Journal {
       : tally_(account.tally),
         statistics_(account.statistics),
         ring_(account.events),
+        account_(account),
         device_(device) {}
 
   const Tally& tally() const { return tally_; }
@@ -46,14 +47,14 @@ class Journal {
   void add_observer(Observer& observer) { observers_.push_back(&observer); }
   void remove_observer(Observer& observer) noexcept { std::erase(observers_, &observer); }
   bool has_observers() const { return !observers_.empty(); }
-  /// If not, a caller need not put an event together.
-  bool wants_events() const { return ring_.on() || has_observers(); }
+  /// If not, a caller need not put together an event for a block of this size.
+  bool wants_events(Bytes size) const { return ring_.wants_block(size) || has_observers(); }
   /// Fills in the device and its levels.
   void publish(MemoryEvent event) noexcept {
     event.device = device_;
     event.allocated = tally_.allocated;
     event.reserved = tally_.reserved;
-    if (ring_.on() && event.kind <= Kind::kOutOfMemory) ring_.add(event);
+    if (ring_.on() && event.kind < Kind::kReusable) ring_.add(event);
     for (Observer* const observer : observers_) observer->observe(event);
   }
 
@@ -96,7 +97,7 @@ class Journal {
   void note_pool_released(PoolId id);
   void remove_pool_name(PoolName name);
 
-  /// `kind` is one of those from kPause on.
+  /// `kind` is from kPause to kBringBack.
   void note_pause(Kind kind, Region region, Bytes size) {
     publish({.kind = kind, .size = size, .named = {.region = region}});
   }
@@ -108,7 +109,16 @@ class Journal {
   void count_skipped_release() { ++tally_.releases_skipped; }
   void count_wait_for_all_streams() { ++statistics_.waits; }
   void count_retry() { ++statistics_.retries; }
-  void count_out_of_memory(Bytes request);
+  /// `room` is how much of the device the job could have had.
+  void count_out_of_memory(const MemoryEvent& request, Bytes room);
+  void note_limit(Bytes limit) { publish_size(Kind::kLimit, limit); }
+  void note_step(std::uint64_t number) { publish_size(Kind::kStep, number); }
+
+  /// For memory calls that have neither given memory nor taken it back.
+  void count_driver_time(Nanos taken) TALLY_NO_LOCK_ANALYSIS { account_.driver_time += taken; }
+  void refresh_mirror() const TALLY_NO_LOCK_ANALYSIS {
+    if (account_.mirror != nullptr) account_.refresh_mirror();
+  }
 
  private:
   void publish_size(Kind kind, Bytes size);
@@ -117,6 +127,7 @@ class Journal {
   Tally& tally_;
   Statistics& statistics_;
   EventRing& ring_;
+  Account& account_;
   std::vector<Observer*> observers_;
   const Device device_;
   Bytes returned_in_all_ = 0;

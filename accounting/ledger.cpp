@@ -16,6 +16,13 @@ void add_totals(Tally& into, const Tally& from) {
 
 }  // namespace
 
+Tally Account::whole_run() const {
+  Tally whole = tally;
+  keep_peaks(whole, before_resets);
+  add_totals(whole, before_resets);
+  return whole;
+}
+
 Tally Snapshot::sum(Selection selection) const {
   Tally total;
   for (const auto& [device, tally] : devices) {
@@ -55,9 +62,7 @@ Snapshot Ledger::snapshot() const {
 Snapshot Ledger::whole_run() const {
   Snapshot result;
   at_one_instant(*this, [&](Device device, const Account& account) TALLY_REQUIRES(account.mutex) {
-    Tally& tally = result.devices[device] = account.tally;
-    keep_peaks(tally, account.before_resets);
-    add_totals(tally, account.before_resets);
+    result.devices.emplace(device, account.whole_run());
   });
   return result;
 }
@@ -93,13 +98,36 @@ void Ledger::reset_totals(Selection selection) {
   });
 }
 
+void Ledger::set_mirror(Device device, Mirror& mirror) {
+  Account& mirrored = account(device);
+  const MutexLock lock(mirrored.mutex);
+  mirrored.mirror = &mirror;
+}
+
+void Ledger::refresh_mirrors() const {
+  const MutexLock lock(mutex_);
+  for (const auto& [device, account] : accounts_) {
+    const MutexLock counting(account.mutex);
+    if (account.mirror != nullptr) account.refresh_mirror();
+  }
+}
+
+void Ledger::drop_mirrors() {
+  const MutexLock lock(mutex_);
+  for (auto& [device, account] : accounts_) {
+    const MutexLock counting(account.mutex);
+    account.mirror = nullptr;
+  }
+}
+
 void Ledger::configure_ring(Account& account) const noexcept {
-  RingUse all;
+  RingUse all{.least_block = kUnlimited};
   for (const RingUse* const use : ring_uses_) {
     all.capacity = std::max(all.capacity, use->capacity);
+    all.least_block = std::min(all.least_block, use->least_block);
     if (use->annotator != nullptr) all.annotator = use->annotator;
   }
-  account.events.configure(all.capacity, all.annotator);
+  account.events.configure(all.capacity, all.annotator, all.least_block);
 }
 
 std::map<Device, std::uint64_t> Ledger::start_rings(const RingUse& use) {

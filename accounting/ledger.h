@@ -16,6 +16,12 @@
 
 namespace tally {
 
+/// A recent copy of one device's counts, in memory that other processes can read.
+struct Mirror {
+  Tally tally;  ///< As it would be had nobody reset it.
+  Nanos driver_time{};
+};
+
 /// Aligned so that threads on two devices share no cache line.
 struct alignas(64) Account {
   mutable Mutex mutex;
@@ -24,6 +30,11 @@ struct alignas(64) Account {
   EventRing events TALLY_GUARDED_BY(mutex);
   /// The peaks and totals that resets have taken out of `tally`.
   Tally before_resets TALLY_GUARDED_BY(mutex);
+  Nanos driver_time TALLY_GUARDED_BY(mutex){};  ///< In its memory calls. Never reset.
+  Mirror* mirror TALLY_GUARDED_BY(mutex) = nullptr;
+
+  Tally whole_run() const TALLY_REQUIRES(mutex);
+  void refresh_mirror() const TALLY_REQUIRES(mutex) { *mirror = {whole_run(), driver_time}; }
 };
 
 /// All devices, the devices of one type, or one device.
@@ -67,10 +78,16 @@ class Ledger {
   /// Zeroes the totals. Levels stay, and so does the progress toward the next release.
   void reset_totals(Selection selection = {});
 
+  /// The device's journal refreshes it at each miss, each failure and each round of maintenance.
+  void set_mirror(Device device, Mirror& mirror);
+  void refresh_mirrors() const;
+  void drop_mirrors();
+
   // For EventReader.
   struct RingUse {
     std::size_t capacity = 0;
     EventRing::Annotator annotator = nullptr;
+    Bytes least_block = 0;
   };
   /// Keeps every device's ring on until stop_rings() is called with the same object. Gives each
   /// ring's count() at this moment.

@@ -27,6 +27,11 @@ struct MemoryEvent {
     kReturn,        ///< The driver has taken memory back.
     kRelease,       ///< A release begins, and gives up this much of the cache.
     kOutOfMemory,   ///< A request of this size has failed.
+    kStep,          ///< The job has ended an iteration. The size is its number.
+    kPause,         ///< Live blocks of this size have been paused.
+    kPauseAndDrop,
+    kResume,
+    kBringBack,  ///< Live blocks of this size have moved from host pages to the device.
 
     // Details, which go to the observers only.
     kReusable,         ///< A freed block can be reused. Follows each kFree, at once or later.
@@ -37,10 +42,7 @@ struct MemoryEvent {
     kReleaseRequest,   ///< The program has asked for a release.
     kPoolCreate,
     kPoolRelease,  ///< A pool has lost its last reference.
-    kPause,        ///< Live blocks of this size have been paused.
-    kPauseAndDrop,
-    kResume,
-    kBringBack,  ///< Live blocks of this size have moved from host pages to the device.
+    kLimit,  ///< The job can have this much of the device. One comes before each kOutOfMemory.
   };
 
   /// The stream and the pool as the program named them. A block can end up elsewhere: a pinned one
@@ -58,7 +60,8 @@ struct MemoryEvent {
   Bytes requested = 0;  ///< For anything but a block, the same as `size`.
   std::uintptr_t stream = 0;
   PoolName pool;
-  Tag tag = nullptr;    ///< A block's.
+  Tag tag = nullptr;  ///< A block's, or a failed request's.
+  Site site = nullptr;
   Bytes allocated = 0;  ///< On the device, after the event.
   Bytes reserved = 0;
   Named named;  ///< Only for kAllocate, and the events of pools and pauses.

@@ -28,6 +28,18 @@ struct TagNode {
 using Tag = const TagNode*;
 
 /// Keeps every tag that it has given, as any block or history may still point to one.
+/// The line of a program that has asked for a block. Never changes, and is never destroyed.
+struct SiteNode {
+  std::string file;  ///< Cut short, as for a message.
+  int line = 0;
+  std::string function;
+  std::string module;  ///< The class of the innermost torch module that was running, if any.
+  std::string text;    ///< Such as "train.py:88 in Linear".
+};
+
+/// Null is no known line.
+using Site = const SiteNode*;
+
 /// Lock: the caller's.
 class TagTree {
  public:

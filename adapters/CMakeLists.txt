@@ -20,12 +20,13 @@ set(TALLY_STAMP ${PROJECT_VERSION}+${stamp} CACHE INTERNAL "")
 set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
-tally_layer(host host/host_program.cpp host/torch_conf.cpp)
+tally_layer(host host/host_program.cpp host/torch_conf.cpp watch/board.cpp watch/board_folder.cpp)
 target_link_libraries(tally_host PUBLIC tally::allocator)
 
 add_library(tallyalloc SHARED
-  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp c_regions.cpp exit_report.cpp ipc/handles.cpp
-  ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp torch_settings.cpp)
+  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp c_regions.cpp exit_report.cpp
+  ipc/handles.cpp ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp
+  torch_settings.cpp watch/failure_traces.cpp watch/publisher.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(tallyalloc PRIVATE TALLY_VERSION="${PROJECT_VERSION}")

@@ -12,8 +12,10 @@ struct OpenTags {
 };
 
 thread_local OpenTags open_tags;
+std::atomic<int> tags_open = 0;  // in all threads
 std::atomic<const TagRelay*> tag_relay = nullptr;
 std::atomic<void (*)()> allocation_hook = nullptr;
+std::atomic<Site (*)()> site_finder = nullptr;
 std::atomic<Region> default_region = nullptr;
 
 struct Names {
@@ -48,6 +50,7 @@ void push(std::string_view name, std::optional<Region> region) {
   }
   publish(tag);
   open_tags = {tag, open_tags.count + 1};
+  ++tags_open;
   ++attribution::users;
 }
 
@@ -87,6 +90,7 @@ void pop_tag() {
   if (open_tags.count == 0) throw Error(Errc::kInvalidArgument, "this thread has no tag open");
   const Tag outer = open_tags.innermost->parent;
   open_tags = {open_tags.count > 1 ? outer : nullptr, open_tags.count - 1};
+  --tags_open;
   --attribution::users;
   publish(outer);
 }
@@ -106,9 +110,14 @@ void set_allocation_hook(void (*hook)()) {
   attribution::users += int{hook != nullptr} - int{allocation_hook.exchange(hook) != nullptr};
 }
 
+void set_site_finder(Site (*find)()) {
+  attribution::users += int{find != nullptr} - int{site_finder.exchange(find) != nullptr};
+}
+
 void attribution::fill_in(Request& request) {
   if (const auto hook = allocation_hook.load(std::memory_order_acquire)) hook();
-  const Tag tag = request.tag = current_tag();
+  if (const auto find = site_finder.load(std::memory_order_acquire)) request.site = find();
+  const Tag tag = request.tag = tags_open > 0 ? current_tag() : nullptr;
   request.region = tag != nullptr && tag->region ? *tag->region : default_region.load();
 }
 

@@ -27,14 +27,16 @@ void set_default_region(std::string_view name);
 void set_tag_relay(const TagRelay& relay);
 /// `hook` is called with no lock held before each allocation. Null removes it.
 void set_allocation_hook(void (*hook)());
+/// `find` gives the line that the calling thread is at, in the same way.
+void set_site_finder(Site (*find)());
 
 namespace attribution {
 
-/// Open tags in all threads, the default region and the hook. While there are none, all this costs
+/// Open tags in all threads, the default region and the hooks. While there are none, all this costs
 /// one load.
 inline std::atomic<int> users = 0;
 
-/// Runs the hook, and fills in the tag and the region.
+/// Runs the hook, and fills in the tag, the region and the line.
 void fill_in(Request& request);
 
 }  // namespace attribution

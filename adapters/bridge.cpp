@@ -9,6 +9,7 @@
 #include "adapters/pluggable_hooks.h"
 #include "adapters/process_allocator.h"
 #include "adapters/torch_settings.h"
+#include "adapters/watch/board_folder.h"
 #include "backends/cuda/cuda_backend.h"
 
 namespace tally {
@@ -113,6 +114,10 @@ class ProcessBridge final : public Bridge {
   Tag current_tag() override { return tally::current_tag(); }
   void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }
   void set_allocation_hook(void (*hook)()) override { tally::set_allocation_hook(hook); }
+  void set_site_finder(Site (*find)()) override { tally::set_site_finder(find); }
+  void mark_step() override { allocator_.mark_step(); }
+  std::uint64_t steps() override { return allocator_.steps(); }
+  std::vector<Growing> growth() override { return allocator_.growth(); }
 
   ForkGuard& fork_guard() override { return ForkGuard::current(); }
   std::string configure(std::string_view text) override {
@@ -129,13 +134,29 @@ class ProcessBridge final : public Bridge {
   }
   void assume_nccl_version(int version) override { tally::assume_nccl_version(version); }
   PluggableHooks pluggable_hooks() override { return tally::pluggable_hooks(); }
-  void report_at_exit(const std::string& path) override { ask_for_exit_report(path); }
+  void report_at_exit() override { ask_for_exit_report(); }
+  std::string take_failure_trace() override { return tally::take_failure_trace(); }
   void finish() override { finish_process(); }
+  std::string begin_run() override { return run_.emplace().name(); }
+  std::pair<std::string, std::vector<std::string>> end_run() override {
+    std::string lines;
+    std::vector<std::string> traces;
+    for (const BoardCopy& it : run_.value().boards()) {
+      for (const Board::Row& row : it.rows()) {
+        lines += closing_line(it.board->pid, it.role(), device_of(row), row.figures.tally);
+      }
+      if (const std::string_view path = it.board->failure_trace.get(); !path.empty())
+        traces.emplace_back(path);
+    }
+    run_.reset();
+    return {lines, traces};
+  }
 
  private:
   Allocator& allocator_ = process_allocator();
   NamedPools& named_pools_ = process_named_pools();
   std::atomic<bool> imported_ = false;
+  std::optional<RunFolder> run_;
 };
 
 }  // namespace

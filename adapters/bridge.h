@@ -121,6 +121,10 @@ class Bridge {
   virtual Tag current_tag() = 0;
   virtual void set_tag_relay(const TagRelay& relay) = 0;
   virtual void set_allocation_hook(void (*hook)()) = 0;
+  virtual void set_site_finder(Site (*find)()) = 0;
+  virtual void mark_step() = 0;
+  virtual std::uint64_t steps() = 0;
+  virtual std::vector<Growing> growth() = 0;
 
   // Set-up.
   /// For ForkGuard::adopt().
@@ -140,8 +144,14 @@ class Bridge {
   virtual void assume_nccl_version(int version) = 0;
   virtual PluggableHooks pluggable_hooks() = 0;
   /// See exit_report.h.
-  virtual void report_at_exit(const std::string& path) = 0;
+  virtual void report_at_exit() = 0;
+  virtual std::string take_failure_trace() = 0;
   virtual void finish() = 0;
+  // For a launcher. See RunFolder.
+  /// Gives the value of TALLYALLOC_REPORT.
+  virtual std::string begin_run() = 0;
+  /// Gives the closing lines of its processes, and their traces of out-of-memory errors.
+  virtual std::pair<std::string, std::vector<std::string>> end_run() = 0;
 };
 
 }  // namespace tally

@@ -1,6 +1,8 @@
 #include <tallyalloc/tallyalloc.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <map>
 
 #include "accounting/summary.h"
 #include "adapters/attribution.h"
@@ -26,6 +28,21 @@ tally_status deallocate(void* pointer, void* stream, std::optional<Device> hint)
   if (pointer == nullptr) return TALLY_OK;
   return guarded(
       [&] { process_allocator().deallocate(address_of(pointer), stream_of(stream), hint); });
+}
+
+/// The allocator also tells a tag's lines apart.
+std::vector<tally_holder> holders_by_tag(Device device) {
+  std::vector<tally_holder> holders;
+  std::map<std::string_view, std::size_t> places;
+  for (const Holder& it : process_allocator().holders(device)) {
+    const char* const tag = it.tag != nullptr ? it.tag->path.c_str() : "";
+    const auto [place, added] = places.try_emplace(tag, holders.size());
+    if (added) holders.push_back({static_cast<int>(device.type), device.index, tag});
+    holders[place->second].requested += it.requested;
+    holders[place->second].blocks += it.blocks;
+  }
+  std::ranges::sort(holders, std::greater(), &tally_holder::requested);
+  return holders;
 }
 
 }  // namespace
@@ -146,12 +163,7 @@ tally_status tally_visit_holders(int type, int index, tally_holder_visitor visit
     const Selection selection = selection_of(type, index);
     for (const auto& [device, tally] : process_allocator().ledger().snapshot().devices) {
       if (!selection.contains(device)) continue;
-      for (const Holder& it : process_allocator().holders(device)) {
-        const tally_holder holder{static_cast<int>(device.type), device.index,
-                                  it.tag != nullptr ? it.tag->path.c_str() : "", it.requested,
-                                  it.blocks};
-        visit(&holder, context);
-      }
+      for (const tally_holder& it : holders_by_tag(device)) visit(&it, context);
     }
   });
 }

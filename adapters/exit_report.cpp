@@ -1,19 +1,19 @@
 #include "adapters/exit_report.h"
 
-#include <fcntl.h>
 #include <semaphore.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cerrno>
 #include <csignal>
-#include <cstdlib>
+#include <cstdio>
 #include <ctime>
 #include <utility>
 
 #include "adapters/process_allocator.h"
+#include "adapters/watch/failure_traces.h"
+#include "adapters/watch/publisher.h"
 #include "base/attempt.h"
-#include "base/descriptor.h"
 #include "base/mutex.h"
 #include "base/service_thread.h"
 #include "base/text.h"
@@ -30,7 +30,8 @@ void after_fork_in_child(Ending& state);
 struct Ending {
   Mutex mutex;
   std::atomic<bool> asked = false;
-  std::string path;
+  Publisher publisher{process_allocator()};
+  std::atomic<FailureTraces*> failures = nullptr;
   Snapshot inherited;
   bool finished = false;
   std::atomic<bool> watching = false;
@@ -45,40 +46,28 @@ Ending& ending() {
   return *instance;
 }
 
-std::string report_line(Device device, const Tally& tally) {
-  const char* const rank = std::getenv("RANK");
-  std::string line =
-      concat("tallyalloc: process ", getpid(), rank ? concat(" (rank ", printable(rank), ")") : "",
-             ", ", to_string(device), ": peak ", format_bytes(tally.peak_requested), " of ",
-             format_bytes(tally.peak_reserved), " reserved");
-  // Paused and overflowed blocks count as requested, but take nothing that is reserved.
-  if (tally.peak_reserved > 0 && tally.peak_requested <= tally.peak_reserved &&
-      tally.peak_overflowed == 0) {
-    const double share =
-        static_cast<double>(tally.peak_requested) / static_cast<double>(tally.peak_reserved);
-    line += concat(", efficiency ", fixed(100 * share, 1), "%");
-  }
-  if (tally.peak_overflowed > 0) {
-    line += concat(", up to ", format_bytes(tally.peak_overflowed), " overflowed to host memory");
-  }
-  line += concat(", ", count_of(tally.releases, "release"));
-  if (tally.out_of_memory_errors > 0) {
-    line += concat(", ", count_of(tally.out_of_memory_errors, "out-of-memory error"));
-  }
-  return line + "\n";
-}
-
 // In one write, so that the lines of processes that end together do not mix.
 void write_report(const Ending& state) {
   std::string text;
   for (const auto& [device, tally] : process_allocator().ledger().whole_run().devices) {
-    const bool used = tally.allocations + tally.out_of_memory_errors > 0;
-    if (used && !state.inherited.devices.contains(device)) text += report_line(device, tally);
+    if (!state.inherited.devices.contains(device))
+      text += closing_line(getpid(), own_role(), device, tally);
   }
-  const Descriptor file(open(state.path.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
-  for (const int target : {file.number(), STDERR_FILENO}) {
-    if (write(target, text.data(), text.size()) == static_cast<ssize_t>(text.size())) return;
-  }
+  std::fputs(text.c_str(), stderr);
+}
+
+void on_open(Device device, const Settings& settings) {
+  if (!settings.top && settings.oom_reports.empty()) return;
+  Ending& state = ending();
+  if (settings.top) state.publisher.add(device);
+  if (settings.oom_reports.empty() || state.failures != nullptr) return;
+  state.failures = new FailureTraces(
+      process_allocator(), settings.oom_reports,
+      [&state](std::string_view path) { state.publisher.set_failure_trace(path); });
+}
+
+void on_failure(const Request& request, const Shortage& shortage) {
+  if (FailureTraces* const failures = ending().failures) failures->note(request, shortage);
 }
 
 // The interrupted thread may hold any lock, so another does the work. The signal often comes more
@@ -105,12 +94,19 @@ void after_fork_in_child(Ending& state) {
 
 }  // namespace
 
-void ask_for_exit_report(const std::string& path) {
-  process_allocator();
+Allocator::Hooks process_hooks() {
+  return {on_open, on_failure};
+}
+
+void ask_for_exit_report() {
+  ending().asked = true;
+}
+
+std::string take_failure_trace() {
   Ending& state = ending();
-  const MutexLock lock(state.mutex);
-  state.path = path;
-  state.asked = true;
+  FailureTraces* const failures = state.failures;
+  const std::string path = failures != nullptr ? failures->take_path() : "";
+  return state.publisher.has_launcher() ? "" : path;
 }
 
 void watch_for_termination() {
@@ -148,7 +144,12 @@ void finish_process() noexcept {
     const MutexLock lock(state.mutex);
     if (std::exchange(state.finished, true)) return;
     process_allocator().finish();
-    if (state.asked) write_report(state);
+    if (const std::string path = take_failure_trace(); !path.empty()) {
+      tell_user(
+          concat("`tallyalloc explain` says why memory ran out, from the trace ", printable(path)));
+    }
+    state.publisher.finish();
+    if (state.asked && !state.publisher.has_launcher()) write_report(state);
   });
 }
 

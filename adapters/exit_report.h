@@ -1,19 +1,27 @@
-// The end of a process: completing its trace, and the report that `tallyalloc run` asks for.
-// Lock: its own, before the allocator's.
+// What the process tells of itself: its board while it runs, a trace if it runs out of memory, and
+// a line for each device when it ends, however it ends.
 #pragma once
 
 #include <string>
 
+#include "allocator/allocator.h"
+
 namespace tally {
 
-/// At the end, a line for each device is added to the file at `path`, or failing that written to
-/// standard error. A forked child leaves out the devices that its parent had opened.
-void ask_for_exit_report(const std::string& path);
+/// Those that the settings `top` and `oom_reports` need.
+Allocator::Hooks process_hooks();
 
-/// If a report was asked for and nobody handles SIGTERM, lets that signal finish the process first.
+/// From now on the process prints its closing lines on standard error, unless a launcher will.
+void ask_for_exit_report();
+
+/// If a report was asked for and SIGTERM has no handler, it is made before that signal ends us.
 void watch_for_termination();
 
-/// Runs at exit, and can be called by a process that will end without that. Acts once.
+/// The trace of the latest out-of-memory error, for a caller that will explain it to the user.
+/// Empty if there is none, or a launcher will.
+std::string take_failure_trace();
+
+/// Completes the traces and makes the report. Only the first call does anything.
 void finish_process() noexcept;
 
 }  // namespace tally

@@ -34,6 +34,7 @@ HostProgram on_opening_a_device() {
 Allocator* start() {
   auto* const allocator =
       new Allocator(make_backend, Settings{}.with_environment(), on_opening_a_device, guess_gpu);
+  allocator->set_hooks(process_hooks());
   std::atexit(finish_process);
   return allocator;
 }

@@ -12,7 +12,7 @@ tally_layer(allocator
   device/layout.cpp device/miss_handler.cpp device/out_of_memory.cpp device/overflow.cpp
   allocator.cpp allocator_hits.cpp allocator_regions.cpp allocator_reports.cpp
   allocator_settings.cpp allocator_sharing.cpp checkpoint.cpp mode.cpp named_pools.cpp
-  recorder.cpp settings.cpp timer.cpp trace_file.cpp)
+  recorder.cpp settings.cpp timer.cpp trace_file.cpp trace_lines.cpp)
 # The hit path is compiled alone, so that no slow path is inlined into it. Packing two counts into
 # a vector would cost it more than that saves.
 set_source_files_properties(allocator_hits.cpp PROPERTIES

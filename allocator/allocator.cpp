@@ -60,10 +60,10 @@ DeviceCache& Allocator::open(Device device) {
   const MutexLock lock(mutex_);
   if (DeviceCache* const found = find(device)) return *found;
   Backend& backend = backend_for(device);
-  if (recorder_ == nullptr && !settings_.trace.empty()) {
-    recorder_ = std::make_unique<Recorder>(settings_.trace);
-  }
   ModeChoice mode = pick_mode(backend, device, std::nullopt);
+  if (recorder_ == nullptr && !settings_.trace.empty()) {
+    recorder_ = std::make_unique<Recorder>(settings_.trace, mode.pages());
+  }
   auto opened = std::make_unique<DeviceCache>(
       backend, device, ledger_.account(device), settings_.durable_streams,
       [this](const Release& it) { report_release(it); },
@@ -71,9 +71,11 @@ DeviceCache& Allocator::open(Device device) {
         if (timer_) timer_->wake();
       });
   opened->set_mode(std::move(mode), PoolId::kNone);
-  tune(*opened);
   if (recorder_ != nullptr) opened->add_observer(*recorder_);
+  tune(*opened);
   for (Observer* const observer : observers_) opened->add_observer(*observer);
+  if (hooks_.on_open != nullptr)
+    attempt([&]() TALLY_REQUIRES(mutex_) { hooks_.on_open(device, settings_); });
   DeviceCache& result = *(caches_[cache_count_] = std::move(opened));
   ++cache_count_;
   by_device_[slot(device.type)][static_cast<std::size_t>(device.index)] = &result;
@@ -232,6 +234,7 @@ void Allocator::finish() {
 }
 
 void Allocator::after_fork() {
+  ledger_.drop_mirrors();
   if (recorder_ != nullptr) recorder_->after_fork();
   for (std::size_t i = 0; i < cache_count_; ++i) caches_[i]->after_fork();
 }

@@ -10,8 +10,10 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
+#include "accounting/growth.h"
 #include "accounting/ledger.h"
 #include "allocator/device/out_of_memory.h"
 #include "allocator/device/request.h"
@@ -147,6 +149,22 @@ class Allocator {
   /// The largest request that idle memory alone could serve.
   Bytes largest_idle(Device device);
 
+  /// The job has ended an iteration.
+  void mark_step();
+  std::uint64_t steps() const { return steps_; }
+  /// The holders that have more at each step, the fastest first. See GrowthWatch::findings().
+  std::vector<Growing> growth();
+
+  /// For whoever watches the whole process. Errors from these are tolerated.
+  struct Hooks {
+    /// Called under the allocator's mutex, before the device's first request.
+    void (*on_open)(Device, const Settings&) = nullptr;
+    /// Called with no lock held, before the error is thrown.
+    void (*on_failure)(const Request&, const Shortage&) = nullptr;
+  };
+  /// Comes before all else.
+  void set_hooks(Hooks hooks) { hooks_ = hooks; }
+
   /// An observer gets the events of all devices, and none once it has been removed.
   void add_observer(Observer& observer);
   void remove_observer(Observer& observer);
@@ -227,6 +245,7 @@ class Allocator {
   void tune(DeviceCache& cache) TALLY_REQUIRES(mutex_);
   void tune_all() TALLY_REQUIRES(mutex_);
   void drop_observer(Observer& observer) noexcept TALLY_REQUIRES(mutex_);
+  void report_failure(const Request& request, const Shortage& shortage);
   void report_release(const Release& release);
   void set_log(bool on) TALLY_REQUIRES(mutex_);
   void log_summary();
@@ -266,6 +285,10 @@ class Allocator {
   /// For each GPU, a bit for each device that may reach it.
   std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};
   std::atomic<std::uint64_t> last_pool_ = 0;
+  Hooks hooks_;
+  std::atomic<std::uint64_t> steps_ = 0;
+  Mutex growth_mutex_;  // comes before a device's locks
+  GrowthWatch<std::tuple<Device, Tag, Site>> growth_ TALLY_GUARDED_BY(growth_mutex_);
   std::atomic<bool> log_ = false;
   std::optional<ToleratedErrorLog> error_log_ TALLY_GUARDED_BY(mutex_);
   std::optional<Timer> timer_{[this] { return run_timer_step(); }};

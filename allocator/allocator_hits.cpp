@@ -6,10 +6,15 @@ namespace tally {
 
 [[gnu::flatten]] Address Allocator::allocate(const Request& request) {
   DeviceCache* const cache = find(request.device);
-  const Address block = cache != nullptr && request.is_plain() ? cache->allocate_plain(request)
-                                                               : check_and_allocate(request);
-  if (block != 0) write_trace();
-  return block;
+  try {
+    const Address block = cache != nullptr && request.is_plain() ? cache->allocate_plain(request)
+                                                                 : check_and_allocate(request);
+    if (block != 0) write_trace();
+    return block;
+  } catch (const OutOfMemory& error) {
+    report_failure(request, error.shortage());
+    throw;
+  }
 }
 
 [[gnu::flatten]] bool Allocator::deallocate_near(Address address, Stream stream, Device hint) {

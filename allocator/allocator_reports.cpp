@@ -7,6 +7,7 @@
 #include "accounting/summary.h"
 #include "allocator/allocator.h"
 #include "allocator/device/device_cache.h"
+#include "allocator/recorder.h"
 #include "base/attempt.h"
 
 namespace tally {
@@ -32,6 +33,33 @@ std::vector<Holder> Allocator::holders(Device device) {
 Bytes Allocator::largest_idle(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr ? found->largest_idle() : 0;
+}
+
+void Allocator::mark_step() {
+  {
+    const MutexLock lock(growth_mutex_);
+    const std::uint64_t step = ++steps_;
+    const bool sampled = growth_.wants(step);
+    if (sampled) growth_.begin_sample(step);
+    any_cache([&](DeviceCache& cache) TALLY_REQUIRES(growth_mutex_) {
+      cache.note_step(step);
+      for (const Holder& it : sampled ? cache.holders() : std::vector<Holder>()) {
+        growth_.add({cache.device(), it.tag, it.site}, it.requested, it.blocks);
+      }
+      return false;
+    });
+  }
+  if (cache_count_ > 0) write_trace();
+}
+
+std::vector<Growing> Allocator::growth() {
+  const MutexLock lock(growth_mutex_);
+  std::vector<Growing> all;
+  for (const auto& [key, latest, trend] : growth_.findings()) {
+    const auto [device, tag, site] = key;
+    all.push_back({device, {tag, site, latest.bytes, latest.blocks}, trend.per_step});
+  }
+  return all;
 }
 
 void Allocator::add_observer(Observer& observer) {
@@ -61,6 +89,11 @@ ListenerId Allocator::add_release_listener(ReleaseListener listener) {
 bool Allocator::remove_release_listener(ListenerId id) {
   const MutexLock lock(mutex_);
   return listeners_.erase(id) > 0;
+}
+
+void Allocator::report_failure(const Request& request, const Shortage& shortage) {
+  if (recorder_ != nullptr) recorder_->write();
+  if (hooks_.on_failure != nullptr) attempt([&] { hooks_.on_failure(request, shortage); });
 }
 
 void Allocator::report_release(const Release& release) {

@@ -133,6 +133,8 @@ Settings Allocator::configure(std::string_view text) {
   const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
                              : wanted.durable_streams != settings_.durable_streams ? "streams"
                              : wanted.trace != settings_.trace                     ? "trace"
+                             : wanted.top != settings_.top                         ? "top"
+                             : wanted.oom_reports != settings_.oom_reports         ? "oom_reports"
                                                                                    : nullptr;
   if (frozen != nullptr && cache_count_ > 0) {
     throw Error(Errc::kBadSetting, concat(frozen,

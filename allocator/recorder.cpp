@@ -1,97 +1,61 @@
 #include "allocator/recorder.h"
 
-#include <cctype>
+#include <pthread.h>
+
 #include <cerrno>
+#include <utility>
 
 #include "base/attempt.h"
-#include "base/text.h"
 
 namespace tally {
 namespace {
 
 constexpr std::size_t kBufferSize = 64 * kKiB;
-
-/// Percent-encoded, so that no name can end the cell or the line, or be a formula to a spreadsheet.
-std::string cell_for(Region region) {
-  if (region == nullptr) return "";
-  std::string cell;
-  for (const char letter : *region) {
-    const auto byte = static_cast<unsigned char>(letter);
-    if (byte < 128 && (std::isalnum(byte) != 0 || letter == '_')) {
-      cell += letter;
-    } else {
-      cell += {'%', "0123456789ABCDEF"[byte / 16], "0123456789ABCDEF"[byte % 16]};
-    }
-  }
-  return cell;
-}
+constexpr Nanos kWritePeriod = std::chrono::milliseconds(250);
 
 }  // namespace
 
-Recorder::Recorder(std::string_view pattern) : file_(pattern) {
-  file_.write(
-      concat(kTraceMark, kTraceVersion, "\ntime_us,op,id,size,stream,device,thread,pool,region\n"));
+Recorder::Recorder(std::string_view pattern, bool pages) : file_(pattern) {
+  file_.write(TraceLines::header(pages));
 }
 
 Recorder::~Recorder() {
+  timer_.reset();
   write();
 }
 
 void Recorder::observe(const MemoryEvent& event) noexcept {
   const MutexLock lock(buffer_mutex_);
   if (ended_) return;
-  if (!attempt([&]() TALLY_REQUIRES(buffer_mutex_) { add_line_for(event); })) ended_ = true;
-  if (ended_ || finished_ || buffer_.size() >= kBufferSize) write_due_ = true;
-}
-
-void Recorder::add_line_for(const MemoryEvent& event) {
-  using Kind = MemoryEvent::Kind;
-  switch (event.kind) {
-    case Kind::kAllocate:
-      ids_by_address_[event.address] = ++last_id_;
-      return add_line("alloc",
-                      concat(last_id_, ",", event.requested, ",", number_of(event.named.stream)),
-                      event);
-    case Kind::kFree:
-      return add_line("free", concat(ids_by_address_.extract(event.address).mapped(), ",,"), event);
-    case Kind::kRecordStream:
-      return add_line("record_stream",
-                      concat(ids_by_address_.at(event.address), ",,", number_of(event.stream)),
-                      event);
-    case Kind::kReleaseRequest:
-      return add_line("release", ",,", event);
-    case Kind::kPoolCreate:
-      return add_line("pool_create", ",,", event);
-    case Kind::kPoolRelease:
-      return add_line("pool_release", ",,", event);
-    case Kind::kPause:
-      return add_line("pause", concat(",", event.size, ","), event);
-    case Kind::kPauseAndDrop:
-      return add_line("drop", concat(",", event.size, ","), event);
-    case Kind::kResume:
-      return add_line("resume", concat(",", event.size, ","), event);
-    case Kind::kBringBack:
-      return add_line("bring_back", concat(",", event.size, ","), event);
-    default:
-      return;
+  const Nanos time = std::chrono::steady_clock::now() - start_;
+  if (!attempt([&]() TALLY_REQUIRES(buffer_mutex_) {
+        lines_.add(event, time, pthread_self(), buffer_);
+      })) {
+    ended_ = true;
   }
+  if (ended_ || finished_ || !timer_awake_ || buffer_.size() >= kBufferSize) write_due_ = true;
 }
 
-std::size_t Recorder::number_of(std::uintptr_t stream) {
-  return streams_.try_emplace(stream, streams_.size()).first->second;
+// Without a thread, each line is written at once.
+void Recorder::write_and_wake_timer() noexcept {
+  write();
+  {
+    const MutexLock lock(buffer_mutex_);
+    if (ended_ || finished_ || std::exchange(timer_awake_, true)) return;
+  }
+  if (attempt([this] { timer_->wake(); })) return;
+  const MutexLock lock(buffer_mutex_);
+  timer_awake_ = false;
 }
 
-void Recorder::add_line(std::string_view op, const std::string& id_size_stream,
-                        const MemoryEvent& event) {
-  const auto time = std::chrono::duration_cast<std::chrono::microseconds>(
-      std::chrono::steady_clock::now() - start_);
-  const std::size_t thread =
-      threads_.try_emplace(std::this_thread::get_id(), threads_.size()).first->second;
-  const PoolId pool = event.named.pool;
-  buffer_ +=
-      concat(time.count(), ",", op, ",", id_size_stream, ",", to_string(event.device), ",", thread,
-             ",", pool == PoolId::kNone ? "" : concat(static_cast<std::uint64_t>(pool)), ",",
-             cell_for(event.named.region), "\n");
+std::optional<Nanos> Recorder::run_timer_step() {
+  {
+    const MutexLock lock(buffer_mutex_);
+    timer_awake_ = !buffer_.empty();
+    if (!timer_awake_) return {};
+  }
+  write();
+  return kWritePeriod;
 }
 
 void Recorder::write() noexcept {

@@ -31,7 +31,7 @@ constexpr auto kSwitchOrAuto = words("off", "on", "0", "1", "false", "true", "au
 
 constexpr auto kKeys =
     words("mode", "release_threshold", "release_policy", "moves", "trim", "limit", "cache_limit",
-          "streams", "trace", "log", "timer", "overflow");
+          "streams", "trace", "log", "timer", "overflow", "lines", "top", "oom_reports");
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
@@ -78,6 +78,15 @@ struct Entry {
   }
 
   bool is(std::string_view word) const { return lower(value) == word; }
+
+  /// Empty for `off`.
+  std::string path() const {
+    if (value.find('\0') != value.npos) {
+      throw Error(Errc::kBadSetting, concat("bad value ", quote(value), " for ", key,
+                                            ": a path cannot hold a zero byte"));
+    }
+    return std::string(is("off") ? "" : value);
+  }
 
   /// Above 0 and up to 100, or 0 if the value is not written as a percentage.
   double percent(std::string_view valid) const {
@@ -152,11 +161,13 @@ void apply(Settings& settings, const Entry& entry) {
   } else if (key == "streams") {
     settings.durable_streams = entry.one_of(kStreams) == 1;
   } else if (key == "trace") {
-    if (entry.value.find('\0') != entry.value.npos) {
-      throw Error(Errc::kBadSetting, concat("bad value ", quote(entry.value),
-                                            " for trace: a path cannot hold a zero byte"));
-    }
-    settings.trace = entry.is("off") ? "" : entry.value;
+    settings.trace = entry.path();
+  } else if (key == "oom_reports") {
+    settings.oom_reports = entry.path();
+  } else if (key == "lines") {
+    settings.lines = entry.one_of(kSwitch) % 2 == 1;
+  } else if (key == "top") {
+    settings.top = entry.one_of(kSwitch) % 2 == 1;
   } else if (key == "log") {
     settings.log = entry.one_of(kSwitch) % 2 == 1;
   } else {
@@ -226,14 +237,15 @@ std::string Settings::text() const {
   if (threshold_percent > 0) threshold = number_text(threshold_percent) + "%";
   std::string most_cached = cache_limit == kUnlimited ? "off" : size_text(cache_limit);
   if (cache_limit_percent > 0) most_cached = number_text(cache_limit_percent) + "%";
-  return concat("mode=", word(kModes, mode), ",release_threshold=", threshold,
-                ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
-                ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim),
-                ",limit=", limit_text(*this), ",cache_limit=", most_cached,
-                ",streams=", word(kStreams, durable_streams),
-                ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
-                ",timer=", timer ? word(kSwitch, *timer) : "auto",
-                ",overflow=", overflow > 0 ? size_text(overflow) : "off");
+  return concat(
+      "mode=", word(kModes, mode), ",release_threshold=", threshold,
+      ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
+      ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim), ",limit=", limit_text(*this),
+      ",cache_limit=", most_cached, ",streams=", word(kStreams, durable_streams),
+      ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
+      ",timer=", timer ? word(kSwitch, *timer) : "auto",
+      ",overflow=", overflow > 0 ? size_text(overflow) : "off", ",lines=", word(kSwitch, lines),
+      ",top=", word(kSwitch, top), ",oom_reports=", oom_reports.empty() ? "off" : oom_reports);
 }
 
 Bytes Settings::limit_on(Bytes device_memory) const {

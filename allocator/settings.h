@@ -31,6 +31,10 @@ struct Settings {
   bool durable_streams = false;
   std::string trace;
   bool log = false;
+  // These three are for the process-wide allocator's adapters.
+  bool lines = false;
+  bool top = false;
+  std::string oom_reports;  ///< A folder. Empty is off.
 
   /// These settings with the ones that `text` names changed. Throws Errc::kBadSetting.
   Settings with(std::string_view text) const;

@@ -3,12 +3,13 @@ find_package(CLI11 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 
 tally_layer(bench
+  readers/chrome_trace.cpp
   readers/csv_table.cpp readers/csv_trace.cpp readers/input.cpp readers/minimalloc.cpp
   readers/pickle.cpp readers/rmm_log.cpp readers/snapshot.cpp readers/snapshot_file.cpp
   readers/trace.cpp readers/trace_builder.cpp
   replay/layout.cpp replay/metered_backend.cpp replay/replay.cpp replay/replay_machine.cpp
   replay/tallyalloc_allocator.cpp replay/verifier.cpp)
-target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB)
+target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)
 
 # It shares memory with another process by the same code as the library does.
 tally_layer(doctor
@@ -23,8 +24,8 @@ include(report/page/embed.cmake)
 
 add_executable(tallyalloc_command
   analysis/comparison.cpp analysis/explain.cpp analysis/least_cap.cpp analysis/profile.cpp
-  analysis/recorded.cpp
-  cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp
+  analysis/recorded.cpp analysis/what_grew.cpp
+  cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp cli/top.cpp
   peers/allocator_spec.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
   replay/isolate.cpp
   report/csv.cpp report/output_file.cpp report/page.cpp report/records.cpp report/tables.cpp

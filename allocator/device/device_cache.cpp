@@ -81,6 +81,7 @@ std::optional<Paging> DeviceCache::paging() {
 void DeviceCache::tune(const Tuning& tuning) {
   const DeviceLock lock(mutex_);
   releases_.configure(tuning.threshold, tuning.policy, tuning.cache_limit);
+  if (tuning.limit != budget_.limit()) journal_.note_limit(std::min(tuning.limit, capacity_));
   budget_.set_limit(tuning.limit);
   pager_.set_moves(tuning.moves);
   misses_.set_trim(tuning.trim);
@@ -184,6 +185,11 @@ void DeviceCache::drop_import(const std::string& key) {
   attempt([&] {
     if (!capturing()) imports_.close_unused();
   });
+}
+
+void DeviceCache::note_step(std::uint64_t number) {
+  const DeviceLock lock(mutex_);
+  journal_.note_step(number);
 }
 
 void DeviceCache::add_observer(Observer& observer) {

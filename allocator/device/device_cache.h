@@ -130,6 +130,7 @@ class DeviceCache {
   /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
   void validate();
 
+  void note_step(std::uint64_t number);
   void add_observer(Observer& observer);
   void remove_observer(Observer& observer) noexcept;
 

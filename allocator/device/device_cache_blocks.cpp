@@ -63,7 +63,11 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   const Miss miss{pools_.free_list_for(pinned ? streams_.default_stream() : stream,
                                        site != nullptr ? site->extent->band : band_of(size),
                                        request.pool, region),
-                  size, alignment, device_.is_gpu()};
+                  size,
+                  alignment,
+                  device_.is_gpu(),
+                  request.tag,
+                  request.site};
   live_.make_room();
   absl::Cleanup cancel_room = [this]() TALLY_REQUIRES(device_lock) { live_.cancel(); };
   Range* const fit = request.address == 0 && &miss.free_list != searched ? find_fit(miss) : nullptr;
@@ -86,7 +90,9 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
     heap_.join(block, block->after);
   }
   block->capture = stream.capture_number();
-  return hand_out(block, *block->free_list, request);
+  const Address address = hand_out(block, *block->free_list, request);
+  if (fit == nullptr) journal_.refresh_mirror();
+  return address;
 }
 
 void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) {
@@ -158,7 +164,8 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
   note_pool_call(pool, -1);
   if (block->place == Place::kOverflowed) schedule_.note_new_draining();
   end_life(entry);
-  if (journal_.wants_events()) journal_.publish(block_event(Journal::Kind::kFree, *block));
+  if (journal_.wants_events(block->size))
+    journal_.publish(block_event(Journal::Kind::kFree, *block));
   pending_.free(block, *caller, own_may_be_destroyed);
   if (pool != nullptr && pool->references == 0 && !forked_) reclaimer_.retire(*pool);
   if (maintenance_due_after_free()) {
@@ -178,7 +185,7 @@ bool DeviceCache::record_stream(Address address, std::uint64_t stream_devices, S
     block->captured |=
         device_ == kPinnedHost && block->free_list->pool != nullptr && stream.capturing();
   }
-  if (journal_.wants_events()) {
+  if (journal_.wants_events(block->size)) {
     MemoryEvent event = block_event(Journal::Kind::kRecordStream, *block);
     event.stream = static_cast<std::uintptr_t>(handle);
     journal_.publish(event);

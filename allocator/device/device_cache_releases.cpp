@@ -28,6 +28,7 @@ void DeviceCache::run_maintenance(StreamState& caller) {
   }
   const StreamRef keep_caller(caller);
   std::optional<Release> release = releases_.step(backend_.now(), {&caller});
+  journal_.refresh_mirror();
   if (timer_.unreported) [[unlikely]] {
     release = combined(std::exchange(timer_.unreported, {}), release);
     release->reserved = journal_.tally().reserved;

@@ -36,12 +36,13 @@ inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Re
   block->state = Range::State::kLive;
   block->requested = request.size;
   block->tag = request.tag;
+  block->site = request.site;
   free_list.stream->retain();
   raise_to(free_list.peak_live, free_list.live += block->size);
   live_.insert(block);
   journal_.count_allocation({free_list.band, block->size, block->requested});
   releases_.note_allocation(journal_.tally());
-  if (journal_.wants_events()) [[unlikely]] {
+  if (journal_.wants_events(block->size)) [[unlikely]] {
     publish_allocation(*block, request);
   }
   return block->address;
@@ -61,7 +62,7 @@ inline bool DeviceCache::deallocate(Address address, Stream stream) {
   FreeList& free_list = *block->free_list;
   StreamState& own = *free_list.stream;
   end_life(entry);
-  if (journal_.wants_events()) [[unlikely]] {
+  if (journal_.wants_events(block->size)) [[unlikely]] {
     publish_plain_free(*block);
   }
   own.release();

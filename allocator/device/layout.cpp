@@ -18,6 +18,7 @@ BlockView view_of(const Range& range) {
   view.requested = range.requested;
   view.stream = range.free_list->stream->handle();
   view.tag = range.tag;
+  view.site = range.site;
   view.place = range.place;
   const StreamState& own = *range.free_list->stream;
   view.recorded = range.uses != nullptr || own.must_wait_for_own(range);
@@ -79,12 +80,12 @@ std::vector<SegmentView> layout_of(const Heap& heap, std::optional<PoolId> pool)
 
 std::vector<Holder> holders_of(const Heap& heap) {
   std::vector<Holder> holders;
-  std::map<Tag, std::size_t> places;
+  std::map<std::pair<Tag, Site>, std::size_t> places;
   for (const auto& [base, extent] : heap.extents()) {
     for (const Range* range = extent.first; range != nullptr; range = range->after) {
       if (range->state != State::kLive) continue;
-      const auto [place, added] = places.try_emplace(range->tag, holders.size());
-      if (added) holders.push_back({range->tag});
+      const auto [place, added] = places.try_emplace({range->tag, range->site}, holders.size());
+      if (added) holders.push_back({range->tag, range->site});
       holders[place->second].requested += range->requested;
       ++holders[place->second].blocks;
     }

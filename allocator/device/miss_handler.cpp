@@ -225,7 +225,7 @@ Range* MissHandler::fall_back(const Miss& miss, Bytes requested, bool capturing)
   if (block == nullptr) {
     const Overflow::Outcome outcome = overflow_.serve(miss);
     if (outcome.block != nullptr) return outcome.block;
-    out_of_memory(requested, capturing, miss.refusal, outcome.why_not);
+    out_of_memory(requested, &miss, capturing, outcome.why_not);
   }
   if (!std::exchange(told_of_fallback_, true)) {
     attempt([&] {
@@ -257,32 +257,44 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
     }
     fences_.fence_and_wait();
   }
-  out_of_memory(requested);
+  out_of_memory(requested, &miss);
 }
 
-void MissHandler::out_of_memory(Bytes requested, bool capturing, const std::string& refusal,
+void MissHandler::out_of_memory(Bytes requested, const Miss* miss, bool capturing,
                                 const std::string& on_overflow) {
-  journal_.count_out_of_memory(requested);
+  std::optional<Bytes> free;
+  {
+    const DeviceUnlock asking(mutex_);
+    attempt([&] {
+      free = device_ == kPinnedHost ? host_memory().free : backend_.free_memory(device_.index);
+    });
+  }
   const Tally& tally = journal_.tally();
-  Shortage shortage{.device = device_,
-                    .request = requested,
-                    .live = tally.on_device(),
-                    .cached = tally.cached(),
-                    .pending = tally.pending,
-                    .limit = budget_.limit(),
-                    .device_total = budget_.capacity(),
-                    .capturing = capturing,
-                    .holders = holders_of(heap_),
-                    .refusal = refusal,
-                    .paused = tally.paused,
-                    .overflowed = tally.overflowed,
-                    .on_overflow = on_overflow};
-  const DeviceUnlock asking(mutex_);
-  attempt([&] {
-    shortage.device_free =
-        device_ == kPinnedHost ? host_memory().free : backend_.free_memory(device_.index);
-  });
-  throw OutOfMemory(shortage);
+  const Bytes room =
+      std::min(budget_.ceiling(), tally.reserved + free.value_or(budget_.capacity()));
+  MemoryEvent failure{
+      .kind = Journal::Kind::kOutOfMemory, .size = requested, .requested = requested};
+  if (miss != nullptr) {
+    failure.stream = static_cast<std::uintptr_t>(miss->free_list.stream->handle());
+    failure.tag = miss->tag;
+    failure.site = miss->site;
+  }
+  journal_.count_out_of_memory(failure, room);
+  throw OutOfMemory({.device = device_,
+                     .request = requested,
+                     .live = tally.on_device(),
+                     .cached = tally.cached(),
+                     .pending = tally.pending,
+                     .limit = budget_.limit(),
+                     .device_total = budget_.capacity(),
+                     .device_free = free,
+                     .capturing = capturing,
+                     .holders = holders_of(heap_),
+                     .refusal = miss != nullptr ? miss->refusal : "",
+                     .room = room,
+                     .paused = tally.paused,
+                     .overflowed = tally.overflowed,
+                     .on_overflow = on_overflow});
 }
 
 }  // namespace tally

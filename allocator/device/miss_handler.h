@@ -36,10 +36,10 @@ class MissHandler {
   Range* serve_at(Miss miss, Address address, Bytes requested) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
-  [[noreturn]] void out_of_memory(Bytes requested, bool capturing = false,
-                                  const std::string& refusal = {},
-                                  const std::string& on_overflow = {}) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  /// `miss` is null for a request that has not got that far.
+  [[noreturn]] void out_of_memory(Bytes requested, const Miss* miss = nullptr,
+                                  bool capturing = false, const std::string& on_overflow = {})
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
  private:
   /// Steps 1 and 2. Null if memory is short.

@@ -52,12 +52,16 @@ std::string describe(const Shortage& it) {
 
 }  // namespace
 
+std::string describe_holder(const Holder& it) {
+  if (it.site == nullptr) return it.tag != nullptr ? quote(it.tag->path) : "untagged";
+  return concat(it.tag != nullptr ? quote(it.tag->path) + " at " : "", printable(it.site->text));
+}
+
 std::string describe_holders(std::span<const Holder> holders) {
   constexpr std::size_t kMostNamed = 5;
   std::string text;
   for (const Holder& it : holders.first(std::min(holders.size(), kMostNamed))) {
-    text += concat(text.empty() ? " The largest holders: " : ", ",
-                   it.tag != nullptr ? quote(it.tag->path) : "untagged", " ",
+    text += concat(text.empty() ? " The largest holders: " : ", ", describe_holder(it), " ",
                    format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
   }
   return text.empty() ? text : text + ".";

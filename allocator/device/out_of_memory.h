@@ -24,11 +24,14 @@ struct Shortage {
   bool capturing = false;            ///< The cache could not be flushed.
   std::vector<Holder> holders;       ///< The largest first.
   std::string refusal;               ///< The driver's reason, if it refused pages alone.
+  Bytes room = 0;                    ///< How much of the device the job could have had.
   Bytes paused = 0;
   Bytes overflowed = 0;
   std::string on_overflow;  ///< A sentence on why the block did not get host pages, if it matters.
 };
 
+/// Its tag and its line, fit for a terminal.
+std::string describe_holder(const Holder& holder);
 /// A sentence that names the first few, after a blank. Empty if there are none.
 std::string describe_holders(std::span<const Holder> holders);
 

@@ -23,6 +23,7 @@ struct Request {
   /// Called with no lock held when the cache has no fit, so that the caller can free something.
   void (*on_miss)() = nullptr;
   Region region = nullptr;  ///< Pinned memory ignores it, and so does a pool of segments.
+  Site site = nullptr;
 
   /// Whether any free range of its stream will do, if it is large enough.
   bool is_plain() const {

@@ -13,6 +13,8 @@ struct Miss {
   Bytes size = 0;
   Bytes alignment = 0;
   bool may_overflow = false;  ///< It is of a kind that can be given host pages.
+  Tag tag = nullptr;
+  Site site = nullptr;
   /// The request may take memory that other streams freed in this epoch or earlier.
   Epoch shareable = 0;
   /// If so, take no more from the driver than the request needs.

@@ -102,6 +102,7 @@ struct Range {
   Bytes requested = 0;  ///< While live or pending.
   Epoch epoch = 0;      ///< Unless live: that of the latest free of this memory.
   Tag tag = nullptr;    ///< While live or pending.
+  Site site = nullptr;  ///< Likewise.
   Use* uses = nullptr;
   std::uint16_t bin = 0;
   /// For a pool's live block: the StreamState::capture_number() when it was allocated.

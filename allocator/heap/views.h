@@ -21,14 +21,23 @@ struct BlockView {
   Stream stream = Stream::kDefault;
   bool recorded = false;  ///< Once freed, it has to wait for work on another stream.
   Tag tag = nullptr;
+  Site site = nullptr;
   Place place = Place::kDevice;
 };
 
-/// The live blocks that have one tag. Those of the tags inside it are not among them.
+/// The live blocks that have one tag and one line. Those of the tags inside it are not among them.
 struct Holder {
   Tag tag = nullptr;
+  Site site = nullptr;
   Bytes requested = 0;
   std::uint64_t blocks = 0;
+};
+
+/// A holder whose memory has changed from step to step. See accounting/growth.h.
+struct Growing {
+  Device device;
+  Holder holder;
+  Bytes per_step = 0;  ///< 0 if its blocks only come and go.
 };
 
 /// A segment, or a longest run of addresses that have pages in one place.

@@ -226,10 +226,12 @@ void Pager::discard(Range* range) {
 // The mappings in the range start at its first address, and may stop short of its end.
 Range* Pager::unmap_claimed(Range* range) {
   Address until = 0;
+  const Nanos start = backend_.now();
   {
     const DeviceUnlock unmapping(mutex_);
     until = table_.unmap_all(range->address, range->end());
   }
+  journal_.count_driver_time(backend_.now() - start);
   if (until == range->address) {
     heap_.make_hole(range);
     return nullptr;
@@ -254,6 +256,7 @@ void Pager::count_held(Nanos start) {
   const Bytes held = table_.held();
   if (held > counted_) budget_.count_growth(held - counted_, start);
   if (held < counted_) budget_.count_return(counted_ - held, start);
+  if (held == counted_) journal_.count_driver_time(backend_.now() - start);
   counted_ = held;
 }
 

@@ -19,7 +19,8 @@ inline MemoryEvent block_event(MemoryEvent::Kind kind, const Range& block) {
           .requested = block.requested,
           .stream = static_cast<std::uintptr_t>(block.free_list->stream->handle()),
           .pool = name_of(block.free_list->pool),
-          .tag = block.tag};
+          .tag = block.tag,
+          .site = block.site};
 }
 
 }  // namespace tally

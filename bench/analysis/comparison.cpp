@@ -75,7 +75,8 @@ Comparison compare(const Trace& trace, std::span<const AllocatorSpec> specs,
                         .peak_live = Profile(trace).peak_live,
                         .outcomes = std::vector<Outcome>(specs.size()),
                         .failed_requests = trace.failures.size(),
-                        .starts_mid_run = trace.recording && trace.recording->start > 0};
+                        .starts_mid_run = trace.start > 0,
+                        .recorded_by = allocator_name(trace)};
   if (trace.recording)
     comparison.recorded = {"recorded", false, recorded_result(trace, trace.last_failure())};
   const Bytes memory = comparison.device_memory =

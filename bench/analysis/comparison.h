@@ -23,11 +23,12 @@ struct Comparison {
   std::string trace;
   Bytes peak_live = 0;
   std::vector<Outcome> outcomes;  ///< In the order of the specs.
-  /// What PyTorch's allocator really did, if the trace is a snapshot.
+  /// What the job's allocator really did, if the trace is a snapshot.
   std::optional<Outcome> recorded;
   Bytes device_memory = 0;
   std::size_t failed_requests = 0;
   bool starts_mid_run = false;
+  std::string recorded_by;  ///< The name of the allocator that the job ran under.
   /// Why the optional spec has no outcome.
   std::optional<std::string> dropped;
 };

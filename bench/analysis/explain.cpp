@@ -6,6 +6,7 @@
 #include "bench/analysis/comparison.h"
 #include "bench/analysis/profile.h"
 #include "bench/analysis/recorded.h"
+#include "bench/analysis/what_grew.h"
 
 namespace tally {
 namespace {
@@ -23,7 +24,12 @@ struct Candidate {
   std::string_view how;
 };
 
-enum : std::uint8_t { kNativeCandidate, kExpandableCandidate, kOurCandidate = 4 };
+enum : std::uint8_t {
+  kNativeCandidate,
+  kExpandableCandidate,
+  kOurCandidate = 4,
+  kOurSegmentsCandidate
+};
 constexpr std::array<Candidate, 6> kCandidates{{
     {"torch-native", "PyTorch's default settings"},
     {"torch-expandable", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"},
@@ -65,6 +71,14 @@ Bytes total(const Layout& layout) {
   Bytes sum = 0;
   for (const Bytes part : layout.bytes) sum += part;
   return sum;
+}
+
+/// Whether the waste would be little without the pages and segments that are wholly idle.
+bool is_mere_cache(const ReplayResult& result) {
+  const Layout& layout = result.layout;
+  const Bytes pinned = total(layout) - layout.bytes[Layout::kLive] - layout.bytes[Layout::kIdle];
+  return pinned <= kNegligible || static_cast<double>(result.peak_live) >=
+                                      kHealthy * static_cast<double>(result.peak_live + pinned);
 }
 
 class Explainer {
@@ -128,6 +142,7 @@ class Explainer {
         }
       }
     }
+    if (failure.room && !room_) least = most = *failure.room;
     if (least != most && room_) least = most = *room_;
 
     const Bytes need = live + request;
@@ -147,13 +162,16 @@ class Explainer {
           ". That is real demand if the job could have less, and fragmentation "
           "if not. The trace does not tell how much it could have; give that as --device-memory.");
     }
+    if (failure.stack != 0)
+      say("The request came from ", trace_.stacks.stacks[failure.stack].site, ".");
     if (limited) {
       say("The device had ", format_bytes(*failure.device_free),
           " free, so a limit such as set_per_process_memory_fraction refused the request.");
     }
     if (trace_.failures.size() > 1)
       say("This was the last of ", trace_.failures.size(), " failed requests.");
-    if (recorded) say_waste("At that moment PyTorch held ", recorded->layout);
+    if (recorded)
+      say_waste(concat("At that moment ", allocator_name(trace_), " held "), recorded->layout);
     say_holder(failure.before);
   }
 
@@ -162,7 +180,8 @@ class Explainer {
     const ReplayResult subject = trace_.recording && !room_
                                      ? recorded_result(trace_)
                                      : model_of_pytorch(room_.value_or(kUnlimited));
-    const std::string who = trace_.recording && !room_ ? "PyTorch" : "the model of PyTorch";
+    const std::string who =
+        trace_.recording && !room_ ? allocator_name(trace_) : "the model of PyTorch";
     const std::string held =
         concat(live, " is live at the peak, ", fixed(100 * subject.efficiency(), 1), "% of the ",
                format_bytes(subject.device.peak_held), " that ", who, " held.");
@@ -179,6 +198,8 @@ class Explainer {
       say("Real demand: ", held);
     } else if (subject.device.peak_held - subject.peak_live <= kNegligible) {
       say("Too small to fragment: ", held);
+    } else if (is_mere_cache(subject)) {
+      say("Idle cache: ", held);
     } else {
       say("Fragmentation: ", held);
     }
@@ -187,10 +208,22 @@ class Explainer {
               subject.layout);
     const Bytes waste = total(subject.layout) - subject.layout.bytes[Layout::kLive];
     if (subject.efficiency() < kHealthy && 2 * subject.layout.bytes[Layout::kIdle] > waste) {
-      say("Most of the waste is idle. PyTorch gives that back before it fails, which stalls the "
-          "job.");
+      say("Most of the waste is idle. ",
+          trace_.recording && !room_ ? allocator_name(trace_) : "PyTorch",
+          " gives that back before it fails, which stalls the job.");
     }
+    say_reported_peak(subject.device.peak_held);
     say_holder(Profile(trace_).peak_played);
+  }
+
+  void say_reported_peak(Bytes modelled) {
+    const Bytes held = trace_.peak_reserved.contains(0) ? trace_.peak_reserved.at(0) : 0;
+    if (held == 0) return;
+    say("The job itself held up to ", format_bytes(held), ".",
+        held > modelled + modelled / 10
+            ? " This kind of trace does not tell where the rest went, such as to earlier steps or "
+              "other streams. A snapshot would."
+            : "");
   }
 
   void say_waste(const std::string& opening, const Layout& layout) {
@@ -210,17 +243,18 @@ class Explainer {
     if (holders.empty()) return;
     const Holder& it = holders[0];
     std::string source = it.blocks == 1 ? "" : concat(" of ", format_bytes(it.largest));
-    if (it.stack != 0) source = concat(" from ", trace_.recording->stacks.stacks[it.stack].site);
+    if (it.stack != 0) source = concat(" from ", trace_.stacks.stacks[it.stack].site);
     say("The largest holder is ", format_bytes(it.bytes), " in ", it.blocks,
         it.blocks == 1 ? " block" : " blocks", source, ".");
+    for (const std::string& sentence : what_grew(trace_, played)) say(sentence);
   }
 
   /// The candidate that the job was, or is taken to be, running with.
   std::size_t in_use() const {
-    const auto paged = [](const Recording::Change& it) { return it.holding.page != 0; };
-    return trace_.recording && std::ranges::any_of(trace_.recording->changes, paged)
-               ? kExpandableCandidate
-               : kNativeCandidate;
+    if (trace_.ran_under == RanUnder::kOurPages) return kOurCandidate;
+    if (trace_.ran_under == RanUnder::kOurSegments) return kOurSegmentsCandidate;
+    return trace_.recording && trace_.recording->has_pages() ? kExpandableCandidate
+                                                             : kNativeCandidate;
   }
 
   void advise(const Trace& job) {
@@ -259,7 +293,9 @@ class Explainer {
 
   void advise_for_room(const Trace& job, const std::vector<Outcome>& trials) {
     // What really failed is no remedy, even if its model gets by from a better start.
-    const bool failed = !trace_.failures.empty() && trace_.recording && !options_.device_memory;
+    const bool failed = !trace_.failures.empty() &&
+                        (trace_.recording || trace_.ran_under != RanUnder::kPyTorch) &&
+                        !options_.device_memory;
     std::string fitting;
     for (std::size_t i = 0; i < trials.size(); ++i) {
       if (trials[i].result.out_of_memory || (failed && i == in_use())) continue;
@@ -282,7 +318,7 @@ class Explainer {
 
   // Nobody would give it much more host memory than the device has.
   void advise_overflow(const Trace& job) {
-    const Bytes most = 2 * std::min(*room_, kLargestDevice);
+    const Bytes most = std::min(*room_, kLargestDevice);
     const std::string name = concat("tallyalloc:overflow=", most, "B");
     const ReplayResult result = compare(job, specs_of({name}, *room_), roomy()).outcomes[0].result;
     if (result.out_of_memory) return;
@@ -314,9 +350,9 @@ class Explainer {
       out_.advice.emplace_back(
           "This goes as far as the failed request. The job may need more after it.");
     }
-    if (!trace_.recording || trace_.recording->start == 0) return;
+    if (trace_.start == 0) return;
     out_.advice.emplace_back(
-        trace_.recording->start == trace_.events.size()
+        trace_.recording && trace_.start == trace_.events.size()
             ? "The snapshot has no history, so the simulations only pack its live blocks, which "
               "flatters "
               "them all. Call torch.cuda.memory._record_memory_history() at the start of the job."

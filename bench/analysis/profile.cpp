@@ -13,7 +13,7 @@ using Op = TraceEvent::Op;
 std::vector<Holder> find_holders(const Trace& trace, std::size_t played) {
   std::map<std::pair<std::uint32_t, Bytes>, Holder> groups;
   for (const TraceEvent* const block : live_blocks(trace, played)) {
-    const std::uint32_t stack = trace.recording ? trace.recording->blocks[block->block].stack : 0;
+    const std::uint32_t stack = trace.stack_of(block->block);
     Holder& holder = groups[{stack, stack == 0 ? block->size : 0}];
     holder = {stack, holder.bytes + block->size, holder.blocks + 1,
               std::max(holder.largest, block->size)};
@@ -41,14 +41,19 @@ Profile::Profile(const Trace& trace) {
 }
 
 Trace only_device(const Trace& trace, std::uint8_t device) {
-  Trace part{.name = trace.name, .devices = {trace.devices[device]}, .timed = trace.timed};
-  if (trace.recording) part.recording.emplace().stacks = trace.recording->stacks;
+  Trace part{.name = trace.name,
+             .devices = {trace.devices[device]},
+             .timed = trace.timed,
+             .stacks = trace.stacks,
+             .ran_under = trace.ran_under};
+  if (trace.recording) part.recording.emplace();
   std::vector<std::uint32_t> blocks(trace.blocks);
   std::vector<std::size_t> events_before{0};
   for (TraceEvent event : trace.events) {
     if (event.op == Op::kStep || event.device == device) {
       if (event.op == Op::kAlloc) {
         if (trace.recording) part.recording->blocks.push_back(trace.recording->blocks[event.block]);
+        part.set_stack(part.blocks, trace.stack_of(event.block));
         blocks[event.block] = part.blocks++;
       }
       if (event.op == Op::kAlloc || event.op == Op::kFree || event.op == Op::kRecordStream) {
@@ -59,9 +64,13 @@ Trace only_device(const Trace& trace, std::uint8_t device) {
     }
     events_before.push_back(part.events.size());
   }
+  if (trace.peak_reserved.contains(device)) part.peak_reserved[0] = trace.peak_reserved.at(device);
+  part.start = events_before[trace.start];
+  for (const TraceGrowth& it : trace.growth) {
+    if (it.device == device) part.growth.push_back({it.stack, it.per_step});
+  }
   std::vector<std::size_t> changes_before{0};
   if (trace.recording) {
-    part.recording->start = events_before[trace.recording->start];
     for (Recording::Change change : trace.recording->changes) {
       change.before = events_before[change.before];
       if (std::exchange(change.holding.device, 0) == device)

@@ -7,6 +7,7 @@
 
 #include "bench/cli/info.h"
 #include "bench/cli/progress_bar.h"
+#include "bench/cli/top.h"
 #include "bench/doctor/doctor.h"
 #include "bench/report/csv.h"
 #include "bench/report/page.h"
@@ -195,8 +196,20 @@ Status run_compare(const Arguments& arguments) {
 
 Status run_explain(const Arguments& arguments) {
   const ExplainOptions options{device_memory(arguments)};
-  print(explanation_text(explain(load(arguments, arguments.traces[0]), options),
-                         wants_colour(stdout)));
+  std::optional<OutputFile> page;
+  prepare(page, arguments.html, arguments);
+  const Trace trace = load(arguments, arguments.traces[0]);
+  const Explanation explanation = explain(trace, options);
+  print(explanation_text(explanation, wants_colour(stdout)));
+  if (page) {
+    SpecDefaults defaults;
+    defaults.backend = "sim";
+    const std::vector<std::string> names{
+        "tallyalloc,tallyalloc-segments,torch-native,torch-expandable"};
+    const Comparison comparison = compare(trace, parse_specs(names, defaults), {.layout = true});
+    page->write(make_page(std::array{page_section(trace, comparison, explanation)}, {}));
+    page->commit();
+  }
   return kDone;
 }
 
@@ -205,9 +218,11 @@ Status run_convert(const Arguments& arguments) {
   const Trace trace = load(arguments, arguments.traces[0]);
   write_trace(trace, file);
   file.commit();
-  if (const std::size_t count = trace.failures.size(); count > 0) {
-    tell_user(concat("warning: the CSV has no place for failed requests, and leaves out ", count));
-  }
+  return kDone;
+}
+
+Status run_top(const Arguments& arguments) {
+  show_top({.once = arguments.once, .json = arguments.json}, print);
   return kDone;
 }
 

@@ -26,6 +26,7 @@ struct Arguments {
   bool least_cap = false;
   bool json = false;
   bool csv = false;
+  bool once = false;
 };
 
 /// Its statuses are those of doctor::Verdict.
@@ -34,6 +35,7 @@ Status run_replay(const Arguments& arguments);
 Status run_compare(const Arguments& arguments);
 Status run_explain(const Arguments& arguments);
 Status run_convert(const Arguments& arguments);
+Status run_top(const Arguments& arguments);
 Status run_info(const Arguments& arguments);
 
 }  // namespace tally

@@ -15,7 +15,8 @@ namespace {
 CLI::Option& add_traces(CLI::App& command, Arguments& arguments) {
   return *command
               .add_option("TRACE", arguments.traces,
-                          "Our CSV, a PyTorch snapshot, an RMM log or a minimalloc CSV, gzipped or "
+                          "Our CSV, a PyTorch snapshot or Chrome trace, an RMM log or a minimalloc "
+                          "CSV, gzipped or "
                           "not; - is standard input")
               ->required()
               ->type_name("");
@@ -92,6 +93,11 @@ int run(int argc, char** argv) {
   add_traces(explain, arguments).expected(1);
   add_value(explain, "--device-memory", arguments.device_memory, "SIZE",
             "How much of a device the job can have");
+  add_value(explain, "--html", arguments.html, "FILE", "Also write a page with charts");
+
+  CLI::App& top = *app.add_subcommand("top", "Watch the memory of your running processes");
+  top.add_flag("--once", arguments.once, "Print the figures once, and end");
+  top.add_flag("--json", arguments.json, "Print a line of JSON each time, with sizes in bytes");
 
   CLI::App& convert = *app.add_subcommand("convert", "Write a trace of any format as our CSV");
   add_traces(convert, arguments).expected(1)->allow_extra_args(false);
@@ -125,6 +131,7 @@ int run(int argc, char** argv) {
   if (replay) return run_replay(arguments);
   if (compare) return run_compare(arguments);
   if (explain) return run_explain(arguments);
+  if (top) return run_top(arguments);
   if (convert) return run_convert(arguments);
   return run_info(arguments);
 }

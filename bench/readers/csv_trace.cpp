@@ -4,7 +4,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "allocator/recorder.h"
+#include "allocator/trace_lines.h"
 #include "base/text.h"
 #include "bench/readers/formats.h"
 #include "bench/readers/trace_builder.h"
@@ -14,9 +14,34 @@ namespace {
 
 using Op = TraceEvent::Op;
 
-enum Column : std::uint8_t { kTime, kOp, kId, kSize, kStream, kDevice, kPool, kRegion };
-constexpr std::array<std::string_view, 8> kNames{"time_us", "op",     "id",   "size",
-                                                 "stream",  "device", "pool", "region"};
+enum Column : std::uint8_t {
+  kTime,
+  kOp,
+  kId,
+  kSize,
+  kStream,
+  kDevice,
+  kPool,
+  kRegion,
+  kTag,
+  kLine
+};
+constexpr std::array<std::string_view, 10> kNames{"time_us", "op",   "id",     "size", "stream",
+                                                  "device",  "pool", "region", "tag",  "line"};
+
+/// Undoes trace_cell(). A percent sign with no two hexadecimal digits after it stands for itself.
+std::string decoded(std::string_view cell) {
+  std::string name;
+  for (std::size_t i = 0; i < cell.size(); ++i) {
+    std::uint8_t byte = 0;
+    const bool coded =
+        cell[i] == '%' && i + 2 < cell.size() &&
+        std::from_chars(&cell[i + 1], &cell[i + 1] + 2, byte, 16).ptr == &cell[i + 1] + 2;
+    name += coded ? static_cast<char>(byte) : cell[i];
+    i += coded ? 2 : 0;
+  }
+  return name;
+}
 
 class Parser {
  public:
@@ -27,6 +52,10 @@ class Parser {
     for (const std::string& line : table_.titles()) {
       ++title.line;
       check_version(line, title);
+      if (const std::size_t at = line.find(kTraceOrigin); at != line.npos) {
+        builder_.trace().ran_under =
+            line.find("pages", at) != line.npos ? RanUnder::kOurPages : RanUnder::kOurSegments;
+      }
     }
     while (table_.next()) parse_row();
     return builder_.finish();
@@ -54,8 +83,7 @@ class Parser {
   void parse_row() {
     const std::size_t word = table_.one_of(kOp, kOpNames);
     builder_.set_time(table_.number(kTime));
-    if (word > static_cast<std::size_t>(Op::kBringBack))
-      return set_paused(kOpNames[word] != "resume");
+    if (word > static_cast<std::size_t>(Op::kBringBack)) return parse_other(kOpNames[word]);
     const auto op = static_cast<Op>(word);
     switch (op) {
       case Op::kAlloc:
@@ -79,11 +107,47 @@ class Parser {
     }
   }
 
+  void parse_other(std::string_view op) {
+    Trace& trace = builder_.trace();
+    if (op == "limit") {
+      limits_[device()] = table_.number(kSize);
+    } else if (op == "fail") {
+      FailedRequest& failure = builder_.add_failure(
+          {.size = table_.number(kSize), .stream = stream(), .device = device()}, {});
+      failure.stack = stack();
+      if (const auto limit = limits_.find(device()); limit != limits_.end())
+        failure.room = limit->second;
+    } else if (op == "begin") {
+      trace.start = trace.events.size();
+    } else if (op == "growth") {
+      trace.growth.push_back({stack(), table_.number(kSize), device()});
+    } else {
+      set_paused(op != "resume");
+    }
+  }
+
+  /// The number of the row's tag and line, or 0 if it has neither.
+  std::uint32_t stack() {
+    const std::string_view tag = table_.text(kTag);
+    const std::string_view line = table_.text(kLine);
+    if (tag.empty() && line.empty()) return 0;
+    std::vector<Stacks::Stack>& stacks = builder_.trace().stacks.stacks;
+    const auto [entry, added] = stacks_.try_emplace(concat(tag, "\n", line), stacks.size());
+    if (added) {
+      Stacks::Stack it{.tag = decoded(tag), .line = decoded(line)};
+      it.site = concat(tag.empty() ? "" : quote(it.tag), tag.empty() || line.empty() ? "" : " at ",
+                       printable(it.line));
+      stacks.push_back(std::move(it));
+    }
+    return entry->second;
+  }
+
   void parse_alloc() {
     const std::uint64_t id = table_.number(kId);
     if (!live_.emplace(id, Block{builder_.trace().events.size(), region()}).second) {
       table_.fail(concat("id ", id, " is allocated again while it is live"));
     }
+    builder_.trace().set_stack(builder_.trace().blocks, stack());
     builder_.allocate({.size = table_.number(kSize),
                        .stream = stream(),
                        .pool = table_.text(kPool).empty() ? 0 : pool(),
@@ -124,6 +188,8 @@ class Parser {
       }
       if (released_pools_.contains(allocation.pool)) allocation.pool = 0;
       block->allocation = events.size();
+      builder_.trace().set_stack(builder_.trace().blocks,
+                                 builder_.trace().stack_of(allocation.block));
       builder_.allocate(allocation);
     }
     if (paused) builder_.add({.device = on, .op = Op::kRelease});
@@ -157,6 +223,8 @@ class Parser {
   TraceBuilder builder_;
   std::unordered_map<std::uint64_t, Block> live_;  // by id
   std::map<std::string, std::uint32_t> regions_;
+  std::unordered_map<std::string, std::uint32_t> stacks_;
+  std::map<std::uint8_t, Bytes> limits_;
   std::set<std::uint32_t> released_pools_;
   std::map<std::pair<std::uint8_t, std::uint64_t>, std::uint32_t> pools_;
 };

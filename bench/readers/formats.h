@@ -8,10 +8,11 @@
 
 namespace tally {
 
-/// In the order of TraceEvent::Op. The last three have no event of their own.
-inline constexpr std::array<std::string_view, 11> kOpNames{
-    "alloc",        "free",       "step",  "record_stream", "release", "pool_create",
-    "pool_release", "bring_back", "pause", "drop",          "resume"};
+/// In the order of TraceEvent::Op. Those after its last have no event of their own.
+inline constexpr std::array<std::string_view, 15> kOpNames{
+    "alloc",       "free",         "step",       "record_stream", "release",
+    "pool_create", "pool_release", "bring_back", "pause",         "drop",
+    "resume",      "limit",        "fail",       "begin",         "growth"};
 
 // Each of these is given a table that has found a header with its columns.
 extern const CsvColumns kTraceColumns;
@@ -24,5 +25,6 @@ extern const CsvColumns kMinimallocColumns;
 Trace read_minimalloc(CsvTable& table);
 
 Trace read_snapshot(Input& input);
+Trace read_chrome_trace(Input& input);
 
 }  // namespace tally

@@ -28,7 +28,7 @@ bool returns_memory(Action action) {
 }
 
 Block block_of(const Entry& entry) {
-  return {{entry.address, round_up(entry.size, kUnit), entry.stack}, entry.size, entry.stream};
+  return {{entry.address, round_up(entry.size, kUnit)}, entry.stack, entry.size, entry.stream};
 }
 
 /// Plays the entries of one device into the trace.
@@ -72,9 +72,11 @@ class GpuPlayer {
     } else if (entry.action == free_) {
       free(entry);
     } else if (entry.action == Action::kOutOfMemory) {
-      builder_.add_failure(
-          {.size = entry.size, .stream = builder_.stream(entry.stream), .device = device_},
-          entry.address == kUnlimited ? std::nullopt : std::optional(entry.address));
+      builder_
+          .add_failure(
+              {.size = entry.size, .stream = builder_.stream(entry.stream), .device = device_},
+              entry.address == kUnlimited ? std::nullopt : std::optional(entry.address))
+          .stack = entry.stack;
     } else if (adds_memory(entry.action) || returns_memory(entry.action)) {
       change_segments(adds_memory(entry.action));
     }
@@ -87,9 +89,9 @@ class GpuPlayer {
       const auto played = live_.find(address);
       if (played == live_.end() || played->second.size != block.requested) continue;
       ++matched;
-      Recording::Block& recorded = recording_.blocks[played->second.block];
-      recorded.size = block.size;
-      if (recorded.stack == 0) recorded.stack = block.stack;
+      const std::uint32_t number = played->second.block;
+      recording_.blocks[number].size = block.size;
+      if (builder_.trace().stack_of(number) == 0) builder_.trace().set_stack(number, block.stack);
     }
     const std::size_t others = std::max(live_.size(), gpu_.live.size()) - matched;
     if (others == 0) return;
@@ -157,7 +159,8 @@ class GpuPlayer {
           concat("the address ", block.address,
                  " is allocated again while it is live; were frees left out of the recording?"));
     }
-    recording_.blocks.push_back({block.address, block.size, block.stack});
+    recording_.blocks.push_back({block.address, block.size});
+    builder_.trace().set_stack(event.block, block.stack);
   }
 
   void free(const Entry& entry) {
@@ -193,14 +196,15 @@ Trace read(Input& input) {
   TraceBuilder builder(input.place());
   Trace& trace = builder.trace();
   trace.timed = file.timed;
-  trace.recording.emplace().stacks = std::move(file.stacks);
+  trace.recording.emplace();
+  trace.stacks = std::move(file.stacks);
 
   std::vector<GpuPlayer> players;
   players.reserve(file.gpus.size());
   for (const auto& [index, gpu] : file.gpus)
     players.emplace_back(index, gpu, input.place(), builder);
   for (GpuPlayer& player : players) player.allocate_starting_blocks();
-  trace.recording->start = trace.events.size();
+  trace.start = trace.events.size();
 
   for (;;) {
     GpuPlayer* first = nullptr;
@@ -213,6 +217,8 @@ Trace read(Input& input) {
     first->play_next(file.timed);
   }
   for (GpuPlayer& player : players) player.finish();
+  if (file.under_tallyalloc)
+    trace.ran_under = trace.recording->has_pages() ? RanUnder::kOurPages : RanUnder::kOurSegments;
   return builder.finish();
 }
 

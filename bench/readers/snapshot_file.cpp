@@ -54,18 +54,28 @@ class StackReader {
 
  private:
   /// From the least telling to the most.
-  enum class Origin : std::uint8_t { kRecorder, kNative, kBackward, kFramework, kProgram };
+  enum class Origin : std::uint8_t {
+    kRecorder,
+    kNative,
+    kBackward,
+    kFramework,
+    kLibrary,
+    kProgram
+  };
 
   static Origin origin(std::string_view name, std::string_view file) {
     const auto in = [](std::string_view text, std::string_view part) {
       return text.find(part) != text.npos;
     };
     if (file.ends_with(".py") || file.starts_with('<')) {
-      return in(file, "/torch/") ? Origin::kFramework : Origin::kProgram;
+      if (in(file, "/torch/") || in(file, "/tallyalloc/_")) return Origin::kFramework;
+      const bool library =
+          in(file, "-packages/") || in(file, "/lib/python3") || file.starts_with("<frozen");
+      return library ? Origin::kLibrary : Origin::kProgram;
     }
     const bool recorder = name.empty() || in(name, "torch::unwind") ||
                           in(name, "gather_with_cpp") || in(name, "CapturedTraceback") ||
-                          in(name, "CUDACachingAllocator");
+                          in(name, "CUDACachingAllocator") || in(name, "tally::");
     if (recorder) return Origin::kRecorder;
     // The backward pass runs on threads that have no Python frames.
     return in(name, "Backward") && in(name, "::apply") ? Origin::kBackward : Origin::kNative;
@@ -124,6 +134,7 @@ class Extractor {
     }
     const bool traced = pickle_.find(root, "device_traces").has_value();
     const Value traces = traced ? list(root, "device_traces") : Value();
+    file_.under_tallyalloc = pickle_.text(optional(root, "allocator")) == "tallyalloc";
     place_.part = "segment";
     for (std::size_t i = 0; i < pickle_.size(segments); ++i) {
       place_.number = i;
@@ -140,6 +151,10 @@ class Extractor {
       }
     }
     place_.part.clear();
+    // Not every snapshot of ours has that key, but its C++ frames give it away.
+    file_.under_tallyalloc |= std::ranges::any_of(file_.stacks.frames, [](const std::string& it) {
+      return it.starts_with("tally::torch::");
+    });
   }
 
  private:
@@ -245,13 +260,14 @@ class Extractor {
     const bool failed = action == Action::kOutOfMemory;
     const auto time = pickle_.integer(optional(dict, "time_us"));
     if (!time) file_.timed = false;
-    return {.time = time.value_or(0),
-            .address = failed ? number_or(kUnlimited, dict, "device_free", kHighestAddress)
-                              : number(dict, "addr", kHighestAddress),
-            .size = number(dict, "size", failed ? kUnlimited : kLargestSegment),
-            .stream = number_or(0, dict, "stream"),
-            .stack = action == Action::kAlloc ? stacks_.read(optional(dict, "frames")) : 0,
-            .action = action};
+    return {
+        .time = time.value_or(0),
+        .address = failed ? number_or(kUnlimited, dict, "device_free", kHighestAddress)
+                          : number(dict, "addr", kHighestAddress),
+        .size = number(dict, "size", failed ? kUnlimited : kLargestSegment),
+        .stream = number_or(0, dict, "stream"),
+        .stack = action == Action::kAlloc || failed ? stacks_.read(optional(dict, "frames")) : 0,
+        .action = action};
   }
 
   const Pickle pickle_;

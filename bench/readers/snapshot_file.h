@@ -8,11 +8,13 @@
 
 #include "bench/readers/input.h"
 #include "bench/readers/recording.h"
+#include "bench/readers/stacks.h"
 
 namespace tally {
 
 struct SnapshotFile {
   struct Block : Recording::Block {
+    std::uint32_t stack = 0;
     Bytes requested = 0;
     std::uint64_t stream = 0;
     bool pending = false;  ///< Freed, and waiting for another stream.
@@ -60,6 +62,7 @@ struct SnapshotFile {
   std::map<std::uint64_t, Gpu> gpus;  ///< By index. Only those with segments or entries.
   Stacks stacks;
   bool timed = true;
+  bool under_tallyalloc = false;
 };
 
 /// PyTorch's page for large blocks, if a run of `size` bytes can be made of those, or its small

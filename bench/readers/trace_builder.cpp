@@ -71,12 +71,13 @@ void TraceBuilder::add(TraceEvent event) {
   trace_.events.push_back(event);
 }
 
-void TraceBuilder::add_failure(TraceEvent request, std::optional<Bytes> device_free) {
+FailedRequest& TraceBuilder::add_failure(TraceEvent request, std::optional<Bytes> device_free) {
   // A job may well ask for the impossible. Its failure says the same at any such size.
   request.size = std::min(request.size, kMostLive);
   request.time = time_;
   trace_.failures.push_back({trace_.events.size(), request, device_free,
                              trace_.recording ? trace_.recording->changes.size() : 0});
+  return trace_.failures.back();
 }
 
 Trace TraceBuilder::finish() {

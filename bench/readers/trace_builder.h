@@ -37,7 +37,7 @@ class TraceBuilder {
   std::uint32_t create_pool(std::uint8_t device);
   /// For the other operations.
   void add(TraceEvent event);
-  void add_failure(TraceEvent request, std::optional<Bytes> device_free);
+  FailedRequest& add_failure(TraceEvent request, std::optional<Bytes> device_free);
 
   Trace& trace() { return trace_; }
   Trace finish();

@@ -34,7 +34,7 @@ class Surveyor {
 
  private:
   void find_askers() {
-    const std::size_t start = scene_.trace.recording ? scene_.trace.recording->start : 0;
+    const std::size_t start = scene_.trace.start;
     for (const TraceEvent& event : events_.subspan(std::min(start, events_.size()))) {
       if (event.op == Op::kAlloc) askers_[event.device] = event;
     }

@@ -54,6 +54,8 @@ struct ReplayFigures : Counts {
   /// The share of the trace's time in which any block had overflowed to host pages.
   double host_time_share = 0;
 
+  /// If so, it has no efficiency to report.
+  bool is_empty() const { return peak_live == 0; }
   double efficiency() const {
     const Bytes held = device.peak_held + device.peak_on_host;
     return held == 0 ? 1 : static_cast<double>(peak_live) / static_cast<double>(held);

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "allocator/recorder.h"
+#include "allocator/trace_lines.h"
 #include "base/text.h"
 #include "bench/analysis/profile.h"
 #include "bench/readers/formats.h"
@@ -23,6 +23,83 @@ void write_history(const Trace& trace, const Outcome& outcome, OutputFile& file)
   });
 }
 
+/// Uses the oldest version of the format that can say it all.
+class TraceWriter {
+ public:
+  TraceWriter(const Trace& trace, OutputFile& file) : trace_(trace), file_(file) {
+    for (const std::string& name : trace.devices)
+      devices_.push_back(name.empty() ? "cuda:0" : csv_text(name));
+  }
+
+  void write() {
+    if (version_ == 1) file_.write("time_us,op,id,size,stream\n");
+    if (version_ > 1) file_.write(concat(kTraceMark, version_, "\n"));
+    if (version_ == 2) file_.write("time_us,op,id,size,stream,device,thread,pool\n");
+    if (version_ == 3 && trace_.ran_under != RanUnder::kPyTorch) {
+      file_.write(
+          concat(kTraceOrigin, trace_.ran_under == RanUnder::kOurPages ? "pages\n" : "segments\n"));
+    }
+    if (version_ == 3) file_.write(kTraceHeader);
+    for (const TraceGrowth& it : trace_.growth)
+      row("growth", {.device = it.device}, concat(",", it.per_step, ","), it.stack);
+
+    auto failure = trace_.failures.begin();
+    for (std::size_t next = 0; next <= trace_.events.size(); ++next) {
+      if (version_ == 3 && next > 0 && next == trace_.start)
+        row("begin", trace_.events[next - 1], ",,");
+      for (; failure != trace_.failures.end() && failure->before == next; ++failure)
+        write_failure(*failure);
+      if (next < trace_.events.size()) write_event(trace_.events[next]);
+    }
+  }
+
+ private:
+  int find_version() const {
+    const auto all_up_to = [this](Op last) {
+      return std::ranges::all_of(trace_.events,
+                                 [last](const TraceEvent& it) { return it.op <= last; });
+    };
+    const bool has_holders = !trace_.recording && !trace_.block_stacks.empty();
+    if (has_holders || !trace_.failures.empty() || !trace_.growth.empty() ||
+        !all_up_to(Op::kPoolRelease))
+      return 3;
+    return trace_.devices.size() == 1 && all_up_to(Op::kStep) ? 1 : 2;
+  }
+
+  void write_failure(const FailedRequest& failure) {
+    const TraceEvent& request = failure.request;
+    if (failure.room) row("limit", request, concat(",", *failure.room, ","));
+    row("fail", request, concat(",", request.size, ",", request.stream), failure.stack);
+  }
+
+  void write_event(const TraceEvent& event) {
+    const auto field = [](bool present, std::uint64_t value) {
+      return present ? concat(value) : "";
+    };
+    const bool allocates = event.op == Op::kAlloc;
+    const bool has_stream = allocates || event.op == Op::kRecordStream;
+    row(kOpNames[static_cast<std::size_t>(event.op)], event,
+        concat(field(has_stream || event.op == Op::kFree, event.block + 1), ",",
+               field(allocates, event.size), ",", field(has_stream, event.stream)),
+        allocates ? trace_.stack_of(event.block) : 0);
+  }
+
+  void row(std::string_view op, const TraceEvent& event, const std::string& id_size_stream,
+           std::uint32_t stack = 0) {
+    std::string line = concat(microseconds(event.time), ",", op, ",", id_size_stream);
+    if (version_ > 1)
+      line += concat(",", devices_[event.device], ",0,", event.pool != 0 ? concat(event.pool) : "");
+    const Stacks::Stack& holder = trace_.stacks.stacks[stack];
+    if (version_ > 2) line += concat(",,", trace_cell(holder.tag), ",", trace_cell(holder.line));
+    file_.write(line += '\n');
+  }
+
+  const Trace& trace_;
+  OutputFile& file_;
+  const int version_ = find_version();
+  std::vector<std::string> devices_;
+};
+
 }  // namespace
 
 std::string csv_text(std::string_view text) {
@@ -39,30 +116,7 @@ std::string csv_text(std::string_view text) {
 }
 
 void write_trace(const Trace& trace, OutputFile& file) {
-  const bool plain =
-      trace.devices.size() == 1 &&
-      std::ranges::all_of(trace.events, [](const TraceEvent& it) { return it.op <= Op::kStep; });
-  file.write(plain ? "time_us,op,id,size,stream\n"
-                   : concat(kTraceMark, kTraceVersion,
-                            "\ntime_us,op,id,size,stream,device,thread,pool\n"));
-  std::vector<std::string> devices;
-  devices.reserve(trace.devices.size());
-  for (const std::string& name : trace.devices)
-    devices.push_back(name.empty() ? "cuda:0" : csv_text(name));
-  const auto field = [](bool present, std::uint64_t value) {
-    return present ? concat(",", value) : ",";
-  };
-  for (const TraceEvent& event : trace.events) {
-    const bool allocates = event.op == Op::kAlloc;
-    const bool has_stream = allocates || event.op == Op::kRecordStream;
-    std::string line =
-        concat(microseconds(event.time), ",", kOpNames[static_cast<std::size_t>(event.op)],
-               field(has_stream || event.op == Op::kFree, event.block + 1),
-               field(allocates, event.size), field(has_stream, event.stream));
-    if (!plain)
-      line += concat(",", devices[event.device], ",0", field(event.pool != 0, event.pool));
-    file.write(line += '\n');
-  }
+  TraceWriter(trace, file).write();
 }
 
 void write_timeline(const Trace& trace, const Comparison& comparison, OutputFile& file) {

@@ -123,7 +123,8 @@ class Section {
         .key("backend", json_text(result.backend))
         .key("failed", result.out_of_memory.has_value())
         .key("peak", result.device.peak_held)
-        .key("efficiency", fixed(result.efficiency(), 6))
+        .key("efficiency", result.is_empty() ? "null" : fixed(result.efficiency(), 6))
+        .key("recordedBy", json_text(comparison_.recorded_by))
         .key("calls", all_calls(result.device))
         .key("driverMs", fixed(milliseconds(result.device.driver_time), 3))
         .key("moments", moment(result.played))
@@ -151,10 +152,9 @@ class Section {
         span.requested += it->requested;
         span.use = Layout::kUses;
       }
-      const bool known = span.use == Layout::kLive && trace_.recording;
       group.add("[", unsigned{span.use}, ",", span.size, ",", span.requested, ",", span.address,
                 ",", span.stream, ",", unsigned{span.device}, ",", span.first, ",",
-                stack(known ? trace_.recording->blocks[span.block].stack : 0), "]");
+                stack(span.use == Layout::kLive ? trace_.stack_of(span.block) : 0), "]");
     }
     return group.list();
   }
@@ -188,7 +188,7 @@ class Section {
     std::set<std::uint32_t> used;
     Group stacks;
     for (const std::uint32_t number : stacks_) {
-      const Stacks::Stack& it = trace_.recording->stacks.stacks[number];
+      const Stacks::Stack& it = trace_.stacks.stacks[number];
       Group frames;
       frames.add(json_text(it.site));
       for (const std::uint32_t frame : it.frames) frames.add(*used.insert(frame).first);
@@ -196,7 +196,7 @@ class Section {
     }
     Group frames;
     for (const std::uint32_t frame : used)
-      frames.key(concat(frame), json_text(trace_.recording->stacks.frames[frame]));
+      frames.key(concat(frame), json_text(trace_.stacks.frames[frame]));
     all.key("stacks", stacks.object()).key("frames", frames.object());
   }
 

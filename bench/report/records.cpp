@@ -31,7 +31,7 @@ Json record(const ReplayResult& result, const std::string& allocator) {
       {"peak_reserved_bytes", result.device.peak_held},
       {"final_live_bytes", result.final_live},
       {"final_reserved_bytes", result.device.held},
-      {"efficiency", result.efficiency()},
+      {"efficiency", result.is_empty() ? Json() : Json(result.efficiency())},
       {"releases", result.releases},
       {"pages_moved", result.pages_moved},
       {"driver_calls", calls},

@@ -14,6 +14,23 @@ std::string percent(double share) {
   return fixed(100 * share, 2) + "%";
 }
 
+std::string efficiency_text(const ReplayResult& result) {
+  return result.is_empty() ? "-" : percent(result.efficiency());
+}
+
+/// Of the results that have one.
+template <typename Results>
+std::string mean_efficiency(const Results& results) {
+  double sum = 0;
+  double count = 0;
+  for (const ReplayResult& it : results) {
+    if (it.is_empty()) continue;
+    sum += it.efficiency();
+    ++count;
+  }
+  return count > 0 ? percent(sum / count) : "-";
+}
+
 std::string label(const Outcome& outcome) {
   return concat(printable(outcome.allocator), outcome.model ? " (model)" : "",
                 outcome.result.backend == "cuda" ? " (GPU)" : "");
@@ -67,7 +84,7 @@ void add_trace(std::vector<Row>& rows, const Comparison& comparison, bool caps) 
     Row& row = rows.emplace_back(Row{label(it), "out of memory ", "-"});
     if (!result.out_of_memory) {
       row = {label(it), mark(format_bytes(result.device.peak_held), kReserved),
-             percent(result.efficiency())};
+             efficiency_text(result)};
     }
     if (caps) {
       row.push_back(mark(it.least_cap ? fixed(it.least_cap->ratio, 3) : "-", kCap));
@@ -77,9 +94,9 @@ void add_trace(std::vector<Row>& rows, const Comparison& comparison, bool caps) 
     row.push_back(mark(fixed(milliseconds(result.device.driver_time), 1), kTime));
   }
   if (const auto& it = comparison.recorded) {
-    rows.push_back({"PyTorch, as recorded",
+    rows.push_back({comparison.recorded_by + ", as recorded",
                     marked(format_bytes(it->result.device.peak_held), false),
-                    percent(it->result.efficiency())});
+                    efficiency_text(it->result)});
   }
 }
 
@@ -93,23 +110,24 @@ std::vector<Row> means(std::span<const Comparison> comparisons, bool caps) {
   std::vector<Row> rows{
       header(concat("mean of ", comparisons.size(), " traces"), "efficiency", "worst", caps)};
   for (std::size_t i = 0; i < comparisons[0].outcomes.size(); ++i) {
-    const auto mean = [&](auto figure, int decimals, double scale = 1) {
+    const auto mean = [&](auto figure, int decimals) {
       double sum = 0;
       for (const Comparison& it : comparisons) sum += static_cast<double>(figure(it.outcomes[i]));
-      return sum == kNone ? "-"
-                          : fixed(scale * sum / static_cast<double>(comparisons.size()), decimals);
+      return sum == kNone ? "-" : fixed(sum / static_cast<double>(comparisons.size()), decimals);
     };
+    std::vector<std::reference_wrapper<const ReplayResult>> results;
     double worst = 1;
     std::size_t failures = 0;
     for (const Comparison& it : comparisons) {
-      worst = std::min(worst, it.outcomes[i].result.efficiency());
+      const ReplayResult& result = results.emplace_back(it.outcomes[i].result);
+      if (!result.is_empty()) worst = std::min(worst, result.efficiency());
       if (it.outcomes[i].result.out_of_memory) ++failures;
     }
     Row& row = rows.emplace_back(
         Row{label(comparisons[0].outcomes[i]), concat("fails on ", failures), "-"});
     if (failures == 0) {
-      row[1] = mean([](const Outcome& it) { return it.result.efficiency(); }, 2, 100) + "%";
-      row[2] = percent(worst);
+      row[1] = mean_efficiency(results);
+      row[2] = row[1] == "-" ? "-" : percent(worst);
     }
     if (caps) {
       row.push_back(marked(mean(kCap.of, 3), false));
@@ -176,16 +194,14 @@ std::string standing(std::span<const Comparison> comparisons, const Score& score
 std::string replay_table(std::span<const ReplayResult> results, bool colour) {
   std::vector<Row> rows{{"trace", "peak live", "peak reserved", "efficiency", "driver ms",
                          "late share", "waited ms", "releases"}};
-  double efficiency = 0;
   double driver_time = 0;
   std::string notes;
   for (const ReplayResult& it : results) {
     const std::string name = printable(it.trace);
     rows.push_back({name, format_bytes(it.peak_live), format_bytes(it.device.peak_held),
-                    percent(it.efficiency()), fixed(milliseconds(it.device.driver_time), 1),
+                    efficiency_text(it), fixed(milliseconds(it.device.driver_time), 1),
                     it.late_driver_share ? percent(*it.late_driver_share) : "-",
                     fixed(milliseconds(it.device.waited), 0), concat(it.releases)});
-    efficiency += it.efficiency();
     driver_time += milliseconds(it.device.driver_time);
     if (it.out_of_memory)
       notes += concat(name, ": out of memory after ", it.allocations, " allocations.\n");
@@ -195,7 +211,7 @@ std::string replay_table(std::span<const ReplayResult> results, bool colour) {
   }
   if (results.size() > 1) {
     const auto count = static_cast<double>(results.size());
-    rows.push_back({"mean", "", "", percent(efficiency / count), fixed(driver_time / count, 1)});
+    rows.push_back({"mean", "", "", mean_efficiency(results), fixed(driver_time / count, 1)});
   }
   const ReplayResult& first = results.front();
   return concat(
@@ -240,7 +256,7 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
     note(comparison.device_memory != usual,
          concat(trace, "its simulated device has ", format_bytes(comparison.device_memory), "."));
     note(comparison.starts_mid_run, concat(trace,
-                                           "The snapshot starts mid-run. Each allocator starts "
+                                           "The recording starts mid-run. Each allocator starts "
                                            "empty and is asked for the live blocks."));
     note(comparison.failed_requests > 0,
          concat(trace,

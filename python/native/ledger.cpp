@@ -107,13 +107,16 @@ nb::list live_blocks(Device device, const std::function<void()>& meanwhile) {
   }
   nb::list blocks;
   std::map<Tag, nb::object> tags;
+  std::map<Site, nb::object> sites;
   for (const SegmentView& segment : segments) {
     for (const BlockView& it : segment.blocks) {
       if (it.state != BlockView::State::kLive) continue;
       nb::object& names = tags[it.tag];
       if (!names.is_valid()) names = names_of(it.tag);
+      nb::object& site = sites[it.site];
+      if (!site.is_valid()) site = fields_of(it.site);
       blocks.append(nb::make_tuple(it.address, it.requested, static_cast<std::uintptr_t>(it.stream),
-                                   segment.pool_name, names));
+                                   segment.pool_name, names, site));
     }
   }
   return blocks;
@@ -123,6 +126,7 @@ void bind_ledger(nb::module_& module) {
   const auto type = nb::arg("type").none();
   const auto index = nb::arg("index").none();
   module.def("format_bytes", [](Bytes size) { return format_bytes(size); });
+  module.def("parse_bytes", [](std::string_view text) { return parse_bytes(text); });
   module.def("format_table", table_of);
   module.def("summary_rows", [] { return summary_rows(bridge().snapshot()); });
   module.def(

@@ -25,6 +25,10 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
   }
 }
 
+nb::bytes as_bytes(std::string_view text) {
+  return nb::bytes(text.data(), text.size());
+}
+
 // Settings go in and out as bytes, as a path need not be Unicode.
 nb::bytes configure(const nb::bytes& settings) {
   const std::string_view text(settings.c_str(), settings.size());
@@ -33,7 +37,7 @@ nb::bytes configure(const nb::bytes& settings) {
     const nb::gil_scoped_release unlocked;
     before = bridge().configure(text);
   }
-  return nb::bytes(before.data(), before.size());
+  return as_bytes(before);
 }
 
 }  // namespace
@@ -88,10 +92,18 @@ NB_MODULE(_core, module) {
       [](int device) { bridge().in_green_context({tally::DeviceType::kCuda, device}); },
       WithoutGil());
   module.def("configure", configure);
-  module.def("report_at_exit",
-             [](const nb::bytes& path) { bridge().report_at_exit({path.c_str(), path.size()}); });
+  module.def("report_at_exit", [] { bridge().report_at_exit(); });
+  module.def("take_failure_trace", [] { return as_bytes(bridge().take_failure_trace()); });
+  module.def("begin_run", [] { return bridge().begin_run(); });
+  module.def("end_run", [] {
+    const auto [lines, paths] = bridge().end_run();
+    nb::list traces;
+    for (const std::string& path : paths) traces.append(as_bytes(path));
+    return nb::make_tuple(lines, traces);
+  });
   module.def("finish", [] { bridge().finish(); }, WithoutGil());
   bind_ledger(module);
+  bind_lines(module);
   bind_profile(module);
   bind_regions(module);
   bind_tracker(module);

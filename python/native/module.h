@@ -27,13 +27,16 @@ nb::str decoded(std::string_view text);
 DeviceType type_named(std::string_view name);
 /// A tag's names, from the outermost on.
 nb::tuple names_of(Tag tag);
+/// (file, line, function, module), or None.
+nb::object fields_of(Site site);
 nb::dict figures_of(const Tally& tally);
 
-/// Calls `meanwhile` at the instant described. Gives (address, requested, stream, pool, tag) for
-/// each live block.
+/// Calls `meanwhile` at the instant described. Gives (address, requested, stream, pool, tag, site)
+/// for each live block.
 nb::list live_blocks(Device device, const std::function<void()>& meanwhile = {});
 
 void bind_ledger(nb::module_& module);
+void bind_lines(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_regions(nb::module_& module);
 void bind_tracker(nb::module_& module);

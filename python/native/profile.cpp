@@ -29,6 +29,15 @@ const char* name_of(Kind kind) {
       return "release";
     case Kind::kOutOfMemory:
       return "out_of_memory";
+    case Kind::kStep:
+      return "step";
+    case Kind::kPause:
+    case Kind::kPauseAndDrop:
+      return "pause";
+    case Kind::kResume:
+      return "resume";
+    case Kind::kBringBack:
+      return "bring_back";
     default:
       return nullptr;
   }
@@ -67,13 +76,16 @@ class Recording {
   nb::tuple contents() const {
     const EventReader::Contents contents = reader_.contents();
     std::map<Tag, nb::object> tags;
+    std::map<Site, nb::object> sites;
     nb::list events;
     for (const auto& [it, time, thread, stack] : contents.entries) {
       nb::object& names = tags[it.tag];
       if (!names.is_valid()) names = names_of(it.tag);
+      nb::object& site = sites[it.site];
+      if (!site.is_valid()) site = fields_of(it.site);
       events.append(nb::make_tuple(time.count(), name_of(it.kind), to_string(it.device), it.address,
                                    it.size, it.requested, it.stream, it.pool, names,
-                                   stacks_ ? stack : 0, thread, it.allocated, it.reserved));
+                                   stacks_ ? stack : 0, thread, it.allocated, it.reserved, site));
     }
     return nb::make_tuple(events, contents.dropped, stacks_ ? stacks_->described() : nb::dict());
   }

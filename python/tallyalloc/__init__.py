@@ -10,8 +10,12 @@ from ._core import VERSION as __version__
 from ._distributed import gather_stats
 from ._errors import InstallError
 from ._flags import flags, get_flags, set_flags, version
+from ._growth import growth
 from ._install import install
 from ._ledger import allocated, freed, on_release, release, reserved, stats, summary
+from ._lines import step
+from ._notebook import load_ipython_extension as load_ipython_extension
+from ._notebook import unload_ipython_extension as unload_ipython_extension
 from ._profiler import profile
 from ._regions import bring_back, pause, region, resume
 from ._tags import tag
@@ -31,6 +35,7 @@ __all__ = [
     "freed",
     "gather_stats",
     "get_flags",
+    "growth",
     "install",
     "on_release",
     "pause",
@@ -41,6 +46,7 @@ __all__ = [
     "resume",
     "set_flags",
     "stats",
+    "step",
     "summary",
     "tag",
     "version",

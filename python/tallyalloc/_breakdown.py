@@ -8,14 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
 from ._ledger import warn_unless_in_use
+from ._lines import line_and_module
 from ._storages import Storage, storages_of, tensors_in
 from ._text import Table, format_bytes
 
 if TYPE_CHECKING:
     import torch
 
+_GROUPS = ("device", "tag", "role", "dtype", "line", "module")
+_Key = tuple[str, str | None, str, str | None, str, str]
 
-class Holding(NamedTuple):
+
+class _Fields(NamedTuple):
     #: Such as "cuda:0". Memory that is not on it has "cuda:0 paused" or "cuda:0 overflowed".
     device: str
     #: Such as "train/optimizer". It is "" for no tag, and None for a given object's memory that is not tallyalloc's.
@@ -27,6 +31,21 @@ class Holding(NamedTuple):
     bytes: int
 
 
+class Holding(_Fields):
+    """As a tuple it has the five fields above. These two are attributes alone."""
+
+    #: Such as "train.py:88", where the blocks were allocated. It is "" unless the setting `lines` is on.
+    line = ""
+    #: The class of the innermost torch module that was running there, or "".
+    module = ""
+
+    @classmethod
+    def _of(cls, key: _Key, size: int) -> "Holding":
+        row = cls(*key[:4], size)
+        row.line, row.module = key[4:]
+        return row
+
+
 @dataclass(frozen=True, repr=False)
 class Breakdown:
     """Requested bytes, the largest first on each device. It prints as a table."""
@@ -35,8 +54,8 @@ class Breakdown:
 
     def by(self, *fields: str) -> dict[Any, int]:
         """The sums for each value of one field, or for each combination of several."""
-        if not fields or not set(fields) <= set(Holding._fields[:-1]):
-            raise ValueError(f"by() takes some of {', '.join(Holding._fields[:-1])}, not {fields}")
+        if not fields or not set(fields) <= set(_GROUPS):
+            raise ValueError(f"by() takes some of {', '.join(_GROUPS)}, not {fields}")
         sums: Counter[Any] = Counter()
         for row in self.rows:
             values = tuple(getattr(row, field) for field in fields)
@@ -44,11 +63,14 @@ class Breakdown:
         return dict(sums.most_common())
 
     def _table(self) -> Table:
+        labels = len(_GROUPS) if any(row.line for row in self.rows) else 4
+
         def cells(row: Holding) -> list[str]:
             tag = "(not tallyalloc's)" if row.tag is None else row.tag or "(untagged)"
-            return [row.device, tag, row.role, row.dtype or "", format_bytes(row.bytes)]
+            names = [row.device, tag, row.role, row.dtype or "", row.line, row.module]
+            return [*names[:labels], format_bytes(row.bytes)]
 
-        return Table.of([Holding._fields, *map(cells, self.rows)], labels=4)
+        return Table.of([[*_GROUPS[:labels], "bytes"], *map(cells, self.rows)], labels=labels)
 
     def __repr__(self) -> str:
         return str(self._table())
@@ -61,16 +83,16 @@ def breakdown(
     model: "torch.nn.Module | Sequence[torch.nn.Module] | None" = None,
     optimizer: "torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None" = None,
 ) -> Breakdown:
-    """Groups live memory by device and tag, and the memory of the objects given by role and dtype as well."""
+    """Groups live memory by device, tag and line, and the memory of the objects given by role and dtype as well."""
     warn_unless_in_use()
     claims = list(_claims(model, optimizer)) if model is not None or optimizer is not None else []
     away = {it[0]: f"{device} {place}" for device, place, _, _, live in _core.runs_off_device() for it in live}
     blocks = sorted(
-        (address, size, away.get(address, device), "/".join(names))
+        (address, size, away.get(address, device), "/".join(names), line_and_module(site))
         for device, live in _core.live_blocks().items()
-        for address, size, _, _, names in live
+        for address, size, _, _, names, site in live
     )
-    sums: Counter[tuple[str, str | None, str, str | None]] = Counter()
+    sums: Counter[_Key] = Counter()
     roles: dict[int, tuple[str, str]] = {}
     foreign = set()
     for role, storage in claims:
@@ -80,10 +102,10 @@ def breakdown(
             roles.setdefault(place, (role, dtype))
         elif storage[:2] not in foreign:
             foreign.add(storage[:2])
-            sums[f"{storage.device.type}:{storage.device.index or 0}", None, role, dtype] += storage.size
-    for place, (_, size, device, tag) in enumerate(blocks):
-        sums[(device, tag, *roles.get(place, ("other", None)))] += size
-    rows = (Holding(*key, size) for key, size in sums.items())
+            sums[f"{storage.device.type}:{storage.device.index or 0}", None, role, dtype, "", ""] += storage.size
+    for place, (_, size, device, tag, site) in enumerate(blocks):
+        sums[(device, tag, *roles.get(place, ("other", None)), *site)] += size
+    rows = (Holding._of(key, size) for key, size in sums.items())
     return Breakdown(tuple(sorted(rows, key=lambda row: (row.device, -row.bytes))))
 
 

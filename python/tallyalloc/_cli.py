@@ -10,10 +10,10 @@ from pathlib import Path
 
 from . import _adapter, _launcher
 from ._errors import InstallError
+from ._reports import NATIVE
 from ._toolchain import Torch
 
 _PACKAGE = Path(__file__).parent
-_NATIVE = _PACKAGE / "bin" / "tallyalloc"
 _MORE_HELP = {
     "build-adapter": "Compile the PyTorch adapter ahead of its first use",
     "sample": "Print the path of a trace to try the other commands on",
@@ -71,11 +71,11 @@ def _build_adapter(cache: Path | None) -> int:
 
 def _native(arguments: list[str]) -> int:
     if arguments in (["-h"], ["--help"]):
-        text = subprocess.run([_NATIVE, "--help"], capture_output=True, text=True, check=True).stdout
+        text = subprocess.run([NATIVE, "--help"], capture_output=True, text=True, check=True).stdout
         print(text.rstrip(), *(f"  {name:<28}{about}" for name, about in _MORE_HELP.items()), sep="\n")
         return 0
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.execv(_NATIVE, ["tallyalloc", *arguments])
+    os.execv(NATIVE, ["tallyalloc", *arguments])
 
 
 def main() -> int:

@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Iterator
 
-from . import _children, _core, _served, _settings
+from . import _children, _core, _lines, _served, _settings
 
 
 def get_flags() -> dict[str, str]:
@@ -17,6 +17,7 @@ def set_flags(**settings: _settings.Value) -> dict[str, str]:
     """Changes all the settings given, or raises ValueError and changes none. Returns what they were before."""
     text = _settings.as_text(settings)
     before = _settings.apply(text)
+    _lines.follow_setting()
     if _served.served:
         _children.pass_on(frozenset(_served.served), text)
     return {key: before[key.lower()] for key in settings}

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from . import _adapter, _core, _memory_saver, _settings, _torch_hooks
+from . import _adapter, _core, _lines, _memory_saver, _reports, _settings, _torch_hooks
 from ._errors import InstallError
 from ._served import served, serves
 from ._toolchain import Torch
@@ -38,6 +38,8 @@ def start(route: Route | None, cpu: bool | None, pinned: bool, settings: Mapping
             text += ",streams=durable"
         _settings.apply(text)
         _serve(torch, build, wanted)
+        _lines.follow_setting()
+        _reports.explain_at_exit()
         if serves("cuda"):
             _core.review_torch_settings(None, "pinned" in served)
     return text

@@ -61,6 +61,7 @@ def add_to_snapshots(torch: Any) -> None:
     @functools.wraps(original)
     def take_snapshot(*args: object) -> dict[str, Any]:
         snapshot: dict[str, Any] = original(*args)
+        snapshot["allocator"] = "tallyalloc"
         for device, place, address, size, blocks in _core.runs_off_device():
             if device.startswith("cpu"):
                 continue

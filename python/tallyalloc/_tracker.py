@@ -9,7 +9,7 @@ from . import _core, _served
 from . import device as helpers
 from ._devices import Device, select
 from ._storages import storages_of
-from ._text import format_bytes
+from ._text import encodable, format_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -29,12 +29,14 @@ class MemTracker:
         self.set_auto_gc(auto_gc_bytes)
 
     def set_auto_gc(self, bytes_threshold: int | str | None) -> None:
-        """The freed bytes at which a device is released. 0 is never.
+        """The freed bytes at which a device is released, as a number or as text such as "1GiB". 0 is never.
 
         "auto" and None are a third of the smallest visible CUDA device, or never if there is none.
         """
         if bytes_threshold is None or (isinstance(bytes_threshold, str) and bytes_threshold.lower() == "auto"):
             self._threshold = None
+        elif isinstance(bytes_threshold, str) and (size := _core.parse_bytes(encodable(bytes_threshold))) is not None:
+            self._threshold = size
         elif (
             isinstance(bytes_threshold, numbers.Integral)
             and not isinstance(bytes_threshold, bool)
@@ -42,7 +44,7 @@ class MemTracker:
         ):
             self._threshold = int(bytes_threshold)
         else:
-            raise ValueError(f"auto_gc_bytes must be an int >= 0, 'auto' or None, not {bytes_threshold!r}")
+            raise ValueError(f"auto_gc_bytes must be an int >= 0, a size such as '1GiB', 'auto' or None, not {bytes_threshold!r}")
 
     @property
     def auto_gc_bytes(self) -> int:

@@ -28,6 +28,11 @@ def test_each_file_has_its_peak_live_bytes():
         assert json.loads(output("replay", "--json", path))["peak_live_bytes"] == int(row["Peak live"]), path.name
 
 
+def test_the_profiler_trace_has_its_peak_live_bytes():
+    result = json.loads(output("replay", "--json", Path(FOLDER, "profiler/hta-rank1.json.gz")))
+    assert f"peaks at {result['peak_live_bytes']:,}*" in Path(FOLDER, "SOURCES.md").read_text()
+
+
 def test_each_snapshot_has_its_recorded_figures_and_all_of_them_are_accounted_for(tmp_path):
     for path, row in listed("pytorch-snapshots"):
         [model] = compare(path, "torch-native", "--html", tmp_path / "p.html")

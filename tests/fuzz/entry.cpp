@@ -11,11 +11,12 @@ namespace {
 
 using Target = void (*)(std::string_view);
 
-constexpr std::array<std::pair<std::string_view, Target>, 5> kTargets{{
+constexpr std::array<std::pair<std::string_view, Target>, 6> kTargets{{
     {"trace", any_trace},
     {"minimalloc", minimalloc_problem},
     {"rmm_log", rmm_log_file},
     {"snapshot", snapshot_pickle},
+    {"chrome", chrome_json},
     {"settings", settings_text},
 }};
 

@@ -69,18 +69,22 @@ void check_events(const Trace& trace) {
   promise(blocks.size() == trace.blocks && peak == trace.device_peak, "the totals are right");
 }
 
-void check_recording(const Trace& trace, const Recording& recording) {
-  promise(recording.blocks.size() == trace.blocks && recording.start <= trace.events.size(),
-          "a recording covers the blocks");
-  for (const Recording::Block& block : recording.blocks) {
-    promise(block.stack < recording.stacks.stacks.size(), "a block's stack exists");
-  }
-  for (const Stacks::Stack& stack : recording.stacks.stacks) {
+void check_stacks(const Trace& trace) {
+  const auto exists = [&](std::uint32_t stack) { return stack < trace.stacks.stacks.size(); };
+  promise(std::ranges::all_of(trace.block_stacks, exists) &&
+              std::ranges::all_of(trace.failures, exists, &FailedRequest::stack) &&
+              std::ranges::all_of(trace.growth, exists, &TraceGrowth::stack),
+          "each stack that is named exists");
+  for (const Stacks::Stack& stack : trace.stacks.stacks) {
     promise(printable(stack.site) == stack.site, "a site is printable");
     for (const std::uint32_t frame : stack.frames) {
-      promise(frame < recording.stacks.frames.size(), "a stack's frames exist");
+      promise(frame < trace.stacks.frames.size(), "a stack's frames exist");
     }
   }
+}
+
+void check_recording(const Trace& trace, const Recording& recording) {
+  promise(recording.blocks.size() == trace.blocks, "a recording covers the blocks");
   std::size_t before = 0;
   for (const Recording::Change& change : recording.changes) {
     promise(std::exchange(before, change.before) <= change.before && before <= trace.events.size(),
@@ -93,6 +97,8 @@ void check_recording(const Trace& trace, const Recording& recording) {
 
 void check_trace(const Trace& trace) {
   check_events(trace);
+  check_stacks(trace);
+  promise(trace.start <= trace.events.size(), "the start is inside the trace");
   if (trace.recording) check_recording(trace, *trace.recording);
   for (const FailedRequest& failure : trace.failures) {
     promise(failure.before <= trace.events.size() && failure.request.device < trace.devices.size(),
@@ -151,6 +157,13 @@ void snapshot_pickle(std::string_view bytes) {
   checked(bytes, [](const std::string& path) {
     Input input(path);
     return read_snapshot(input);
+  });
+}
+
+void chrome_json(std::string_view bytes) {
+  checked(bytes, [](const std::string& path) {
+    Input input(path);
+    return read_chrome_trace(input);
   });
 }
 

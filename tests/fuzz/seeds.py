@@ -23,6 +23,26 @@ time_us,op,id,size,stream,device,thread,pool
 6,release,,,,cpu:0,0,
 7,pool_release,,,,cuda:1,0,4
 """
+THIRD_TRACE = """# tallyalloc trace 3
+# recorded under tallyalloc with pages
+time_us,op,id,size,stream,device,thread,pool,region,tag,line
+0,alloc,1,512,0,cuda:0,0,,weights,a%2Cb,train.py:8 in Linear
+0,begin,,,,cuda:0,0,,,,
+1,pause,,512,,cuda:0,0,,weights,,
+2,resume,,512,,cuda:0,0,,,,
+3,drop,,512,,cuda:0,0,,,,
+3,bring_back,,0,,cuda:0,0,,,,
+4,growth,,64,,cuda:0,0,,,,train.py:9
+5,limit,,4096,,cuda:0,0,,,,
+5,fail,,8192,0,cuda:0,0,,,%FF,
+"""
+CHROME = """{"schemaVersion": 1, "traceEvents": [
+{"name": "[memory]", "ts": 2.5, "args": {"Device Type": 1, "Device Id": 0, "Addr": 8, "Bytes": -4, "Total Allocated": 9}},
+{"name": "[memory]", "ts": 3, "args": {"Device Type": 1, "Device Id": 0, "Addr": 8, "Bytes": 512}},
+{"name": "[memory]", "ts": "1", "args": {"Device Type": 0, "Device Id": -1, "Addr": 16, "Bytes": 64.0}},
+{"name": "[OutOfMemory]", "ts": 4, "args": {"Device Type": 1, "Device Id": 1, "Bytes": 1024, "Dims": [[1, null]]}},
+{"name": "ProfilerStep#1", "cat": "gpu_user_annotation", "ts": 0, "dur": 5}, {"name": "ProfilerStep#1", "dur": 5}]}
+"""
 PLAIN_TRACE = 'time_us,op,id,size,stream,note\n5,alloc,7,"1024.0",3,"a ""b""\nc"\n6,free,7,,\n9,step,,,\n'
 MINIMALLOC = "id,lower,upper,size,alignment,gaps\nb1,0,3,4,1,\nb2,3,9,4096,256,\nb3,2,2,8,,\n"
 RMM_LOG = """Thread,Time,Action,Pointer,Size,Stream
@@ -35,7 +55,7 @@ SETTINGS = [
     "mode=pages,release_threshold=4GiB,release_policy=strict,moves=completed,trim=on,streams=durable",
     "mode:segments, limit:90%, log:1, trace:run-%p-%r.csv, release_policy:adaptive",
     "limit=1.5 gb,release_threshold=auto,moves=off,streams=transient,trace=off,cache_limit=64MiB",
-    "limit=0.25,release_threshold=off,trim=false",
+    "limit=0.25,release_threshold=off,trim=false,overflow=2GiB,lines=on,top=1,oom_reports=reports",
     "roundup_power2_divisions:[256:1,>:4],max_split_size_mb:64, expandable_segments:True",
 ]
 
@@ -75,13 +95,14 @@ def snapshots() -> list[bytes]:
 
 
 def main(folder: Path) -> None:
-    traces = as_people_save(TRACE) + as_people_save(PLAIN_TRACE)
+    traces = as_people_save(TRACE) + as_people_save(PLAIN_TRACE) + [THIRD_TRACE.encode()]
     others = [MINIMALLOC.encode(), RMM_LOG.encode(), snapshots()[2]]
     for target, seeds in {
         "trace": traces + others + [gzip.compress(it, level, mtime=0) for it in traces[::3] for level in (0, 9)],
         "minimalloc": as_people_save(MINIMALLOC),
         "rmm_log": as_people_save(RMM_LOG),
         "snapshot": snapshots(),
+        "chrome": [CHROME.encode(), CHROME[CHROME.index("[") : -2].encode()],
         "settings": [it.encode() for it in SETTINGS],
     }.items():
         (folder / target).mkdir(parents=True, exist_ok=True)

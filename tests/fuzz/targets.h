@@ -14,6 +14,7 @@ void any_trace(std::string_view bytes);
 void minimalloc_problem(std::string_view bytes);
 void rmm_log_file(std::string_view bytes);
 void snapshot_pickle(std::string_view bytes);
+void chrome_json(std::string_view bytes);
 /// Both tallyalloc's and PyTorch's.
 void settings_text(std::string_view text);
 

@@ -5,9 +5,9 @@ foreach(group
     python/under_torch python/real_jobs python/cmake/test_examples.py python/cmake/test_routes.py
     python/package/test_adapter_cache.py python/package/test_distribution.py
     python/package/test_jobs.py python/package/test_pausing.py
-    python/package/test_rocm.py python/package/test_run.py
+    python/package/test_recipes.py python/package/test_rocm.py python/package/test_run.py
     python/package/test_shapes.py python/package/test_speed_benchmarks.py
-    python/package/test_workloads.py scripts)
+    python/package/test_watching.py python/package/test_workloads.py scripts)
   add_test(NAME pytest:${group}
     COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider tests/${group}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

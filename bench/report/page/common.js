@@ -5,7 +5,7 @@ const colour = (name) => getComputedStyle(document.documentElement).getPropertyV
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 const count = (value) => value.toLocaleString("en-US");
 const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
 
 // In the order of Layout::Use.
 const USES = [
@@ -50,7 +50,7 @@ function formatBytes(size, decimals) {
 }
 
 function allocatorName(it) {
-  if (it.name === "recorded") return "PyTorch, as recorded";
+  if (it.name === "recorded") return `${it.recordedBy}, as recorded`;
   return it.name + (it.model ? " (model)" : "") + (it.backend === "cuda" ? " (GPU)" : "");
 }
 

@@ -42,9 +42,11 @@ function showSizes(trace) {
 function showHolders(trace) {
   const FIRST = 10;
   const stacked = trace.holders.some(([, , , stack]) => stack);
+  const framed = Object.keys(trace.frames).length > 0;
   $("holders-hint").textContent =
     (trace.holders.length < trace.holderCount ? `The largest of ${plural(trace.holderCount, "group")}. ` : "") +
-    (stacked ? "Blocks with the same stack are one group; open it to see the stack."
+    (framed ? "Blocks with the same stack are one group; open it to see the stack."
+     : stacked ? "Blocks with the same line and tag are one group."
              : "The trace has no stacks, so blocks are grouped by size.");
   const rows = trace.holders.map(([bytes, blocks, largest, stack]) => {
     const sizes = blocks === 1 ? "" : ` of ${blocks * largest === bytes ? "" : "up to "}${formatBytes(largest)}`;
@@ -55,6 +57,7 @@ function showHolders(trace) {
       element("span", {className: "hint"}, `${percent(bytes / (trace.holderBytes || 1))} of live, in ${plural(blocks, "block")}${sizes}`),
     ];
     if (!stack) return element("div", {className: "holder"}, ...head, share);
+    if (!framed) return element("div", {className: "holder"}, ...head, element("span", {className: "site"}, stackSite(trace, stack)), share);
     const frames = trace.stacks[stack].slice(1).map((frame) => element("li", {}, trace.frames[frame]));
     return element("details", {className: "holder"},
                    element("summary", {}, ...head, element("span", {className: "site"}, stackSite(trace, stack)), share),

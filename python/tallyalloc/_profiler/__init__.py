@@ -5,7 +5,7 @@ import os
 import warnings
 from typing import TextIO
 
-from .. import _core
+from .. import _core, _lines
 from .._ledger import warn_unless_in_use
 from . import exports
 from .averages import Averages, average
@@ -29,11 +29,13 @@ class profile:
         self._recording: _core.Recording | None = None
         self._live_at_end: dict[str, list[Block]] | None = None
         self._read: History | None = None
+        self._with_lines = False
 
     def start(self) -> None:
         if self._recording is not None:
             raise RuntimeError("this profile has been started already; make another")
         warn_unless_in_use()
+        self._with_lines = _lines.are_on()
         self._recording = _core.Recording(self._max_events, self._with_stack)
 
     def stop(self) -> None:
@@ -65,8 +67,8 @@ class profile:
         """Sums by device and tag, and by that many of the innermost frames."""
         if operator.index(group_by_stack_n) < 0:
             raise ValueError(f"group_by_stack_n is a count of frames, not {group_by_stack_n}")
-        if group_by_stack_n and not self._with_stack:
-            raise ValueError("group_by_stack_n needs a profile made with with_stack=True")
+        if group_by_stack_n and not (self._with_stack or self._with_lines):
+            raise ValueError("group_by_stack_n needs a profile made with with_stack=True, or the setting lines=on")
         return average(self._history(), group_by_stack_n)
 
     def export_chrome_trace(self, path: Path) -> None:
@@ -76,9 +78,12 @@ class profile:
             exports.chrome_trace(history, file)
 
     def export_stacks(self, path: Path, metric: str = "bytes") -> None:
-        """Folded stacks for a flame graph, of the "bytes" allocated or of their "count": device, tags, frames."""
-        if metric not in ("bytes", "count"):
-            raise ValueError(f"metric is 'bytes' or 'count', not {metric!r}")
+        """Folded stacks for a flame graph: device, tags, frames.
+
+        The metric is the "bytes" allocated, their "count", or the "live_bytes" that are left of them at the end.
+        """
+        if metric not in ("bytes", "count", "live_bytes"):
+            raise ValueError(f"metric is 'bytes' or 'count' or 'live_bytes', not {metric!r}")
         history = self._history()
         with self._open(path) as file:
             exports.folded_stacks(history, metric, file)

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .. import _core
+from .._lines import Site
 
-#: Address, requested bytes, stream, pool and tags.
-Block = tuple[int, int, int, tuple[int, int], tuple[str, ...]]
+#: Address, requested bytes, stream, pool, tags and line.
+Block = tuple[int, int, int, tuple[int, int], tuple[str, ...], Site]
 
 
 class Frame(NamedTuple):
@@ -20,7 +21,8 @@ class Frame(NamedTuple):
 
 class Event(NamedTuple):
     time_us: float
-    #: "allocate", "free", "record_stream", "move", "grow", "return", "release" or "out_of_memory".
+    #: "allocate", "free", "record_stream", "move", "grow", "return", "release", "out_of_memory", "step", "pause",
+    #: "resume" or "bring_back".
     kind: str
     device: str
     #: Of a block, and otherwise 0.
@@ -33,7 +35,8 @@ class Event(NamedTuple):
     pool: tuple[int, int]
     #: From the outermost on. A block keeps those that it was allocated under.
     tags: tuple[str, ...]
-    #: From the innermost frame on. For an allocation or out-of-memory, if stacks were asked for.
+    #: From the innermost frame on. For an allocation or out-of-memory, if stacks were asked for. Otherwise
+    #: it is the user's line alone, if the setting `lines` is on.
     stack: tuple[Frame, ...]
     thread: int
     #: On the device, after the event.
@@ -60,4 +63,11 @@ class History:
 def read(recording: _core.Recording) -> History:
     rows, dropped, numbered = recording.contents()
     stacks = {number: tuple(map(Frame._make, frames)) for number, frames in numbered.items()}
-    return History([Event._make((it[0] / 1000, *it[1:9], stacks.get(it[9], ()), *it[10:])) for it in rows], dropped)
+
+    def stack_of(kind: str, number: int, site: Site) -> tuple[Frame, ...]:
+        if number in stacks or site is None or kind not in ("allocate", "out_of_memory"):
+            return stacks.get(number, ())
+        return (Frame(*site[:3]),)
+
+    events = [Event._make((it[0] / 1000, *it[1:9], stack_of(it[1], it[9], it[-1]), *it[10:-1])) for it in rows]
+    return History(events, dropped)

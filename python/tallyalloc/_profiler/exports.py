@@ -52,9 +52,12 @@ def _folded(name: str) -> str:
 
 def folded_stacks(history: History, metric: str, file: TextIO) -> None:
     sums: Counter[tuple[Any, ...]] = Counter()
-    for event in history.events:
-        if event.kind == "allocate":
-            sums[(event.device, *event.tags, *event.stack[::-1])] += event.size if metric == "bytes" else 1
+    allocations = [event for event in history.events if event.kind == "allocate"]
+    if metric == "live_bytes":
+        latest = {(it.device, it.address): it for it in history.events if it.kind in ("allocate", "free")}
+        allocations = [event for event in latest.values() if event.kind == "allocate"]
+    for event in allocations:
+        sums[(event.device, *event.tags, *event.stack[::-1])] += 1 if metric == "count" else event.size
     for names, value in sums.items():
         file.write(f"{';'.join(_folded(str(name)) for name in names)} {value}\n")
 
@@ -64,7 +67,7 @@ def _starting_blocks(history: History, live_at_end: dict[str, list[Block]]) -> l
     blocks = {
         (device, address): Event(0, "allocate", device, address, size, size, stream, pool, tags, (), 0, 0, 0)
         for device, live in live_at_end.items()
-        for address, size, stream, pool, tags in live
+        for address, size, stream, pool, tags, _ in live
     }
     for event in reversed(history.events):
         if event.kind == "allocate":
@@ -78,6 +81,7 @@ def replay_trace(history: History, live_at_end: dict[str, list[Block]], file: Te
     """Format version 2, as docs/traces.md gives it."""
     ids: dict[tuple[str, int], int] = {}
     streams = {0: 0}
+    steps = 0  # Each device reports each step.
     threads: dict[int, int] = {}
     pools: dict[tuple[str, tuple[int, int]], int] = {}
     file.write("# tallyalloc trace 2\n")
@@ -104,3 +108,6 @@ def replay_trace(history: History, live_at_end: dict[str, list[Block]], file: Te
             rows.writerow(row | {"op": "record_stream", "id": ids[block], "stream": stream})
         elif event.kind == "release":
             rows.writerow(row | {"op": "release"})
+        elif event.kind == "step" and event.size > steps:
+            steps = event.size
+            rows.writerow(row | {"op": "step"})

@@ -114,7 +114,7 @@ def test_a_typed_interrupt_arrives_once():
     assert os.waitstatus_to_exitcode(os.waitpid(launcher, 0)[1]) == 1
 
 
-def test_the_report_survives_out_of_memory_and_the_jobs_own_resets():
+def test_the_report_survives_out_of_memory_and_the_jobs_own_resets(tmp_path):
     code = """
         import importlib.util
         importlib.util.find_spec("torch")
@@ -125,7 +125,7 @@ def test_the_report_survives_out_of_memory_and_the_jobs_own_resets():
         torch.cuda.reset_accumulated_memory_stats()
         torch.empty(1 << 30, device="cuda")
     """
-    errors = run([*RUN, "--", *python(code)], status=1, **ON_A_GPU).stderr
+    errors = run([*RUN, "--", *python(code)], status=1, cwd=tmp_path, **ON_A_GPU).stderr
     assert "torch.OutOfMemoryError" in errors
     assert LINE.fullmatch(errors.splitlines()[-1]).group(3, 4) == (
         "cuda:0",

@@ -1,0 +1,270 @@
+// Finds the line of the user's own code that a thread is allocating for, and what grows from step
+// to step.
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <filesystem>
+#include <map>
+#include <tuple>
+
+#include "python/native/frames.h"
+#include "python/native/module.h"
+
+namespace tally::python {
+namespace {
+
+#if TALLY_READS_FRAMES
+
+/// Whose code a frame runs. The later kinds tell the user more.
+enum class Owner : std::uint8_t { kModuleCall, kRuntime, kLibrary, kUser };
+
+/// Set before the first search, and never changed or destroyed.
+struct Folders {
+  std::vector<std::string> runtime;  // of Python, torch and this package
+  std::vector<std::string> roots;    // which are cut from the start of a path
+};
+std::atomic<const Folders*> folders = nullptr;
+
+/// Where the thread that is running a backward pass called it. Autograd's threads have no frames.
+std::atomic<Site> backward_site = nullptr;
+
+constexpr std::array<std::string_view, 2> kPackageFolders{"/site-packages/", "/dist-packages/"};
+constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
+constexpr std::size_t kMostSites = 20'000;
+
+std::string text_of(PyObject* text) {
+  return std::filesystem::path(letters_of(text)).native();
+}
+
+std::optional<std::string_view> inside_package_folder(std::string_view file) {
+  for (const std::string_view folder : kPackageFolders) {
+    if (const std::size_t at = file.rfind(folder); at != file.npos)
+      return file.substr(at + folder.size());
+  }
+  return {};
+}
+
+Owner find_owner(const PyCodeObject& code) {
+  const std::string file = text_of(code.co_filename);
+  if (file.ends_with("/torch/nn/modules/module.py") &&
+      text_of(code.co_name) == "_wrapped_call_impl") {
+    return Owner::kModuleCall;
+  }
+  const auto holds_file = [&](const std::string& folder) { return file.starts_with(folder); };
+  const bool generated = file.starts_with("<frozen") || file.starts_with("<eval_with_key") ||
+                         file.find("/torchinductor_") != file.npos;
+  const std::optional<std::string_view> installed = inside_package_folder(file);
+  // The packages are often inside the folder of Python's own library.
+  if (installed && !installed->starts_with("torch/") && !installed->starts_with("tallyalloc/")) {
+    return Owner::kLibrary;
+  }
+  return generated || installed || std::ranges::any_of(folders.load()->runtime, holds_file)
+             ? Owner::kRuntime
+             : Owner::kUser;
+}
+
+std::string shortened(const std::string& file) {
+  if (const auto installed = inside_package_folder(file)) return std::string(*installed);
+  for (const std::string& root : folders.load()->roots) {
+    if (file.starts_with(root)) return file.substr(root.size());
+  }
+  return file;
+}
+
+Site intern(PyCodeObject& code, int offset, const char* module) {
+  static auto* const mutex = new Mutex;
+  static auto* const sites = new std::map<std::string, SiteNode>;
+  static const auto* const too_many = new SiteNode{.file = "other lines", .text = "other lines"};
+  SiteNode site{shortened(text_of(code.co_filename)), PyCode_Addr2Line(&code, offset),
+                text_of(code.co_name), module != nullptr ? module : ""};
+  site.text = concat(site.file, ":", site.line, site.module.empty() ? "" : " in ", site.module);
+  const MutexLock lock(*mutex);
+  if (sites->size() == kMostSites && !sites->contains(site.text)) return too_many;
+  return &sites->try_emplace(std::string(site.text), site).first->second;
+}
+
+/// A thread's innermost frames.
+class Stack {
+ public:
+  static constexpr std::size_t kDeepest = 255;
+
+  explicit Stack(RawFrame* frame) {
+    for (; frame != nullptr && depth_ < kDeepest; frame = caller_of(*frame)) {
+      frames_[depth_++] = frame;
+      signature_ = std::rotl(signature_, 7) + position_of(*frame);
+    }
+    signature_ *= kOdd;
+  }
+
+  std::size_t depth() const { return depth_; }
+  /// All but certain to differ for stacks that are at other places.
+  std::uint64_t signature() const { return signature_; }
+  /// Null past the end, and for a frame of the interpreter's own.
+  PyCodeObject* code_at(std::size_t at) const {
+    return at < depth_ ? code_of(*frames_[at]) : nullptr;
+  }
+  int offset_at(std::size_t at) const { return offset_in_code(*frames_[at]); }
+  /// For a frame of the kind Owner::kModuleCall.
+  const char* module_at(std::size_t at) const {
+    PyObject* const self = at < depth_ ? first_argument(*frames_[at]) : nullptr;
+    return self != nullptr ? Py_TYPE(self)->tp_name : nullptr;
+  }
+
+ private:
+  std::array<RawFrame*, kDeepest> frames_;
+  std::size_t depth_ = 0;
+  std::uint64_t signature_ = 0;
+};
+
+/// What a thread has found out before. Looking at each frame's code again would take longer than
+/// all the rest of an allocation.
+class Memo {
+ public:
+  /// The innermost frame of the user's. A job that is all library gets the innermost one of that.
+  Site site_of(const Stack& stack) {
+    KnownStack& known = stacks_[stack.signature() >> (64 - kSlotBits)];
+    const bool same = known.signature == stack.signature() &&
+                      known.code == key_of(stack.code_at(known.at)) &&
+                      known.module == module_of(stack, known);
+    if (!same) known = search(stack);
+    return known.site;
+  }
+
+ private:
+  static constexpr int kSlotBits = 11;
+  static constexpr auto kNowhere = static_cast<std::uint8_t>(Stack::kDeepest);
+
+  struct KnownStack {
+    std::uint64_t signature;
+    std::uint64_t code;  // of the frame that is the site
+    const char* module;
+    Site site;
+    const PyCodeObject* module_call;
+    std::uint8_t at;
+    std::uint8_t module_at;
+  };
+  struct KnownCode {
+    std::uint64_t code;
+    Owner owner;
+  };
+
+  /// No reference is held, so another code object may get the address. It would hardly get all
+  /// this.
+  static std::uint64_t key_of(const PyCodeObject* code) {
+    if (code == nullptr) return 0;
+    auto key = static_cast<std::uint64_t>(code->co_firstlineno);
+    for (const void* const part :
+         std::array<const void*, 3>{code, code->co_filename, code->co_name}) {
+      key = (key + reinterpret_cast<std::uintptr_t>(part)) * kOdd;
+    }
+    return key;
+  }
+
+  static const char* module_of(const Stack& stack, const KnownStack& known) {
+    const bool in_call =
+        known.module_call != nullptr && stack.code_at(known.module_at) == known.module_call;
+    return in_call ? stack.module_at(known.module_at) : nullptr;
+  }
+
+  Owner owner_of(const PyCodeObject& code) {
+    const std::uint64_t key = key_of(&code);
+    KnownCode& known = codes_[key >> (64 - kSlotBits)];
+    if (known.code != key) known = {key, find_owner(code)};
+    return known.owner;
+  }
+
+  [[gnu::noinline]] KnownStack search(const Stack& stack) {
+    KnownStack found{.signature = stack.signature(), .at = kNowhere};
+    Owner best = Owner::kRuntime;
+    for (std::uint8_t at = 0; at < stack.depth(); ++at) {
+      const PyCodeObject* const code = stack.code_at(at);
+      const Owner owner = code != nullptr ? owner_of(*code) : Owner::kRuntime;
+      if (owner > best) std::tie(found.at, best) = std::pair(at, owner);
+      if (owner == Owner::kModuleCall && found.module_call == nullptr)
+        std::tie(found.module_at, found.module_call) = std::pair(at, code);
+    }
+    found.module = module_of(stack, found);
+    if (PyCodeObject* const code = stack.code_at(found.at)) {
+      found.code = key_of(code);
+      found.site = site_at(*code, stack.offset_at(found.at), found.module);
+    }
+    return found;
+  }
+
+  // Many stacks share a site, and putting its text together is slow.
+  Site site_at(PyCodeObject& code, int offset, const char* module) {
+    const std::uint64_t key = (key_of(&code) + reinterpret_cast<std::uintptr_t>(module) * 31 +
+                               static_cast<unsigned>(offset)) *
+                              kOdd;
+    auto& [known, site] = sites_[key >> (64 - kSlotBits)];
+    if (known != key) std::tie(known, site) = std::pair(key, intern(code, offset, module));
+    return site;
+  }
+
+  struct KnownSite {
+    std::uint64_t key;
+    Site site;
+  };
+
+  std::array<KnownStack, 1 << kSlotBits> stacks_;
+  std::array<KnownCode, 1 << kSlotBits> codes_;
+  std::array<KnownSite, 1 << kSlotBits> sites_;
+};
+
+Site find_site() {
+  thread_local Memo memo;
+  const PyThreadState* const thread = PyGILState_GetThisThreadState();
+  const Site own = thread != nullptr ? memo.site_of(Stack(innermost_frame(*thread))) : nullptr;
+  return own != nullptr ? own : backward_site.load(std::memory_order_relaxed);
+}
+
+void set_lines(bool on, const std::vector<std::string>& runtime,
+               const std::vector<std::string>& roots) {
+  if (folders == nullptr) folders = new Folders{runtime, roots};
+  bridge().set_site_finder(on ? find_site : nullptr);
+}
+
+void set_in_backward(bool inside) {
+  backward_site = inside && folders != nullptr ? find_site() : nullptr;
+}
+
+#else
+
+void set_lines(bool on, const std::vector<std::string>& /*runtime*/,
+               const std::vector<std::string>& /*roots*/) {
+  if (on)
+    tell_user("this tallyalloc cannot read the frames of Python " PY_VERSION
+              ", so blocks will have no lines");
+}
+
+void set_in_backward(bool /*inside*/) {}
+
+#endif
+
+/// Gives (device, tags, site, bytes, blocks, bytes for each step) for each holder.
+nb::list growth() {
+  nb::list rows;
+  for (const auto& [device, holder, per_step] : bridge().growth()) {
+    rows.append(nb::make_tuple(to_string(device), names_of(holder.tag), fields_of(holder.site),
+                               holder.requested, holder.blocks, per_step));
+  }
+  return rows;
+}
+
+}  // namespace
+
+nb::object fields_of(Site site) {
+  if (site == nullptr) return nb::none();
+  return nb::make_tuple(decoded(site->file), site->line, decoded(site->function),
+                        decoded(site->module));
+}
+
+void bind_lines(nb::module_& module) {
+  module.def("set_lines", set_lines);
+  module.def("set_in_backward", set_in_backward);
+  module.def("mark_step", [] { bridge().mark_step(); });
+  module.def("steps", [] { return bridge().steps(); });
+  module.def("growth", growth);
+}
+
+}  // namespace tally::python

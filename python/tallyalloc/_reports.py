@@ -1,0 +1,45 @@
+"""Turns the trace that a process has saved after running out of memory into a page and a verdict."""
+
+import atexit
+import functools
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from . import _core
+
+NATIVE = Path(__file__).parent / "bin" / "tallyalloc"
+#: Each takes seconds, and the ranks of a job tend to run out for the same reason.
+_MOST_PAGES = 8
+_PATIENCE = 120
+
+
+def explain(traces: Sequence[bytes]) -> None:
+    """Prints on standard error. A failure is printed too, and changes nothing else."""
+    existing = sorted((Path(os.fsdecode(it)) for it in traces if os.path.exists(it)), key=os.path.getmtime)
+    for trace in existing[_MOST_PAGES:]:
+        print(f"tallyalloc: another process ran out of memory; run `tallyalloc explain` on {trace}", file=sys.stderr)
+    for trace in existing[:_MOST_PAGES]:
+        page = trace.with_suffix(".html")
+        print(f"tallyalloc: a process ran out of memory. Its trace is {trace}", file=sys.stderr, flush=True)
+        try:
+            # The job's settings and preloaded libraries are not for the simulation.
+            done = subprocess.run(
+                [NATIVE, "explain", "--html", page, trace],
+                env={name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")},
+                stdout=2,
+                timeout=_PATIENCE,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            print(f"tallyalloc: cannot explain it: {error}", file=sys.stderr)
+        else:
+            if done.returncode == 0:
+                print(f"tallyalloc: the report is {page}", file=sys.stderr, flush=True)
+
+
+@functools.cache
+def explain_at_exit() -> None:
+    """For a process whose launcher will not."""
+    atexit.register(lambda: explain([_core.take_failure_trace()]))
