@@ -67,7 +67,8 @@ class StackReader {
     const auto in = [](std::string_view text, std::string_view part) {
       return text.find(part) != text.npos;
     };
-    if (file.ends_with(".py") || file.starts_with('<')) {
+    // Code that a C++ compiler has read from a pipe, as our adapter is, also has the file <stdin>.
+    if (file.ends_with(".py") || (file.starts_with('<') && !in(name, "::") && !in(name, "("))) {
       if (in(file, "/torch/") || in(file, "/tallyalloc/_")) return Origin::kFramework;
       const bool library =
           in(file, "-packages/") || in(file, "/lib/python3") || file.starts_with("<frozen");

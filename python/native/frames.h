@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #define TALLY_READS_FRAMES (PY_VERSION_HEX < 0x030F0000)
 
@@ -89,6 +90,11 @@ inline PyObject* first_argument(const RawFrame& frame) {
 #endif
 }
 #endif
+
+inline std::string_view bytes_of(PyObject* text) {
+  return {static_cast<const char*>(PyUnicode_DATA(text)),
+          static_cast<std::size_t>(PyUnicode_GET_LENGTH(text)) * PyUnicode_KIND(text)};
+}
 
 /// A surrogate, which a file's name may hold, becomes U+FFFD.
 inline std::u32string letters_of(PyObject* text) {

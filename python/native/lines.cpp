@@ -148,8 +148,8 @@ class Memo {
     Owner owner;
   };
 
-  /// No reference is held, so another code object may get the address. It would hardly get all
-  /// this.
+  /// No reference is held, so a later code object may get the address. That of a function would
+  /// hardly get all this too. That of a module or a cell is short-lived, and often does.
   static std::uint64_t key_of(const PyCodeObject* code) {
     if (code == nullptr) return 0;
     auto key = static_cast<std::uint64_t>(code->co_firstlineno);
@@ -157,7 +157,8 @@ class Memo {
          std::array<const void*, 3>{code, code->co_filename, code->co_name}) {
       key = (key + reinterpret_cast<std::uintptr_t>(part)) * kOdd;
     }
-    return key;
+    if ((code->co_flags & CO_OPTIMIZED) != 0) return key;
+    return (key + std::hash<std::string_view>()(bytes_of(code->co_filename))) * kOdd;
   }
 
   static const char* module_of(const Stack& stack, const KnownStack& known) {

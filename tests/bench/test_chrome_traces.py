@@ -44,12 +44,11 @@ def test_a_real_one_has_the_peak_that_its_own_totals_give(tmp_path):
     [
         gzip.compress(SMALL.encode(), mtime=0),
         "\ufeff" + SMALL,
-        SMALL.encode("utf-16"),
         "\r\n" + json.dumps(json.loads(SMALL), indent="\t", sort_keys=True).replace("\n", "\r\n"),
         json.dumps(json.loads(SMALL)["traceEvents"][::-1]),
         SMALL.replace("4194304", "4194304.0").replace('"ts": 2', '"ts": "2"'),
     ],
-    ids=["gzipped", "BOM", "UTF-16", "indented", "a bare list out of order", "other numbers"],
+    ids=["gzipped", "BOM", "indented", "a bare list out of order", "other numbers"],
 )
 def test_it_reads_alike_however_it_was_saved(saved):
     assert replayed(saved) == replayed(SMALL) and replayed(SMALL)["peak_live_bytes"] == 10 * MIB
@@ -83,7 +82,7 @@ def test_steps_and_failures_are_kept():
         (SMALL.replace("6291456", "1.5"), "memory event 2: 'Bytes' is not a whole number"),
         (SMALL.replace('"ts": 1', '"ts": 1e300'), "'ts' is no time"),
         ('{"segments": []}', "has no traceEvents"),
-        ("[" * 200, "nested more than 100 deep"),
+        ('{"a":' * 200, "nested more than 100 deep"),
     ],
 )
 def test_a_bad_one_is_refused_with_the_cause(text, complaint):

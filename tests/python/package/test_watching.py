@@ -113,7 +113,7 @@ def test_the_message_and_the_verdict_name_the_guilty_line(leaky):
     assert leaky["status"] == 1
     assert re.search(r"OutOfMemoryError.*The largest holders: .*?\.py:6'? 144.00 MiB in 24 blocks", errors)
     assert "Real demand: a request for 20.00 MiB failed with 184.00 MiB live" in errors
-    assert re.search(r"\.py:6.*6\.00 MiB.* step", errors.partition("Real demand")[2])
+    assert re.search(r"Growing at each step: .*\.py:6, by 6\.00 MiB", errors)
     assert "No allocator would have fitted. The job has to keep at least 4.00 MiB less live" in errors
     files = sorted(leaky["reports"].iterdir())
     assert [it.suffix for it in files] == [".csv", ".html"] and all(str(it) in errors for it in files)

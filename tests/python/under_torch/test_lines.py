@@ -90,7 +90,7 @@ def test_the_message_and_the_profiler_name_the_line(tmp_path):
         gpu_block(4 * MIB)
     profile.export_stacks(tmp_path / "stacks", "live_bytes")
     [stack] = (tmp_path / "stacks").read_text().splitlines()
-    assert line in stack and stack.endswith(f" {30 * MIB}")
+    assert stack.endswith(f"{line.replace(':', '(')}): gpu_block {30 * MIB}")
     allow(64 * MIB)
     with pytest.raises(torch.OutOfMemoryError, match=rf"largest holders: \S*{line}.{{0,30}} 30.00 MiB in 1 block"):
         block(100 * MIB)
