@@ -52,6 +52,15 @@ function(tally_layer name)
   target_include_directories(tally_${name} PUBLIC ${PROJECT_SOURCE_DIR})
 endfunction()
 
+# Installs in `root` what the PyTorch adapter is compiled from, with more arguments for install().
+function(tally_install_torch_sources root)
+  install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters/torch DESTINATION ${root}/adapters ${ARGN})
+  foreach(header IN LISTS TALLY_BRIDGE_HEADERS)
+    cmake_path(GET header PARENT_PATH folder)
+    install(FILES ${PROJECT_SOURCE_DIR}/${header} DESTINATION ${root}/${folder} ${ARGN})
+  endforeach()
+endfunction()
+
 if(PROJECT_IS_TOP_LEVEL)
   add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wno-missing-field-initializers
                       $<$<BOOL:${TALLY_WERROR}>:-Werror>
@@ -66,6 +75,10 @@ add_subdirectory(accounting)
 add_subdirectory(backends)
 add_subdirectory(allocator)
 add_subdirectory(adapters)
+if(TARGET torch AND Torch_VERSION VERSION_GREATER_EQUAL 2.9 AND NOT TARGET c10_hip)
+  include(cmake/tallyalloc-torch.cmake)
+  tally_add_torch_target(${PROJECT_SOURCE_DIR} ${TALLY_STAMP})
+endif()
 if(TALLY_TOOLS OR TALLY_PYTHON OR TALLY_TESTS)
   add_subdirectory(bench)
 endif()

@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo check test real-jobs test-versions bench shapes soak gpu-bundle lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs test-versions bench shapes soak gpu-bundle wheel lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -28,6 +28,7 @@ check:
 configure-tests:
 	@scripts/install-deps build test
 	@scripts/python-env >/dev/null
+	@scripts/onnxruntime-env
 	cmake --preset test -DTALLY_PYTHON=ON -DPython_EXECUTABLE=$(PYTHON) $(CMAKE_FLAGS) \
 	  -DTALLY_CUDA_INCLUDE="$$(echo "$$(scripts/python-env)"/lib/python3*/site-packages/nvidia/cu13/include)"
 
@@ -56,6 +57,11 @@ soak: configure-tests
 
 gpu-bundle: build-tests
 	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle
+
+# ALL_TORCH=1 builds the adapter for every supported release of torch, and not only for the tests' one.
+wheel:
+	@scripts/install-deps build test
+	$(PYTHON) scripts/make_wheel.py . build/dist $(if $(ALL_TORCH),--all-torch)
 
 lint: configure-tests
 	@scripts/install-deps lint

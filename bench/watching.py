@@ -73,7 +73,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--turns", type=int, default=100, help=f"in each round, of {STEPS_PER_TURN} steps each")
-    parser.add_argument("--width", type=int, default=16, help="of the model; from 128 on, most tensors have 64 KiB or more")
+    parser.add_argument(
+        "--width", type=int, default=16, help="of the model; from 128 on, most tensors have 64 KiB or more"
+    )
     parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:

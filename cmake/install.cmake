@@ -12,8 +12,11 @@ set(package ${CMAKE_INSTALL_LIBDIR}/cmake/tallyalloc)
 install(EXPORT tallyalloc NAMESPACE tally:: FILE tallyalloc-targets.cmake
   DESTINATION ${package} COMPONENT library)
 write_basic_package_version_file(tallyalloc-config-version.cmake COMPATIBILITY SameMajorVersion)
-install(FILES cmake/tallyalloc-config.cmake ${PROJECT_BINARY_DIR}/tallyalloc-config-version.cmake
+configure_file(cmake/tallyalloc-config.cmake tallyalloc-config.cmake @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tallyalloc-config.cmake
+  ${PROJECT_BINARY_DIR}/tallyalloc-config-version.cmake cmake/tallyalloc-torch.cmake
   DESTINATION ${package} COMPONENT library)
+tally_install_torch_sources(${package}/src COMPONENT library)
 
 if(TALLY_TOOLS)
   install(TARGETS tallyalloc_command COMPONENT command)

@@ -41,7 +41,9 @@ def main() -> None:
         asleep = tallyalloc.pause("trainer")
         tallyalloc.resume("kv_cache")
         samples = generate(served, cache)
-        print(f"turn {turn}: generated in {show(tallyalloc.reserved(DEVICE))}, with {show(asleep)} of the trainer paused")
+        print(
+            f"turn {turn}: generated in {show(tallyalloc.reserved(DEVICE))}, with {show(asleep)} of the trainer paused"
+        )
 
         # The generator gets new weights at its next turn, so nothing of it has to be kept.
         tallyalloc.pause("kv_cache", keep=False)

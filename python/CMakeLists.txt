@@ -8,8 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 get_directory_property(warnings COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/ledger.cpp native/lines.cpp native/module.cpp native/profile.cpp native/regions.cpp
-  native/tracker.cpp)
+  native/ledger.cpp native/lines.cpp native/module.cpp native/onnxruntime.cpp native/profile.cpp
+  native/regions.cpp native/tracker.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_options(_core PRIVATE ${warnings})
 target_compile_definitions(_core PRIVATE
@@ -32,12 +32,7 @@ package(FILES $<TARGET_FILE:tallyalloc> DESTINATION tallyalloc/lib
 package(DIRECTORY ../adapters/include DESTINATION tallyalloc)
 package(FILES ../bench/traces/quantize_layerwise.csv.gz DESTINATION tallyalloc/samples)
 
-# What the adapter is compiled from, on the user's machine.
-package(DIRECTORY ../adapters/torch DESTINATION tallyalloc/src/adapters)
-foreach(header IN LISTS TALLY_BRIDGE_HEADERS)
-  cmake_path(GET header PARENT_PATH folder)
-  package(FILES ../${header} DESTINATION tallyalloc/src/${folder})
-endforeach()
+tally_install_torch_sources(tallyalloc/src COMPONENT python EXCLUDE_FROM_ALL)
 
 if(NOT SKBUILD)
   # The package as a wheel would have it, in package/ under the build folder.

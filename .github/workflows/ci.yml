@@ -20,7 +20,10 @@ jobs:
     timeout-minutes: 90
     steps:
       # Without git, the checkout would be no repository, and the linters would find no files.
-      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make
+      - run: apt-get update && apt-get install -y --no-install-recommends bzip2 ca-certificates git make
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test builds the examples of earlier releases.
+      - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
       - run: .ci/run

@@ -1,8 +1,9 @@
 // What the parts of the PyTorch adapter share.
 //
 // The adapter is not in libtallyalloc.so. PyTorch changes its classes in every release, so the
-// Python package compiles these files against the user's torch, with TALLY_TORCH as its version:
-// 211 for 2.11. They translate, and leave all decisions to the library behind the bridge.
+// Python package or the CMake target tally::torch compiles these files against the user's torch,
+// with TALLY_TORCH as its version: 211 for 2.11. They translate, and leave all decisions to the
+// library behind the bridge.
 #pragma once
 
 #include <c10/util/Exception.h>
@@ -42,6 +43,11 @@ void print_failure(Step step) noexcept {
   TORCH_CHECK_WITH(OutOfMemoryError, error.code() != Errc::kOutOfMemory, error.what());
   TORCH_CHECK(false, "tallyalloc: ", error.what());
 }
+
+// The entry points. Each installs one allocator.
+TALLY_ENTRY const char* tally_torch_serve_cpu(Bridge* given);
+TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given);
+TALLY_ENTRY const char* tally_torch_serve_pinned(Bridge* given);
 
 /// The body of an entry point. Gives null, or why nothing was installed.
 template <typename Install>

@@ -437,7 +437,7 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
   return enter(given, [] {
     if (dynamic_cast<CudaAllocator*>(native::get()) != nullptr) return;
     TORCH_CHECK(!native::get()->initialized(),
-                "CUDA is in use already. Move tallyalloc.install() ahead of whatever starts it");
+                "CUDA is in use already. Install tallyalloc ahead of whatever starts it");
     // PyTorch parses its settings at their first use, and asserts that a `backend` among them is
     // the name of the allocator then in place.
     torch_settings();

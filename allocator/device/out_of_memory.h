@@ -31,7 +31,7 @@ struct Shortage {
 };
 
 /// Its tag and its line, fit for a terminal.
-std::string describe_holder(const Holder& holder);
+std::string describe_holder(const Holder& it);
 /// A sentence that names the first few, after a blank. Empty if there are none.
 std::string describe_holders(std::span<const Holder> holders);
 

@@ -125,7 +125,8 @@ std::vector<Address> HostPages::reservations() {
     if (extent.on_host && extent.host_users > 0) bases.push_back(base);
   }
   const auto& extents = heap_.extents();
-  std::ranges::stable_sort(bases, {}, [&](Address base) { return extents.at(base).size; });
+  std::ranges::sort(bases, {},
+                    [&](Address base) { return std::pair(extents.at(base).size, base); });
   return bases;
 }
 

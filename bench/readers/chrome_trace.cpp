@@ -22,8 +22,7 @@ constexpr Bytes kLongestValue = 64 * kMiB;
 constexpr std::size_t kMostKept = std::size_t{1} << 26;
 constexpr std::string_view kHowToRecord =
     "record one with torch.profiler.profile(profile_memory=True) and export_chrome_trace(), under "
-    "a "
-    "PyTorch of 2022 or later";
+    "a PyTorch of 2022 or later";
 
 /// The fields that matter of one entry of `traceEvents`.
 struct Event {
@@ -34,6 +33,7 @@ struct Event {
 
   Kind kind = Kind::kOther;
   bool on_gpu_timeline = false;
+  std::uint32_t number = 0;  ///< In the order of the file.
   double time = 0;
   double duration = 0;
   std::array<std::optional<std::int64_t>, kFields> fields;
@@ -185,6 +185,7 @@ class Collector final : public nlohmann::json::json_sax_t {
       }
     }
     if (events_.size() == kMostKept) place.fail("more than 2^26 memory events");
+    event_.number = static_cast<std::uint32_t>(events_.size());
     events_.push_back(event_);
   }
 
@@ -294,7 +295,7 @@ Trace read(Input& input) {
   if (std::ranges::any_of(events, &Event::on_gpu)) {
     std::erase_if(events, [&](const Event& it) { return is_memory(it) && !it.on_gpu(); });
   }
-  std::ranges::stable_sort(events, {}, &Event::time);
+  std::ranges::sort(events, {}, [](const Event& it) { return std::pair(it.time, it.number); });
   return Player(input.place(), std::move(events)).play();
 }
 

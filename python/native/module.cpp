@@ -104,6 +104,7 @@ NB_MODULE(_core, module) {
   module.def("finish", [] { bridge().finish(); }, WithoutGil());
   bind_ledger(module);
   bind_lines(module);
+  bind_onnxruntime(module);
   bind_profile(module);
   bind_regions(module);
   bind_tracker(module);

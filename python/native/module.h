@@ -37,6 +37,7 @@ nb::list live_blocks(Device device, const std::function<void()>& meanwhile = {})
 
 void bind_ledger(nb::module_& module);
 void bind_lines(nb::module_& module);
+void bind_onnxruntime(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_regions(nb::module_& module);
 void bind_tracker(nb::module_& module);

@@ -5,6 +5,7 @@ Importing it imports neither torch nor CuPy, and touches no driver.
 
 from . import cupy as cupy  # Not in __all__, where it would hide the real one.
 from . import device
+from . import onnxruntime as onnxruntime  # Likewise.
 from ._breakdown import breakdown
 from ._core import VERSION as __version__
 from ._distributed import gather_stats

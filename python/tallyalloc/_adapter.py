@@ -23,6 +23,8 @@ from ._toolchain import Torch
 
 _MARK = b"\ntallyalloc adapter "
 Target = dict[str, str]
+#: A released wheel has builds here, for the releases of torch that there were.
+SHIPPED = Path(__file__).with_name("adapters")
 
 
 def entry_point(torch: Torch, part: str, name: str) -> Callable[[], None]:
@@ -49,7 +51,7 @@ def build_ahead(torch: Torch, cache: Path | None) -> list[Path]:
 @functools.cache
 def _load(torch: Torch, part: str) -> ctypes.CDLL:
     target = _target(torch, part)
-    for folder in _caches():
+    for folder in (*_caches(), SHIPPED):
         if _label_of(folder / _file_name(target)) == target:
             return _open(folder / _file_name(target), target)
     try:
@@ -137,7 +139,11 @@ def _build_into(folder: Path, torch: Torch, part: str) -> Path:
             return path
         with tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as scratch:
             built = Path(scratch, path.name)
-            print(f"tallyalloc: compiling its {part} adapter for torch {torch.version} into {folder}", file=sys.stderr)
+            print(
+                f"tallyalloc: compiling its {part} adapter for torch {torch.version} into {folder}. "
+                "None has been built for this torch yet; it takes some 15 s, once.",
+                file=sys.stderr,
+            )
             _toolchain.compile_part(torch, part, built)
             label = {"target": target, "sha256": hashlib.sha256(built.read_bytes()).hexdigest()}
             with open(built, "ab") as file:
@@ -152,6 +158,9 @@ def _why_there_is_none(target: Target, cause: Exception) -> str:
         for path in sorted(folder.glob(f"{target['part']}-torch-*.so")):
             label = _label_of(path)
             lines.append(f"{path} was built for {_describe(label)}." if label else f"{path} is damaged.")
+    shipped = sorted({it["torch"] for it in map(_label_of, SHIPPED.glob("*.so")) if it})
+    if shipped:
+        lines.append(f"This package came with adapters for PyPI's builds of torch {', '.join(shipped)}.")
     lines.append(
         "Install a compiler, or run `tallyalloc build-adapter --cache FOLDER` with this torch on a machine that has "
         "one and set TALLYALLOC_CACHE to that folder."

@@ -21,7 +21,10 @@ class _CellWatch:
         for device, now in _core.figures_by_device().items():
             changes = {key: now[key] - self._before.get(device, {}).get(key, 0) for key in ("allocated", "reserved")}
             if any(changes.values()):
-                parts = (f"{format_bytes(now[key])} {key} ({'+' * (it >= 0)}{format_bytes(it)})" for key, it in changes.items())
+                parts = (
+                    f"{format_bytes(now[key])} {key} ({'+' * (it >= 0)}{format_bytes(it)})"
+                    for key, it in changes.items()
+                )
                 print(f"tallyalloc: {device}: {', '.join(parts)}")
 
 

@@ -28,7 +28,9 @@ def explain(traces: Sequence[bytes]) -> None:
             # The job's settings and preloaded libraries are not for the simulation.
             done = subprocess.run(
                 [NATIVE, "explain", "--html", page, trace],
-                env={name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")},
+                env={
+                    name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")
+                },
                 stdout=2,
                 timeout=_PATIENCE,
             )

@@ -44,7 +44,9 @@ class MemTracker:
         ):
             self._threshold = int(bytes_threshold)
         else:
-            raise ValueError(f"auto_gc_bytes must be an int >= 0, a size such as '1GiB', 'auto' or None, not {bytes_threshold!r}")
+            raise ValueError(
+                f"auto_gc_bytes must be an int >= 0, a size such as '1GiB', 'auto' or None, not {bytes_threshold!r}"
+            )
 
     @property
     def auto_gc_bytes(self) -> int:

@@ -9,7 +9,9 @@ from ._logged import figures
 __all__ = ["MemoryCallback"]
 
 # It is published under two names, and a trainer takes only the callbacks of its own.
-if importlib.util.find_spec("lightning") is None or ("pytorch_lightning" in sys.modules and "lightning" not in sys.modules):
+if importlib.util.find_spec("lightning") is None or (
+    "pytorch_lightning" in sys.modules and "lightning" not in sys.modules
+):
     from pytorch_lightning import Callback
 else:
     from lightning.pytorch import Callback

@@ -37,7 +37,8 @@ time_us,op,id,size,stream,device,thread,pool,region,tag,line
 5,fail,,8192,0,cuda:0,0,,,%FF,
 """
 CHROME = """{"schemaVersion": 1, "traceEvents": [
-{"name": "[memory]", "ts": 2.5, "args": {"Device Type": 1, "Device Id": 0, "Addr": 8, "Bytes": -4, "Total Allocated": 9}},
+{"name": "[memory]", "ts": 2.5,
+ "args": {"Device Type": 1, "Device Id": 0, "Addr": 8, "Bytes": -4, "Total Allocated": 9}},
 {"name": "[memory]", "ts": 3, "args": {"Device Type": 1, "Device Id": 0, "Addr": 8, "Bytes": 512}},
 {"name": "[memory]", "ts": "1", "args": {"Device Type": 0, "Device Id": -1, "Addr": 16, "Bytes": 64.0}},
 {"name": "[OutOfMemory]", "ts": 4, "args": {"Device Type": 1, "Device Id": 1, "Bytes": 1024, "Dims": [[1, null]]}},

@@ -33,6 +33,7 @@ void Job::pause() {
   const Region region = options_.mode == "pages" && chance(0.8) ? &regions_[below(2)] : nullptr;
   const bool keep = chance(0.8);
   std::vector<Placement> before;
+  before.reserve(blocks_.size());
   for (const Block& it : blocks_) before.push_back(*allocator_->locate(it.address));
   if (shared_ && shared_->users == 0) shared_.reset();  // A pause ends its handle.
 

@@ -29,6 +29,8 @@ if(TARGET stand_in_hip)
   target_link_libraries(amd_test PRIVATE stand_in_hip)
 endif()
 
+add_subdirectory(onnx)
+
 # RMM's wheel lies beside NVIDIA's.
 cmake_path(SET packages NORMALIZE ${TALLY_CUDA_INCLUDE}/../../..)
 if(NOT EXISTS ${packages}/librmm/lib64/librmm.so)

@@ -11,6 +11,8 @@
 #include "tests/adapters/runtimes/on_runtime.h"
 
 #ifdef TALLY_HAVE_RMM
+#include <tallyalloc/rmm.h>
+
 #include <rmm/device_buffer.hpp>
 #include <rmm/mr/per_device_resource.hpp>
 #include <rmm/resource_ref.hpp>
@@ -171,6 +173,26 @@ TEST_F(Rmm, ADeviceBufferAllocatesThroughTheCurrentResource) {
   }
   EXPECT_EQ(allocator.figures().frees, 2);
   rmm::mr::reset_current_device_resource();
+}
+
+TEST_F(Rmm, ItsOwnResourceThrowsWhatSpillingWaitsFor) {
+  tally::RmmResource resource{tally::Allocator("limit=64MiB")};
+  cudaStream_t stream = new_stream();
+  rmm::device_buffer spillable(40 * kMiB, stream, resource);
+  touch(stream, spillable.data());
+  EXPECT_THAT([&] { rmm::device_buffer(40 * kMiB, stream, resource); },
+              testing::ThrowsMessage<rmm::out_of_memory>(testing::HasSubstr("40.00 MiB live")));
+  spillable = rmm::device_buffer(0, stream, resource);
+  EXPECT_NE(rmm::device_buffer(40 * kMiB, stream, resource).data(), nullptr);
+
+  for (const std::size_t size : {std::size_t{1} << 50, SIZE_MAX}) {
+    EXPECT_THROW(static_cast<void>(resource.allocate_sync(size)), rmm::out_of_memory);
+    EXPECT_THROW(static_cast<void>(resource.allocate(stream, size)), rmm::out_of_memory);
+  }
+  EXPECT_THROW(static_cast<void>(resource.allocate_sync(kBlock, 3)), rmm::bad_alloc);
+  deallocate_sync(resource, allocate_sync(resource));
+  EXPECT_EQ(resource.allocator().figures().allocated, 0);
+  EXPECT_TRUE(resource != tally::RmmResource());
 }
 #endif
 

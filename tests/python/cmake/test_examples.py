@@ -1,19 +1,37 @@
 """The examples build against an installation, by the GPU bundle's own steps, and run on the stand-in."""
 
 import shutil
+import subprocess
 import sysconfig
 import time
 from pathlib import Path
 
 import pytest
-from support import ROOT, STAND_IN
+from support import ROOT, STAND_IN, run
 
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
+#: Programs that were compiled against any of these have to run on today's library.
+RELEASES = ["4b6c12e"]
 
 
-@pytest.fixture(scope="module")
-def result(prefix, tmp_path_factory):
+def as_released(commit, prefix, folder):
+    """Gives that commit's examples, and an installation with its headers around today's library."""
+    if subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT, capture_output=True).returncode != 0:
+        pytest.skip(f"needs a git checkout that has the commit {commit}")
+    run(["git", "archive", "-o", folder / "release.tar", commit, "examples", "adapters/include"], cwd=ROOT)
+    run(["tar", "-xf", "release.tar"], cwd=folder)
+    mixed = shutil.copytree(prefix, folder / "prefix", symlinks=True, ignore=shutil.ignore_patterns("include"))
+    (folder / "adapters/include").rename(mixed / "include")
+    return folder / "examples", mixed
+
+
+@pytest.fixture(scope="module", params=["today", *RELEASES])
+def result(request, prefix, tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
+    if request.param == "today":
+        source = shutil.copytree(ROOT / "examples", folder / "source")
+    else:
+        source, prefix = as_released(request.param, prefix, folder)
     warnings = "-Wall -Wextra -Werror"
     # The headers are held to these too. Code for no particular GPU is the quickest to make.
     options = ["-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", f"-DCMAKE_C_FLAGS={warnings}", f"-DCMAKE_CXX_FLAGS={warnings}"]
@@ -25,7 +43,6 @@ def result(prefix, tmp_path_factory):
         patch.setenv("LD_LIBRARY_PATH", str(STAND_IN))
         import cpp_examples
 
-        source = shutil.copytree(ROOT / "examples", folder / "source")
         outcome = cpp_examples.build_and_run(source, prefix, time.monotonic() + 900, options)
     assert "build" not in outcome, outcome["build"]["output"] + outcome["build"]["errors"]
     return outcome
@@ -40,15 +57,15 @@ def result(prefix, tmp_path_factory):
     ],
 )
 def test_those_that_need_no_kernel_get_the_right_result(result, name, lines):
-    run = result["examples"][name]
-    assert (run["status"], run["errors"]) == (0, "")
-    assert all(line in run["output"] for line in lines), run["output"]
+    ran = result["examples"][name]
+    assert (ran["status"], ran["errors"]) == (0, "")
+    assert all(line in ran["output"] for line in lines), ran["output"]
 
 
 # The stand-in's kernels do nothing. A misuse of the driver would give another status, and a message.
 @pytest.mark.parametrize(("name", "blocks"), [("cub_radix_sort", 8 * 3), ("thrust_pipeline", 10 * 4)])
 def test_the_others_allocate_from_the_cache_and_notice_that_no_kernel_ran(result, name, blocks):
-    run = result["examples"][name]
-    assert (run["status"], run["errors"]) == (1, "")
-    assert run["output"].startswith(f"{blocks} allocations, {blocks} frees") and "WRONG" in run["output"]
+    ran = result["examples"][name]
+    assert (ran["status"], ran["errors"]) == (1, "")
+    assert ran["output"].startswith(f"{blocks} allocations, {blocks} frees") and "WRONG" in ran["output"]
     assert not result["passed"]

@@ -35,11 +35,11 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module")
-def sdist(repository, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sdist")
-    run([sys.executable, "-m", "build", "--sdist", "--outdir", folder, repository])
-    return next(folder.iterdir())
+def path_with(folder, *programs):
+    folder.mkdir()
+    for name in programs:
+        (folder / name).symlink_to(shutil.which(name))
+    return folder
 
 
 def install_and_check(requirement, folder):
@@ -59,19 +59,29 @@ def install_and_check(requirement, folder):
     return command, package, sample
 
 
-# pip installs an sdist by building just such a wheel from it.
-def test_from_a_wheel_of_the_sdist(sdist, tmp_path, monkeypatch):
-    run([sys.executable, "-m", "pip", "wheel", "--no-cache-dir", "--wheel-dir", tmp_path, sdist])
-    monkeypatch.setenv("TALLYALLOC_CACHE", str(tmp_path / "adapters"))
-    command, package, sample = install_and_check(next(tmp_path.glob("*.whl")), tmp_path)
+# The wheel is built from the sdist, just as pip builds one to install that.
+def test_from_a_wheel_of_the_sdist_with_no_compiler(repository, tmp_path, monkeypatch):
+    run([sys.executable, ROOT / "scripts/make_wheel.py", repository, tmp_path / "dist"])
+    [wheel] = tmp_path.glob("dist/*manylinux*.whl")
+    for name in ("TALLYALLOC_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
+    monkeypatch.setenv("PATH", str(path_with(tmp_path / "tools", "ldd", "readelf")))
+    command, package, sample = install_and_check(wheel, tmp_path)
+    assert "this build has no" not in run([command, "info"]).stdout
     compared = json.loads(run([command, "compare", "--json", "--backend", "sim", sample], cwd=tmp_path).stdout)
     assert "cub" in [record["allocator"] for record in compared]
 
     # Only now does the environment see torch.
     (package.parent / "torch.pth").write_text(sysconfig.get_path("purelib"))
     job = "import torch; print(torch.arange(3).cuda().tolist(), torch.cuda.get_allocator_backend())"
-    result = run([command, "run", "--", command.with_name("python"), "-c", job], cwd=tmp_path, **ON_A_GPU)
+    launcher = [command, "run", "--cpu", "--", command.with_name("python"), "-c"]
+    result = run([*launcher, job], cwd=tmp_path, **ON_A_GPU)
     assert result.stdout == "[0, 1, 2] tallyalloc\n" and "cuda:0: peak 24.00 B" in result.stderr
+    assert "compiling" not in result.stderr and not (tmp_path / "cache").exists()
+
+    other = "import tallyalloc, torch; torch.version.git_version = 'another'; tallyalloc.install()"
+    errors = run([command.with_name("python"), "-c", other], cwd=tmp_path, status=1, **ON_A_GPU).stderr
+    assert "there is no C++ compiler" in errors and "came with adapters for PyPI's builds of torch 2." in errors
 
 
 @pytest.mark.skipif("TALLY_SLOW_TESTS" not in os.environ, reason="a second whole build; `make test-versions` runs it")

@@ -19,7 +19,9 @@ def used():
 
 def unchanged_job(imports, body):
     code = imports + PRELUDE + textwrap.dedent(body)
-    return run([*TALLYALLOC, "run", "--", sys.executable, "-c", code], **ON_A_GPU | {"STAND_IN_GRAPHS_KEEP_PAGES": None})
+    return run(
+        [*TALLYALLOC, "run", "--", sys.executable, "-c", code], **ON_A_GPU | {"STAND_IN_GRAPHS_KEEP_PAGES": None}
+    )
 
 
 def test_the_calls_that_sglang_makes_are_served_though_the_package_is_the_first_to_import_torch():

@@ -139,7 +139,7 @@ def test_a_program_without_the_package_is_shown_only_by_the_setting():
 
 def test_a_stopped_process_is_still_shown_and_a_dead_one_leaves_nothing():
     with started(WAITING, TALLYALLOC_CONF="top=on") as process:
-        [board] = {line.split()[-1] for line in Path(f"/proc/{process.pid}/maps").open() if str(BOARDS) in line}
+        [board] = set(re.findall(f"{BOARDS}/.*", Path(f"/proc/{process.pid}/maps").read_text()))
         process.send_signal(signal.SIGSTOP)
         assert len(top(process.pid)) == 1
         process.kill()

@@ -1,0 +1,18 @@
+"""Puts ONNX Runtime's CUDA provider on tallyalloc, with the cache and the ledger that PyTorch uses."""
+
+from . import _core
+
+__all__ = ["cuda_provider_options"]
+
+
+def cuda_provider_options(device_id: int = 0) -> dict[str, str]:
+    """Gives the options for `providers=[("CUDAExecutionProvider", options)]`. They hold only in this process.
+
+    The provider then runs on the default stream. ONNX Runtime refuses a `user_compute_stream` beside them.
+    """
+    functions = _core.provider_functions()
+    if type(device_id) is not int or not 0 <= device_id < len(functions):
+        raise ValueError(f"device_id is a number from 0 to {len(functions) - 1}, not {device_id!r}")
+    allocate, free = functions[device_id]
+    # Given a gpu_external_empty_cache, the provider would empty the cache for each weight that it frees.
+    return {"device_id": str(device_id), "gpu_external_alloc": str(allocate), "gpu_external_free": str(free)}
