@@ -177,7 +177,8 @@ class Memo {
   [[gnu::noinline]] KnownStack search(const Stack& stack) {
     KnownStack found{.signature = stack.signature(), .at = kNowhere};
     Owner best = Owner::kRuntime;
-    for (std::uint8_t at = 0; at < stack.depth(); ++at) {
+    const auto depth = static_cast<std::uint8_t>(stack.depth());
+    for (std::uint8_t at = 0; at < depth; ++at) {
       const PyCodeObject* const code = stack.code_at(at);
       const Owner owner = code != nullptr ? owner_of(*code) : Owner::kRuntime;
       if (owner > best) std::tie(found.at, best) = std::pair(at, owner);

@@ -21,12 +21,15 @@ def functions(device):
 @stand_in_only
 def test_a_block_is_freed_behind_the_default_stream_into_the_cache_that_torch_uses():
     allocate, free = functions(0)
+    side = torch.cuda.Stream()
+    torch.cuda.synchronize()  # which makes the context current, as the provider does
     address = allocate(16 * MIB)
     driver.launch_touch(0, address, 16 * MIB)
     free(address)
     free(None)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(side):
         beside = block(16 * MIB)
+    driver.launch_touch(side.cuda_stream, beside.data_ptr(), beside.nbytes)
     assert beside.data_ptr() != address and block(16 * MIB).data_ptr() == address
 
 
