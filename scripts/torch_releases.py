@@ -28,7 +28,7 @@ def download(version: str, folder: Path) -> _toolchain.Torch:
     """With its CUDA's headers, and none of its other dependencies."""
     _pip("download", "--no-deps", "--no-cache-dir", "--dest", folder, f"torch=={version}")
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder, filter(_NEEDED.match, wheel.namelist()))
+        wheel.extractall(folder, [name for name in wheel.namelist() if _NEEDED.match(name)])
     about = runpy.run_path(str(folder / "torch/version.py"))
     if cuda := about["cuda"]:
         names = ("runtime-cu12", "nvcc-cu12") if cuda.startswith("12.") else ("runtime", "crt")
