@@ -296,7 +296,7 @@ FAILURE = "Thread,Time,Action,Pointer,Size,Stream\n1,0:0:0,allocate,0x1,600,0\n1
         (PINNED, ["--device-memory=3G"], ["Fragmentation: at most", "fitted in 3.00 GiB: PYTORCH_CUDA_ALLOC_CONF=exp"]),
         (PINNED, ["--device-memory=1G"], ["Real demand:", "No allocator would have fitted", "978.00 MiB less live"]),
         (PINNED, ["--device-memory=4G"], ["It fits in 4.00 GiB", "PyTorch's default settings;"]),
-        (GROWING, [], ["Fragmentation:", "Most of the waste is idle"]),
+        (GROWING, [], ["Idle cache:", "Most of the waste is idle"]),
         (requests(0.001), [], ["Too small to fragment:"]),
         (HEADER, [], ["Nothing to explain"]),
         (FAILURE, [], ["Undecided: a request for 500.00 B failed with 600.00 B live", "--device-memory"]),

@@ -235,10 +235,9 @@ def test_an_rmm_free_on_another_stream_waits_for_that_stream():
     assert convert(log).splitlines()[3:] == ["0,record_stream,1,,1,cuda:0,0,", "0,free,1,,,cuda:0,0,"]
 
 
-def test_convert_says_what_the_csv_leaves_out():
-    done = run("convert", "-", stdin=RMM_HEADER + "1,0:0:0,allocate failure,(nil),8,0\n")
-    assert (done.returncode, done.stdout) == (0, HEADER)
-    assert "failed requests, and leaves out 1" in done.stderr
+def test_convert_keeps_a_failed_request():
+    lines = convert(RMM_HEADER + "1,0:0:0,allocate failure,(nil),8,0\n").splitlines()
+    assert (lines[0], lines[2:]) == ("# tallyalloc trace 3", ["0,fail,,8,0,cuda:0,0,,,,"])
 
 
 def test_convert_gives_back_a_trace_of_either_version(tmp_path):

@@ -18,6 +18,9 @@ ON_A_GPU["STAND_IN_GRAPHS_KEEP_PAGES"] = "1"
 TALLYALLOC = [sys.executable, "-m", "tallyalloc"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 TORCHRUN += ["--nproc-per-node=2"]
+#: The end of a job on gloo, whose threads can outlive the group. Under any allocator, torch 2.11 aborts if one of
+#: them has not yet dropped the last collective's tensors when Python shuts down.
+LEAVE_GLOO = "import time; torch.distributed.destroy_process_group(); time.sleep(1)"
 
 
 def use_this_build():

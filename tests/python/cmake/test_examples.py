@@ -52,7 +52,7 @@ def result(request, prefix, tmp_path_factory):
     ("name", "lines"),
     [
         ("plain_c", ["table holds 25165824 bytes\nframe holds 8388608 bytes\n", "out of memory"]),
-        ("cpu_inference", [" 0 bytes reserved while serving", "the outputs are right"]),
+        ("cpu_inference", ["bytes live, 0 bytes ", "the outputs are right"]),
         ("graph_capture", ["4 allocations, 4 frees", "the results are right"]),
     ],
 )

@@ -4,7 +4,7 @@ import re
 import sys
 import textwrap
 
-from support import ROOT, TORCHRUN, python, run
+from support import LEAVE_GLOO, ROOT, TORCHRUN, python, run
 
 
 def test_the_example_shows_memory_going_back():
@@ -32,9 +32,8 @@ def test_two_ranks_on_gloo_learn_which_is_fullest(tmp_path):
         if dist.get_rank() == 1:
             assert list(tallyalloc.gather_stats(group).ranks) == [1]
             print(gathered)
-        dist.destroy_process_group()
     """
-    (tmp_path / "job.py").write_text(textwrap.dedent(job))
+    (tmp_path / "job.py").write_text(textwrap.dedent(job) + LEAVE_GLOO)
     lines = run([*TORCHRUN, tmp_path / "job.py"], GLOO_SOCKET_IFNAME="lo").stdout.splitlines()
     assert lines[2].split()[:4] == ["1", "cpu:0", "5.00", "MiB"] and lines[3] == "The fullest is rank 1."
 

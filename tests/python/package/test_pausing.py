@@ -117,7 +117,7 @@ def test_a_trace_has_the_pauses_and_the_closing_line_has_the_overflow(tmp_path):
     said = run([*TALLYALLOC, "run", *options, "--", *python(code)], **ON_A_GPU).stderr
     assert "up to 30.00 MiB overflowed to host memory" in said
     (trace,) = tmp_path.iterdir()
-    assert f",pause,,{40 * MIB},,cuda:0,0,,%3Da%2C%22b%22%0A\n" in trace.read_text()
+    assert f",pause,,{40 * MIB},,cuda:0,0,,%3Da%2C%22b%22%0A,,\n" in trace.read_text()
     replayed = json.loads(run([*TALLYALLOC, "replay", "--json", *options[:2], trace]).stdout)
     assert (replayed["peak_live_bytes"], replayed["peak_host_bytes"]) == (70 * MIB, 30 * MIB)
     assert 0 < replayed["host_time_share"] < 1

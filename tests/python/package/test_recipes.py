@@ -7,7 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from support import ON_A_GPU, ROOT, TALLYALLOC, TORCHRUN, python, run
+from support import LEAVE_GLOO, ON_A_GPU, ROOT, TALLYALLOC, TORCHRUN, python, run
 
 RUN = [*TALLYALLOC, "run", "--cpu", "--"]
 SECTIONS = dict(it.split("\n", 1) for it in (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:])
@@ -146,6 +146,6 @@ def test_fsdp(tmp_path):
         model(torch.ones(1024)).sum().backward()
         extra = torch.ones(torch.distributed.get_rank() << 23)
     """
-    job = program(tmp_path, "FSDP", setup, "torch.distributed.destroy_process_group()")
+    job = program(tmp_path, "FSDP", setup, LEAVE_GLOO)
     printed = run([*RUN, *TORCHRUN, job], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
     assert len(re.findall(r"parameters .* 2\.00 MiB", printed)) == 1 and "32.00 MiB" in printed

@@ -10,7 +10,7 @@ import sys
 import textwrap
 
 import pytest
-from support import MIB, ON_A_GPU, TALLYALLOC, TORCHRUN, python, run
+from support import LEAVE_GLOO, MIB, ON_A_GPU, TALLYALLOC, TORCHRUN, python, run
 
 RUN = [*TALLYALLOC, "run"]
 LINE = re.compile(r"tallyalloc: process (\d+)(?: \(rank (\d+)\))?, (\S+): (.*)")
@@ -152,14 +152,14 @@ def test_the_report_and_the_trace_survive_sigterm_in_a_busy_job(tmp_path):
 
 
 def test_two_ranks_of_torchrun_train_on_gloo(tmp_path):
-    job = """
+    job = f"""
         import torch, torch.distributed as dist
         dist.init_process_group("gloo")
         torch.manual_seed(0)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512, bias=False))
         model(torch.full((1, 512), float(dist.get_rank() + 1))).sum().backward()
         assert torch.equal(model.module.weight.grad, torch.full((512, 512), 1.5))
-        dist.destroy_process_group()
+        {LEAVE_GLOO}
     """
     command = [*RUN, "--cpu", "--trace", "rank%r-%p.csv", "--", *TORCHRUN, script(tmp_path, job)]
     lines = LINE.findall(run(command, cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stderr)

@@ -122,17 +122,17 @@ def test_figures_are_by_device_by_type_or_overall():
     assert tracker.allocated()[0] == tracker.freed()[0] == MemTracker().allocated()[0] == 0
 
 
-def test_the_threshold_takes_an_int_or_auto_and_starts_cuda_only_when_needed():
+def test_the_threshold_takes_a_size_or_auto_and_starts_cuda_only_when_needed():
     tracker = MemTracker()
     tracker.free(torch.ones(3))
     assert not torch.cuda.is_initialized()
     third = min(torch.cuda.get_device_properties(it).total_memory for it in range(torch.cuda.device_count())) // 3
-    for given, meant in ((5, 5), ("AuTo", third), (0, 0), (None, third), (1 << 70, 1 << 70)):
+    for given, meant in ((5, 5), ("AuTo", third), (0, 0), (None, third), ("4GiB", 4 << 30), (1 << 70, 1 << 70)):
         tracker.set_auto_gc(given)
         tracker.free(block(1))
         assert tracker.auto_gc_bytes == meant
-    for wrong in (-1, 1.5, "4GiB", True):
-        with pytest.raises(ValueError, match="must be an int >= 0, 'auto' or None"):
+    for wrong in (-1, 1.5, "4 apples", True):
+        with pytest.raises(ValueError, match="must be an int >= 0, a size such as '1GiB', 'auto' or None"):
             tracker.set_auto_gc(wrong)
     assert tracker.auto_gc_bytes == 1 << 70
 
