@@ -142,9 +142,11 @@ Bytes Segments::drain(Bytes wanted, bool at_least) {
   return drained;
 }
 
+// Each free in a released pool comes here, so the gaps that are too small to be a segment are not
+// visited. A loosely aligned segment's range is a little smaller than the segment.
 Bytes Segments::drain(Pool& pool) {
   Bytes drained = 0;
-  pool.for_each_free(0, [&](Range* range) TALLY_REQUIRES(device_lock) {
+  pool.for_each_free(kSegmentUnit / 2, [&](Range* range) TALLY_REQUIRES(device_lock) {
     if (range->extent->paged || range->before != nullptr || range->after != nullptr) return;
     heap_.unlist(range);
     // A graph may have been replayed long after the pool's last free.

@@ -193,6 +193,7 @@ TEST_F(Pool, RanksThatMakeTheSameRequestsGetTheSameSegmentsAndOffsets) {
     for (const Address block : live) allocator->deallocate(block);
     allocator->release_pool(kGpu, pool);
     allocator->release();
+    EXPECT_TRUE(segments.empty());
     return layout;
   };
   const auto first = layout_of(0);

@@ -1,5 +1,6 @@
 // How the time of a call grows with ten times as many streams, gaps, blocks or pools. On the CUDA
 // back end and the null driver.
+#include <algorithm>
 #include <cmath>
 #include <random>
 
@@ -68,6 +69,16 @@ double release_among_pools(Allocator& allocator, std::uint64_t count) {
   });
 }
 
+/// The blocks outlive their pool, and are freed in a random order.
+double free_in_released_pool(Allocator& allocator, std::uint64_t count) {
+  const PoolId pool = allocator.create_pool(kFirstGpu);
+  std::vector<Address> blocks(count);
+  for (Address& it : blocks) it = allocator.allocate({kKiB, kFirstGpu, Stream::kDefault, 0, pool});
+  allocator.release_pool(kFirstGpu, pool);
+  std::ranges::shuffle(blocks, std::mt19937_64(1));
+  return time_each(count, [&](std::uint64_t i) { allocator.deallocate(blocks[i]); });
+}
+
 void time_growth(benchmark::State& state, double (*job)(Allocator&, std::uint64_t),
                  std::uint64_t few) {
   std::array best{HUGE_VAL, HUGE_VAL};
@@ -89,6 +100,7 @@ void add_growth() {
   add("growth/gaps", kRuns, time_growth, miss_beside_gaps, std::uint64_t{10'000});
   add("growth/blocks", kRuns, time_growth, inner_pointer_among_blocks, std::uint64_t{10'000});
   add("growth/pools", kRuns, time_growth, release_among_pools, std::uint64_t{1000});
+  add("growth/released", kRuns, time_growth, free_in_released_pool, std::uint64_t{5000});
 }
 
 }  // namespace tally::micro

@@ -22,4 +22,4 @@ def test_each_peer_gets_a_ratio(tmp_path):
     assert figures["host_bytes_per_block"] <= 128
     assert list(figures["host_speedup_keeping"]) == list(figures["host_speedup"])
     assert 0 < figures["efficiency"]["rmm"]["job"] <= 1
-    assert list(figures["ten_times_as_many_time"]) == ["streams", "gaps", "blocks", "pools"]
+    assert list(figures["ten_times_as_many_time"]) == ["streams", "gaps", "blocks", "pools", "released"]

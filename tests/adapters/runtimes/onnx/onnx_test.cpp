@@ -7,6 +7,12 @@
 
 #include "tests/adapters/runtimes/on_runtime.h"
 
+// For LeakSanitizer: ONNX Runtime makes a table of the CPUs once, and never frees it.
+// NOLINTNEXTLINE(bugprone-reserved-identifier, readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] const char* __lsan_default_suppressions() {
+  return "leak:cpuinfo_x86_linux_init\n";
+}
+
 namespace runtime_test {
 namespace {
 
