@@ -48,6 +48,11 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
                 "the stream is being captured into a graph, so its memory must come from a private "
                 "pool; allocate before the capture begins, or name a pool");
   }
+  // The pool learns of a capture now, because the lock may be let go below. Another thread can then
+  // assume that the capture has ended, if it was not announced and its stream cannot be asked.
+  if (request.pool != PoolId::kNone && streams_.may_be_capturing()) {
+    note_pool_call(&pools_.at(request.pool), 0);
+  }
   // Both of these can add to the free list.
   if (pending_.return_to_own(stream)) searched = nullptr;
   if (schedule_.count_call()) {

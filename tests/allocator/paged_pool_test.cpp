@@ -1,4 +1,7 @@
 // Private pools on pages, and those that give their idle memory back.
+#include <functional>
+#include <utility>
+
 #include "allocator/checkpoint.h"
 #include "tests/support/sim_fixture.h"
 
@@ -68,6 +71,31 @@ TEST_F(PagedPools, OneThatAGraphOrACheckpointMayReferToStopsShrinking) {
     allocator->deallocate(block);
     allocator->release();
     EXPECT_EQ(held(), (64 + 32 + 128) * kMiB) << mode;
+  }
+}
+
+// A stream that may have been destroyed cannot be asked, so other threads give up on its capture
+// when memory is short, or after some seconds. `on_miss` stands for such a thread.
+TEST_F(PagedPools, OneStopsShrinkingEvenIfTheCaptureIsTakenForEndedDuringItsMiss) {
+  static std::function<void()> meanwhile;
+  const std::function<void()> run_short = [this] { use_and_free(800 * kMiB); };
+  const std::function<void()> time_out = [this] {
+    sim->sleep(std::chrono::seconds(6));
+    allocator->release();
+  };
+  for (const auto& [mode, other_thread] :
+       {std::pair("mode=pages", run_short), {"mode=pages", time_out}, {"mode=segments", time_out}}) {
+    start(mode, {.memory = kGiB});
+    use_and_free(512 * kMiB, kThird, shrinking_pool());
+    meanwhile = other_thread;
+    Request request{64 * kMiB, kGpu, kSide, 0, shrinking_pool()};
+    request.on_miss = [] { meanwhile(); };
+    sim->set_capturing(0, kSide, true);
+    const Address block = allocator->allocate(request);
+    sim->set_capturing(0, kSide, false);
+    allocator->deallocate(block);
+    allocator->release();
+    EXPECT_EQ(held(), 64 * kMiB) << mode;
   }
 }
 

@@ -129,9 +129,10 @@ void Witness::expect_unused(Span addresses) const {
   })) << "memory was unmapped before its work ended";
   if (relocating) return;
   EXPECT_FALSE(any_live(addresses)) << "a live block lost its memory";
-  EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
-    return it.addresses.overlaps(addresses);
-  })) << "memory that had to stay was unmapped";
+  for (const Kept& it : kept_) {
+    EXPECT_FALSE(it.addresses.overlaps(addresses))
+        << "memory that had to stay for keeper " << it.keeper << " was unmapped";
+  }
 }
 
 // Takes no lock, which would order the allocator's threads and hide their races.
