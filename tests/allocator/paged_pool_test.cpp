@@ -83,8 +83,9 @@ TEST_F(PagedPools, OneStopsShrinkingEvenIfTheCaptureIsTakenForEndedDuringItsMiss
     sim->sleep(std::chrono::seconds(6));
     allocator->release();
   };
-  for (const auto& [mode, other_thread] :
-       {std::pair("mode=pages", run_short), {"mode=pages", time_out}, {"mode=segments", time_out}}) {
+  for (const auto& [mode, other_thread] : {std::pair("mode=pages", run_short),
+                                           {"mode=pages", time_out},
+                                           {"mode=segments", time_out}}) {
     start(mode, {.memory = kGiB});
     use_and_free(512 * kMiB, kThird, shrinking_pool());
     meanwhile = other_thread;
