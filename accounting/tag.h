@@ -3,7 +3,6 @@
 
 #include <functional>
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -20,8 +19,8 @@ struct TagNode {
   const TagNode* parent = nullptr;
   std::string name;
   std::string path;  ///< The names from the outermost on, joined by slashes.
-  /// Where its blocks go. Absent unless this tag, or one around it, enters or leaves a region.
-  std::optional<Region> region;
+  /// Where its blocks go. Null unless this tag, or one around it, enters a region.
+  Region region = nullptr;
 };
 
 /// Null is no tag.
@@ -44,8 +43,8 @@ using Site = const SiteNode*;
 class TagTree {
  public:
   /// Without a `region`, the tag has its parent's.
-  Tag child(Tag parent, std::string_view name, std::optional<Region> region = {}) {
-    if (!region && parent != nullptr) region = parent->region;
+  Tag child(Tag parent, std::string_view name, Region region = nullptr) {
+    if (region == nullptr && parent != nullptr) region = parent->region;
     auto& siblings = children_[{parent, region}];
     auto found = siblings.find(name);
     if (found == siblings.end()) {
@@ -63,7 +62,7 @@ class TagTree {
  private:
   using Siblings = std::map<std::string, TagNode, std::less<>>;
 
-  std::map<std::pair<Tag, std::optional<Region>>, Siblings> children_;
+  std::map<std::pair<Tag, Region>, Siblings> children_;
   std::set<std::string> regions_;
 };
 

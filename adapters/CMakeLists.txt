@@ -4,7 +4,7 @@ set(bridge_headers
   base/mutex.h base/nanos.h base/quick_lock.h
   accounting/block_counts.h accounting/event_ring.h accounting/gauge.h accounting/ledger.h
   accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
-  backends/backend.h
+  backends/backend.h backends/gate.h backends/types.h
   allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
   allocator/heap/views.h allocator/memory/segment_source.h allocator/reclaim/release.h
   allocator/streams/lifetime.h
@@ -20,7 +20,8 @@ set(TALLY_STAMP ${PROJECT_VERSION}+${stamp} CACHE INTERNAL "")
 set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
-tally_layer(host host/host_program.cpp host/torch_conf.cpp watch/board.cpp watch/board_folder.cpp)
+tally_layer(host host/host_program.cpp host/torch_conf.cpp host/torch_streams.cpp
+  host/transports.cpp watch/board.cpp watch/board_folder.cpp)
 target_link_libraries(tally_host PUBLIC tally::allocator)
 
 add_library(tallyalloc SHARED

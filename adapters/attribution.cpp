@@ -16,7 +16,6 @@ std::atomic<int> tags_open = 0;  // in all threads
 std::atomic<const TagRelay*> tag_relay = nullptr;
 std::atomic<void (*)()> allocation_hook = nullptr;
 std::atomic<Site (*)()> site_finder = nullptr;
-std::atomic<Region> default_region = nullptr;
 
 struct Names {
   Mutex mutex;
@@ -40,7 +39,7 @@ void publish(Tag tag) {
   if (const TagRelay* const relay = tag_relay) relay->publish(tag);
 }
 
-void push(std::string_view name, std::optional<Region> region) {
+void push(std::string_view name, Region region) {
   const Tag parent = current_tag();
   Tag tag = nullptr;
   {
@@ -65,10 +64,6 @@ void push_region(std::string_view name) {
   push(name, region_named(name));
 }
 
-void push_no_region() {
-  push("no region", Region{});
-}
-
 Region find_region(std::optional<std::string_view> name) {
   if (!name) return nullptr;
   Names& all = names();
@@ -80,10 +75,6 @@ Region find_region(std::optional<std::string_view> name) {
   }
   throw Error(Errc::kInvalidArgument,
               concat("no region ", quote(*name), " has been entered", known));
-}
-
-void set_default_region(std::string_view name) {
-  if (default_region.exchange(region_named(name)) == nullptr) ++attribution::users;
 }
 
 void pop_tag() {
@@ -118,7 +109,7 @@ void attribution::fill_in(Request& request) {
   if (const auto hook = allocation_hook.load(std::memory_order_acquire)) hook();
   if (const auto find = site_finder.load(std::memory_order_acquire)) request.site = find();
   const Tag tag = request.tag = tags_open > 0 ? current_tag() : nullptr;
-  request.region = tag != nullptr && tag->region ? *tag->region : default_region.load();
+  request.region = tag != nullptr ? tag->region : nullptr;
 }
 
 }  // namespace tally

@@ -12,8 +12,7 @@ namespace tally {
 void push_tag(std::string_view name);
 /// Pushes a tag whose blocks go to the region of that name.
 void push_region(std::string_view name);
-/// Pushes a tag whose blocks go to no region.
-void push_no_region();
+
 /// Throws if this thread has no tag open.
 void pop_tag();
 /// This thread's innermost tag, or else the one that the relay has brought here.
@@ -21,8 +20,6 @@ Tag current_tag();
 
 /// Null, which means all memory, if there is no name. Throws if no such region has been entered.
 Region find_region(std::optional<std::string_view> name);
-/// From now on, this is the region of all threads' blocks, unless their tag says otherwise.
-void set_default_region(std::string_view name);
 
 void set_tag_relay(const TagRelay& relay);
 /// `hook` is called with no lock held before each allocation. Null removes it.
@@ -32,7 +29,7 @@ void set_site_finder(Site (*find)());
 
 namespace attribution {
 
-/// Open tags in all threads, the default region and the hooks. While there are none, all this costs
+/// Open tags in all threads, and the hooks. While there are none, all this costs
 /// one load.
 inline std::atomic<int> users = 0;
 

@@ -5,7 +5,8 @@
 #include "adapters/attribution.h"
 #include "adapters/exit_report.h"
 #include "adapters/ipc/handles.h"
-#include "adapters/nccl.h"
+
+#include "adapters/host/transports.h"
 #include "adapters/pluggable_hooks.h"
 #include "adapters/process_allocator.h"
 #include "adapters/torch_settings.h"
@@ -41,14 +42,19 @@ class ProcessBridge final : public Bridge {
                    const std::shared_ptr<SegmentSource>& source) override {
     named_pools_.retain(device, name, source);
   }
-  void release_pool(Device device, PoolName name) override { named_pools_.release(device, name); }
+  void release_pool(Device device, PoolName name) override {
+    allocator_.end_expected_capture(device, name);
+    named_pools_.release(device, name);
+  }
   int pool_references(Device device, PoolName name) override {
     return named_pools_.references(device, name);
   }
   void set_pool_option(Device device, PoolName name, PoolOption option, bool on) override {
     allocator_.set_pool_option(device, named_pools_.id(device, name), option, on);
   }
-  void return_pools(Selection selection) override { allocator_.return_pools(selection); }
+  void return_pools(Selection selection, PoolName name) override {
+    allocator_.return_pools(selection, name);
+  }
   void begin_pool_scope(Device device, PoolName name, StreamFilter filter,
                         std::thread::id owner) override {
     named_pools_.begin(device, name, std::move(filter), owner);
@@ -56,11 +62,14 @@ class ProcessBridge final : public Bridge {
   void end_pool_scope(Device device, PoolName name, std::thread::id owner) override {
     named_pools_.end(device, name, owner);
   }
-  void expect_capture(Device device, CurrentStream stream) override {
+  void expect_capture(Device device, CurrentStream stream, PoolName name) override {
     prepare_for_capture(allocator_, device);
-    allocator_.expect_capture(device, stream.handle, stream.lifetime);
+    allocator_.expect_capture(device, stream.handle, stream.lifetime, name,
+                              named_pools_.life(device, name));
   }
-  void end_expected_captures(Device device) override { allocator_.end_expected_captures(device); }
+  void end_expected_capture(Device device, PoolName name) override {
+    allocator_.end_expected_capture(device, name);
+  }
   Checkpoint take_checkpoint(Device device, PoolName name) override {
     return tally::take_checkpoint(allocator_, device, named_pools_.id(device, name));
   }
@@ -76,7 +85,6 @@ class ProcessBridge final : public Bridge {
     return allocator_.resume(find_region(region));
   }
   Bytes bring_back() override { return allocator_.bring_back(); }
-  Address host_copy_of(Address address) override { return allocator_.host_copy_of(address); }
 
   SharedBlock share(Address address) override {
     const Export exported = allocator_.export_block(address);
@@ -108,8 +116,7 @@ class ProcessBridge final : public Bridge {
 
   void push_tag(std::string_view name) override { tally::push_tag(name); }
   void push_region(std::string_view name) override { tally::push_region(name); }
-  void push_no_region() override { tally::push_no_region(); }
-  void set_default_region(std::string_view name) override { tally::set_default_region(name); }
+
   void pop_tag() override { tally::pop_tag(); }
   Tag current_tag() override { return tally::current_tag(); }
   void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }
@@ -132,7 +139,12 @@ class ProcessBridge final : public Bridge {
   void review_torch_settings(std::optional<std::string_view> text, bool pinned) override {
     tally::review_torch_settings(allocator_, text, pinned);
   }
-  void assume_nccl_version(int version) override { tally::assume_nccl_version(version); }
+  void serve_torch_streams() override { tally::serve_torch_streams(); }
+  void meet_stream(int device, Stream stream) override {
+    allocator_.meet_stream(process_gpu(device), stream);
+  }
+  void expect_transport() override { expect_ucx(); }
+  void review_transports() override { allocator_.look_around(); }
   PluggableHooks pluggable_hooks() override { return tally::pluggable_hooks(); }
   void report_at_exit() override { ask_for_exit_report(); }
   std::string take_failure_trace() override { return tally::take_failure_trace(); }

@@ -75,12 +75,13 @@ class Bridge {
   virtual void release_pool(Device device, PoolName name) = 0;
   virtual int pool_references(Device device, PoolName name) = 0;
   virtual void set_pool_option(Device device, PoolName name, PoolOption option, bool on) = 0;
-  virtual void return_pools(Selection selection) = 0;
+  virtual void return_pools(Selection selection, PoolName name) = 0;
   virtual void begin_pool_scope(Device device, PoolName name, StreamFilter filter,
                                 std::thread::id owner) = 0;
   virtual void end_pool_scope(Device device, PoolName name, std::thread::id owner) = 0;
-  virtual void expect_capture(Device device, CurrentStream stream) = 0;
-  virtual void end_expected_captures(Device device) = 0;
+  /// `name` is that of the graph's pool, or empty.
+  virtual void expect_capture(Device device, CurrentStream stream, PoolName name) = 0;
+  virtual void end_expected_capture(Device device, PoolName name) = 0;
   virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
   virtual std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) = 0;
 
@@ -89,7 +90,6 @@ class Bridge {
   virtual Paused pause(std::optional<std::string_view> region, bool keep) = 0;
   virtual Bytes resume(std::optional<std::string_view> region) = 0;
   virtual Bytes bring_back() = 0;
-  virtual Address host_copy_of(Address address) = 0;
 
   // Other processes.
   virtual SharedBlock share(Address address) = 0;
@@ -115,8 +115,6 @@ class Bridge {
   // Who allocates.
   virtual void push_tag(std::string_view name) = 0;
   virtual void push_region(std::string_view name) = 0;
-  virtual void push_no_region() = 0;
-  virtual void set_default_region(std::string_view name) = 0;
   virtual void pop_tag() = 0;
   virtual Tag current_tag() = 0;
   virtual void set_tag_relay(const TagRelay& relay) = 0;
@@ -140,8 +138,13 @@ class Bridge {
   /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says
   /// whether the ones for pinned memory are ours to follow.
   virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;
-  /// See nccl.h.
-  virtual void assume_nccl_version(int version) = 0;
+  /// See process_allocator.h.
+  virtual void serve_torch_streams() = 0;
+  /// The program has given PyTorch a stream of its own.
+  virtual void meet_stream(int device, Stream stream) = 0;
+  /// Before and after a network library is imported. See host/transports.h.
+  virtual void expect_transport() = 0;
+  virtual void review_transports() = 0;
   virtual PluggableHooks pluggable_hooks() = 0;
   /// See exit_report.h.
   virtual void report_at_exit() = 0;

@@ -30,6 +30,12 @@ tally_status deallocate(void* pointer, void* stream, std::optional<Device> hint)
       [&] { process_allocator().deallocate(address_of(pointer), stream_of(stream), hint); });
 }
 
+/// tally_malloc and tally_free have the signatures of PyTorch's pluggable allocator.
+bool called_by_torch() {
+  static const bool under_torch = serve_torch_streams() != nullptr;
+  return under_torch;
+}
+
 /// The allocator also tells a tag's lines apart.
 std::vector<tally_holder> holders_by_tag(Device device) {
   std::vector<tally_holder> holders;
@@ -52,23 +58,34 @@ using namespace tally;
 
 void* tally_malloc(size_t size, int device, void* stream) {
   try {
-    return size != 0 ? allocate({size, process_gpu(device), stream_of(stream)}) : nullptr;
+    if (size == 0) return nullptr;
+    called_by_torch();
+    return allocate({size, process_gpu(device), stream_of(stream)});
   } catch (const std::exception&) {
     note_failure();
     throw;
   }
 }
 
+// PyTorch names the stream that the block was allocated on, whether that still exists or not.
 void tally_free(void* pointer, size_t /*size*/, int device, void* stream) {
-  printed(
-      deallocate(pointer, stream, Device{process_gpu_type().value_or(DeviceType::kCuda), device}));
+  if (pointer == nullptr) return;
+  const Device gpu{process_gpu_type().value_or(DeviceType::kCuda), device};
+  printed(guarded([&] {
+    Allocator& allocator = process_allocator();
+    const auto found = stream != nullptr && called_by_torch()
+                           ? allocator.locate(address_of(pointer), gpu)
+                           : std::nullopt;
+    const bool is_own = found && found->block.stream == stream_of(stream);
+    allocator.deallocate(address_of(pointer), is_own ? kNoStream : stream_of(stream), gpu);
+  }));
 }
 
-// tally_free for the Python package. PyTorch hands a pluggable allocator the stream that the block
-// was allocated on, whether that still exists or not.
-extern "C" TALLY_API void tally_private_free(void* pointer, size_t size, int device,
+// The same for the Python package, which knows that PyTorch is the caller.
+extern "C" TALLY_API void tally_private_free(void* pointer, size_t /*size*/, int device,
                                              void* /*stream*/) {
-  tally_free(pointer, size, device, reinterpret_cast<void*>(kNoStream));
+  printed(deallocate(pointer, reinterpret_cast<void*>(kNoStream),
+                     Device{process_gpu_type().value_or(DeviceType::kCuda), device}));
 }
 
 tally_status tally_record_stream(void* pointer, void* stream) {

@@ -11,6 +11,7 @@
 #include "adapters/attribution.h"
 #include "adapters/c_instance.h"
 #include "adapters/host/host_program.h"
+#include "adapters/host/transports.h"
 #include "adapters/process_allocator.h"
 #include "base/mutex.h"
 
@@ -34,7 +35,7 @@ namespace {
 struct OwnParts {
   explicit OwnParts(Settings settings)
       : own_allocator(backend_of_own_allocator, std::move(settings), host_of_own_allocator,
-                      guess_gpu) {}
+                      guess_gpu, review_transports) {}
 
   Allocator own_allocator;
   NamedPools own_named_pools{own_allocator};
@@ -197,7 +198,8 @@ tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
     // The pool's own reference outlasts the route.
     owner.named_pools.release(pool->device, pool->name);
     try {
-      owner.allocator.begin_capture(pool->device, capture.stream);
+      owner.allocator.begin_capture(pool->device, capture.stream,
+                                    owner.named_pools.life(pool->device, pool->name));
     } catch (const std::exception&) {
       owner.named_pools.end(pool->device, pool->name);
       throw;

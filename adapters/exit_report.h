@@ -1,5 +1,6 @@
 // What the process tells of itself: its board while it runs, a trace if it runs out of memory, and
-// a line for each device when it ends, however it ends.
+// a line for each device when it ends. It has no signal handler: after a signal, the launcher
+// takes those lines from the board.
 #pragma once
 
 #include <string>
@@ -13,9 +14,6 @@ Allocator::Hooks process_hooks();
 
 /// From now on the process prints its closing lines on standard error, unless a launcher will.
 void ask_for_exit_report();
-
-/// If a report was asked for and SIGTERM has no handler, it is made before that signal ends us.
-void watch_for_termination();
 
 /// The trace of the latest out-of-memory error, for a caller that will explain it to the user.
 /// Empty if there is none, or a launcher will.

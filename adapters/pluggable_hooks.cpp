@@ -35,21 +35,24 @@ void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filt
                               [accepts = std::move(filter)](Stream stream) {
                                 return accepts(reinterpret_cast<CUstream_st*>(stream));
                               });
-  process_allocator().expect_capture(process_gpu(device), {}, Lifetime::kUnknown);
+  process_allocator().expect_capture(process_gpu(device), {}, Lifetime::kUnknown, id,
+                                     process_named_pools().life(process_gpu(device), id));
 }
 
 void end_pool(int device, MempoolId id) {
   process_named_pools().end(process_gpu(device), id);
-  process_allocator().end_expected_captures(process_gpu(device));
+  process_allocator().end_expected_capture(process_gpu(device), id);
 }
 
 void release_pool(int device, MempoolId id) {
+  process_allocator().end_expected_capture(process_gpu(device), id);
   process_named_pools().release(process_gpu(device), id);
 }
 
 }  // namespace
 
 PluggableHooks pluggable_hooks() {
+  serve_torch_streams();
   const auto address = [](auto* function) { return reinterpret_cast<std::uintptr_t>(function); };
   return {{"set_reset_fn", address(empty_cache)},
           {"set_memory_fraction_fn", address(set_fraction)},

@@ -5,6 +5,8 @@
 
 #include "adapters/exit_report.h"
 #include "adapters/host/host_program.h"
+#include "adapters/host/torch_streams.h"
+#include "adapters/host/transports.h"
 #include "adapters/nccl.h"
 #include "adapters/torch_settings.h"
 #include "backends/cpu/cpu_backend.h"
@@ -25,15 +27,23 @@ std::shared_ptr<Backend> make_backend(DeviceType type) {
   return type == DeviceType::kHip ? make_hip_backend() : make_cpu_backend();
 }
 
-HostProgram on_opening_a_device() {
-  watch_for_termination();
-  return {peers_are_reported, find_exporter(reviewed_expandable_segments()),
-          nccl_objection_to_pages};
+std::atomic<StreamDirectory*> torch_streams = nullptr;
+
+std::string object_to_pages() {
+  std::string reason = nccl_objection_to_pages();
+  if (reason.empty()) note_pages_for_transports();
+  return reason;
+}
+
+HostProgram host_of_process() {
+  review_transports();
+  return {peers_are_reported, find_exporter(reviewed_expandable_segments()), object_to_pages,
+          torch_streams};
 }
 
 Allocator* start() {
-  auto* const allocator =
-      new Allocator(make_backend, Settings{}.with_environment(), on_opening_a_device, guess_gpu);
+  auto* const allocator = new Allocator(make_backend, Settings{}.with_environment(),
+                                        host_of_process, guess_gpu, review_transports);
   allocator->set_hooks(process_hooks());
   std::atexit(finish_process);
   return allocator;
@@ -64,7 +74,13 @@ std::optional<DeviceType> process_gpu_type() {
 }
 
 void prepare_for_capture(Allocator& allocator, Device device) {
-  if (allocator.has_pages(device)) review_nccl_before_capture();
+  if (allocator.has_pages(device) && !review_nccl_before_capture()) allocator.review_modes();
+}
+
+StreamDirectory* serve_torch_streams() {
+  StreamDirectory* const found = find_torch_streams();
+  if (torch_streams.exchange(found) != found) process_allocator().review_modes();
+  return found;
 }
 
 void promise_peer_reports() {
@@ -76,7 +92,7 @@ std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
 }
 
 HostProgram host_of_own_allocator() {
-  return {false, find_exporter(reviewed_expandable_segments()), nccl_objection_to_pages};
+  return {false, find_exporter(reviewed_expandable_segments()), object_to_pages};
 }
 
 }  // namespace tally

@@ -22,6 +22,10 @@ void prepare_for_capture(Allocator& allocator, Device device);
 /// From now on, whoever enables peer access tells the allocator.
 void promise_peer_reports();
 
+/// PyTorch's tensors are served from now on, so its streams count. Gives them, or null if the
+/// process has no PyTorch.
+StreamDirectory* serve_torch_streams();
+
 /// What any other allocator in the process is made from. Nobody promises to tell it of peer access.
 std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type);
 HostProgram host_of_own_allocator();

@@ -1,5 +1,5 @@
 tally_layer(allocator
-  heap/heap.cpp heap/window.cpp
+  heap/graph_memory.cpp heap/heap.cpp heap/window.cpp
   streams/captures.cpp streams/fences.cpp streams/graph_order.cpp streams/idle_streams.cpp
   streams/pending_blocks.cpp streams/stream_events.cpp streams/stream_table.cpp
   memory/budget.cpp memory/host_copies.cpp memory/host_pages.cpp memory/paused_pages.cpp

@@ -11,10 +11,11 @@
 namespace tally {
 
 Allocator::Allocator(BackendSource backends, Settings settings, HostSource host,
-                     GpuGuesser guess_gpu)
+                     GpuGuesser guess_gpu, HostVersion host_version)
     : backend_source_(std::move(backends)),
       host_source_(std::move(host)),
       guess_gpu_(guess_gpu),
+      host_version_(host_version),
       settings_(std::move(settings)) {
   const MutexLock lock(mutex_);
   set_log(settings_.log);
@@ -66,11 +67,12 @@ DeviceCache& Allocator::open(Device device) {
   }
   auto opened = std::make_unique<DeviceCache>(
       backend, device, ledger_.account(device), settings_.durable_streams,
-      [this](const Release& it) { report_release(it); },
-      [this] {
-        if (timer_) timer_->wake();
-      });
-  opened->set_mode(std::move(mode), PoolId::kNone);
+      CacheOwner{[this](const Release& it) { report_release(it); },
+                 [this] {
+                   if (timer_) timer_->wake();
+                 },
+                 [this] { look_around(); }, last_pool_});
+  opened->set_mode(std::move(mode));
   if (recorder_ != nullptr) opened->add_observer(*recorder_);
   tune(*opened);
   for (Observer* const observer : observers_) opened->add_observer(*observer);
@@ -157,9 +159,8 @@ bool Allocator::record_stream(Address address, Stream stream, std::optional<int>
 void Allocator::release(Selection selection) {
   any_cache([&](DeviceCache& it) {
     if (!selection.contains(it.device())) return false;
-    if (it.may_have_paused() && !any_gpu_capturing()) it.prune_paused();
-    // Pinned blocks wait for the GPUs' streams, and a wait for one that is capturing can break it.
-    it.release(it.device() == kPinnedHost && any_gpu_capturing());
+    if (it.may_have_paused()) it.prune_paused();
+    it.release();
     write_trace();
     return false;
   });
@@ -195,36 +196,33 @@ void Allocator::set_pool_option(Device device, PoolId pool, PoolOption option, b
   cache(device).set_pool_option(pool, option, on);
 }
 
-void Allocator::return_pools(Selection selection) {
+void Allocator::return_pools(Selection selection, PoolName name) {
   any_cache([&](DeviceCache& it) {
-    if (selection.contains(it.device())) it.return_pools();
+    if (selection.contains(it.device())) it.return_pools(name);
     return false;
   });
 }
 
-void Allocator::begin_capture(Device device, Stream stream) {
-  cache(device).begin_capture(stream);
+void Allocator::begin_capture(Device device, Stream stream, GraphLife life) {
+  cache(device).begin_capture(stream, std::move(life));
 }
 
 void Allocator::end_capture(Device device, Stream stream) {
   cache(device).end_capture(stream);
 }
 
-void Allocator::expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime) {
-  cache(device).expect_capture(stream, lifetime);
+void Allocator::expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime,
+                               PoolName name, GraphLife life) {
+  cache(device).expect_capture(stream, lifetime, name, std::move(life));
 }
 
-void Allocator::end_expected_captures(Device device) {
-  if (DeviceCache* const found = find(device)) found->end_expected_captures();
+void Allocator::end_expected_capture(Device device, PoolName name) {
+  if (DeviceCache* const found = find(device)) found->end_expected_capture(name);
 }
 
 bool Allocator::capturing(Device device) {
   DeviceCache* const found = find(device);
   return found != nullptr && found->capturing();
-}
-
-bool Allocator::any_gpu_capturing() {
-  return any_cache([](DeviceCache& it) { return it.device().is_gpu() && it.capturing(); });
 }
 
 void Allocator::finish() {

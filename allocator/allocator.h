@@ -41,9 +41,11 @@ class Allocator {
 
   /// Called when pinned memory is first used, to find the back end for it.
   using GpuGuesser = GpuGuess (*)();
+  /// Called at each miss. Changes whenever what the HostSource says may have.
+  using HostVersion = std::uint64_t (*)();
 
   Allocator(BackendSource backends, Settings settings, HostSource host = {},
-            GpuGuesser guess_gpu = nullptr);
+            GpuGuesser guess_gpu = nullptr, HostVersion host_version = nullptr);
   Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings);
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
@@ -78,7 +80,7 @@ class Allocator {
   bool record_stream(Address address, Stream stream, std::optional<int> stream_device = {},
                      Lifetime lifetime = Lifetime::kUnknown);
 
-  /// Waits for the streams and returns all idle memory. During a capture, does so afterwards.
+  /// Waits for the device and returns all idle memory. During a capture, does so afterwards.
   void release(Selection selection = {});
 
   /// The caller announces every capture on devices of this type, so `timer=auto` is on for them.
@@ -98,8 +100,6 @@ class Allocator {
   /// Throws OutOfMemory if it does not fit. The memory of that device then stays paused.
   Bytes resume(Region region);
   Bytes bring_back();
-  /// Where the host copy has the byte at `address` of a paused block, or 0.
-  Address host_copy_of(Address address);
 
   /// Lets `device` reach `peer`'s blocks, present and future.
   void enable_peer(Device device, Device peer);
@@ -110,17 +110,19 @@ class Allocator {
   void retain_pool(Device device, PoolId pool);
   void release_pool(Device device, PoolId pool);
   void set_pool_option(Device device, PoolId pool, PoolOption option, bool on);
-  /// Waits until the idle memory of the pools without references is back, unless there is a
-  /// capture.
-  void return_pools(Selection selection = {});
+  /// Waits until the idle memory of the pools of this name without references is back,
+  /// unless there is a capture.
+  void return_pools(Selection selection, PoolName name);
 
   /// Bracket a graph capture on `stream`: before it begins, and after it has ended. Captures are
   /// also noticed without this, but only once a call meets a capturing stream.
-  void begin_capture(Device device, Stream stream);
+  /// What is in use meanwhile is kept for the graph during its `life` (see GraphMemory).
+  void begin_capture(Device device, Stream stream, GraphLife life = {});
   void end_capture(Device device, Stream stream);
   /// For a caller that may never report the end: this thread is about to begin a capture.
-  void expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime);
-  void end_expected_captures(Device device);
+  void expect_capture(Device device, std::optional<Stream> stream, Lifetime lifetime,
+                      PoolName name = {}, GraphLife life = {});
+  void end_expected_capture(Device device, PoolName name = {});
   bool capturing(Device device);
   /// Lets a capture reuse a block that other streams of it have used. See GraphOrder.
   void set_reuse_in_graphs(bool on);
@@ -190,6 +192,10 @@ class Allocator {
   bool has_pages(Device device);
   /// Chooses each open GPU's mode again, after a change in what the HostSource says.
   void review_modes();
+  /// Finds the peers and the libraries that have come without a word. Each miss on a GPU does this.
+  void look_around();
+  /// The framework may queue work on this stream, which exists now. Opens the device.
+  void meet_stream(Device device, Stream stream);
   /// See Backend::in_green_context(). Opens the device.
   bool in_green_context(Device device);
   Ledger& ledger() { return ledger_; }
@@ -201,7 +207,6 @@ class Allocator {
   void validate();
 
  private:
-  static constexpr int kMostDevices = 64;
   static std::size_t slot(DeviceType type) { return static_cast<std::size_t>(type); }
 
   DeviceCache* find(Device device) const {
@@ -230,8 +235,8 @@ class Allocator {
     return found != nullptr ? *found : open(device);
   }
   DeviceCache& open(Device device);
-  /// Freeing pinned memory, or a wait for a peer, could break a capture on any GPU.
-  bool any_gpu_capturing();
+
+  void open_to(DeviceCache& owner, int accessor);
   void allow_regions(DeviceCache& cache);
   std::vector<DeviceCache*> to_pause();
   std::uint64_t accessors_of(Device device) const {
@@ -264,6 +269,9 @@ class Allocator {
   const BackendSource backend_source_;
   const HostSource host_source_;
   const GpuGuesser guess_gpu_;
+  const HostVersion host_version_;
+  std::atomic<std::uint64_t> reviewed_host_version_ =
+      host_version_ != nullptr ? host_version_() : 0;
   Settings settings_ TALLY_GUARDED_BY(mutex_);
   std::map<Device, double> fractions_ TALLY_GUARDED_BY(mutex_);
   std::vector<Observer*> observers_ TALLY_GUARDED_BY(mutex_);
@@ -284,6 +292,8 @@ class Allocator {
 
   /// For each GPU, a bit for each device that may reach it.
   std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> accessors_{};
+  /// Those of them whose streams it counts.
+  std::array<std::array<std::atomic<std::uint64_t>, kMostDevices>, kDeviceTypes> counted_peers_{};
   std::atomic<std::uint64_t> last_pool_ = 0;
   Hooks hooks_;
   std::atomic<std::uint64_t> steps_ = 0;

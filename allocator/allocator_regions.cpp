@@ -43,7 +43,6 @@ std::vector<DeviceCache*> Allocator::to_pause() {
 }
 
 Paused Allocator::pause(Region region, bool keep) {
-  if (any_gpu_capturing()) refuse_in_capture("pause");
   Paused result;
   for (DeviceCache* const it : to_pause()) {
     result.moved += it->pause(region, keep, accessors_of(it->device()));
@@ -63,7 +62,6 @@ Paused Allocator::pause(Region region, bool keep) {
 
 // The host's memory is resumed too, in case a GPU has come into use since it was paused.
 Bytes Allocator::resume(Region region) {
-  if (ledger_.snapshot().sum().paused > 0 && any_gpu_capturing()) refuse_in_capture("resume");
   Bytes moved = 0;
   any_cache([&](DeviceCache& it) {
     if (it.has_pages()) moved += it.resume(region);
@@ -74,21 +72,12 @@ Bytes Allocator::resume(Region region) {
 }
 
 Bytes Allocator::bring_back() {
-  if (any_gpu_capturing()) {
-    if (ledger_.snapshot().sum().overflowed == 0) return 0;
-    refuse_in_capture("bring blocks back");
-  }
   Bytes moved = 0;
   for (DeviceCache* const it : to_pause()) {
     moved += it->bring_back(accessors_of(it->device()));
     write_trace();
   }
   return moved;
-}
-
-Address Allocator::host_copy_of(Address address) {
-  const std::optional<Placement> found = locate(address);
-  return found ? cache(found->device).host_copy_of(address) : 0;
 }
 
 }  // namespace tally

@@ -21,7 +21,13 @@ ModeChoice Allocator::pick_mode(Backend& backend, Device device,
                                 const std::optional<Paging>& known) {
   const HostProgram host = host_source_ ? host_source_() : HostProgram{};
   ModeChoice mode = choose_mode(backend, device, settings_.mode, host, known);
+  mode.streams = device.is_gpu() ? host.streams : nullptr;
   if (log_) tell_user(concat(to_string(device), " uses ", mode.text()));
+  static std::atomic_flag told_of_stepping_aside;
+  if (device.is_gpu() && !backend.malloc_replaced_by().empty() &&
+      !told_of_stepping_aside.test_and_set()) {
+    tell_user(concat(mode.reason, ", in segments as under PyTorch. It goes back only on request"));
+  }
   static std::atomic_flag told_of_risk;
   if (!mode.paging.risk.empty() && !told_of_risk.test_and_set()) {
     tell_user(concat("mode=pages has a risk here: ", mode.paging.risk));
@@ -41,9 +47,13 @@ void Allocator::review_modes() {
   const MutexLock lock(mutex_);
   any_cache([this](DeviceCache& it) TALLY_REQUIRES(mutex_) {
     if (!it.device().is_gpu() || it.forked()) return false;
-    it.set_mode(pick_mode(it.backend(), it.device(), it.paging()), PoolId{++last_pool_});
+    it.set_mode(pick_mode(it.backend(), it.device(), it.paging()));
     return false;
   });
+}
+
+void Allocator::meet_stream(Device device, Stream stream) {
+  cache(device).meet_stream(stream);
 }
 
 bool Allocator::in_green_context(Device device) {
@@ -73,13 +83,16 @@ void Allocator::tune(DeviceCache& cache) {
   const bool timer =
       device != kPinnedHost && settings_.timer.value_or(timer_allowed_[slot(device.type)]);
   Bytes limit = settings_.limit_on(cache.capacity());
+  // PyTorch's memory fraction limits what is taken from then on, and never waits for the device.
+  Cause limit_cause = Cause::kSetting;
   if (const auto own = fractions_.find(device); own != fractions_.end()) {
-    limit =
-        std::min(limit, static_cast<Bytes>(own->second * static_cast<double>(cache.capacity())));
+    const auto share = static_cast<Bytes>(own->second * static_cast<double>(cache.capacity()));
+    if (share < limit) limit_cause = Cause::kUnasked;
+    limit = std::min(limit, share);
   }
-  cache.tune({threshold, settings_.policy(), limit, settings_.cache_limit_on(cache.capacity()),
-              settings_.moves, settings_.trim, timer, reuse_in_graphs_, settings_.overflow,
-              !timer_.has_value()});
+  cache.tune({threshold, settings_.policy(), limit, limit_cause,
+              settings_.cache_limit_on(cache.capacity()), settings_.moves, settings_.trim, timer,
+              reuse_in_graphs_, settings_.overflow, !timer_.has_value()});
 }
 
 void Allocator::tune_all() {

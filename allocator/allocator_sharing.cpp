@@ -1,6 +1,8 @@
 // The Allocator's part in memory that peers and other processes reach.
+#include <bit>
 #include "allocator/allocator.h"
 #include "allocator/device/device_cache.h"
+#include "base/attempt.h"
 #include "base/text.h"
 
 namespace tally {
@@ -18,9 +20,40 @@ void Allocator::enable_peer(Device device, Device peer) {
   if (device == peer) return;
   DeviceCache& owner = cache(peer);
   owner.backend().enable_peer(device.index, peer.index);
-  owner.open_to(device.index);
-  accessors_[slot(peer.type)][static_cast<std::size_t>(peer.index)] |= std::uint64_t{1}
-                                                                       << device.index;
+  open_to(owner, device.index);
+  attempt([this] { look_around(); });
+}
+
+void Allocator::open_to(DeviceCache& owner, int accessor) {
+  owner.open_to(accessor);
+  const Device device = owner.device();
+  accessors_[slot(device.type)][static_cast<std::size_t>(device.index)] |= std::uint64_t{1}
+                                                                           << accessor;
+}
+
+// Any library may enable peer access, which opens segments and does nothing for pages. So pages are
+// open to every GPU that could be such a peer.
+void Allocator::look_around() {
+  if (host_version_ != nullptr) {
+    const std::uint64_t version = host_version_();
+    if (reviewed_host_version_.exchange(version) != version) review_modes();
+  }
+  any_cache([this](DeviceCache& it) {
+    const Device device = it.device();
+    if (!device.is_gpu() || it.forked()) return false;
+    attempt([&] {
+      std::uint64_t left = it.backend().peers_in_use(device.index) & ~accessors_of(device);
+      for (; left != 0; left &= left - 1) open_to(it, std::countr_zero(left));
+    });
+    auto& counted = counted_peers_[slot(device.type)][static_cast<std::size_t>(device.index)];
+    for (std::uint64_t left = accessors_of(device) & ~counted; left != 0; left &= left - 1) {
+      const int peer = std::countr_zero(left);
+      if (find({device.type, peer}) == nullptr) continue;
+      it.count_streams_of(peer);
+      counted |= std::uint64_t{1} << peer;
+    }
+    return false;
+  });
 }
 
 Export Allocator::export_block(Address address) {

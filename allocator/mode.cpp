@@ -23,6 +23,10 @@ DeviceType choose_gpu_type(GpuGuess guess, const std::function<void(DeviceType)>
 ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostProgram& host,
                        const std::optional<Paging>& known) {
   if (device == kPinnedHost) return {.reason = "pinned memory has no pages"};
+  if (const std::string library = backend.malloc_replaced_by(); !library.empty()) {
+    return {.reason = concat(printable(library),
+                             " has replaced the driver's malloc, and all memory comes from it")};
+  }
   if (wanted == Mode::kSegments) return {.reason = "set by mode=segments"};
   if (wanted == Mode::kAuto && device.is_gpu()) {
     // Even the trial of pages runs only if the user asks for them.

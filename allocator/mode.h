@@ -23,6 +23,8 @@ struct HostProgram {
   /// Called when a GPU is about to get pages, whatever the settings say. Gives the reason why it
   /// must not, or nothing.
   std::string (*object_to_pages)() = nullptr;
+  /// The streams of the framework that is being served, if one is.
+  StreamDirectory* streams = nullptr;
 };
 
 /// Opens the device only if pages are in question, and `known` is not there to say how they work.

@@ -65,6 +65,12 @@ PoolId NamedPools::id(Device device, PoolName name) const {
   return *named({device, name}).lease;
 }
 
+GraphLife NamedPools::life(Device device, PoolName name) const {
+  const MutexLock lock(mutex_);
+  const auto entry = pools_.find({device, name});
+  return entry != pools_.end() ? GraphLife(entry->second.lease) : GraphLife();
+}
+
 NamedPools::Scopes::const_iterator NamedPools::find_scope(const Key& key,
                                                           std::thread::id owner) const {
   return std::ranges::find_if(

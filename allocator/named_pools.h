@@ -25,6 +25,9 @@ class NamedPools {
   int references(Device device, PoolName name) const;
   /// Throws if nothing refers to such a pool.
   PoolId id(Device device, PoolName name) const;
+  /// Expires with the last reference, as the graphs of the pool do. Expired if there is no such
+  /// pool.
+  GraphLife life(Device device, PoolName name) const;
 
   /// Adds a reference, and opens a *scope*: the requests that `filter` accepts go to the pool,
   /// unless a newer scope takes them. A scope with an `owner` applies to that thread only. A pool

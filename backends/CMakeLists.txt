@@ -1,10 +1,11 @@
-tally_layer(backends backend.cpp cpu/cpu_backend.cpp gpu/library.cpp gpu/trial_range.cpp
+tally_layer(backends backend.cpp gate.cpp cpu/cpu_backend.cpp gpu/library.cpp
+  gpu/replaced_malloc.cpp gpu/trial_range.cpp
   sim/sim_backend.cpp)
 target_link_libraries(tally_backends PUBLIC tally::base PRIVATE ${CMAKE_DL_LIBS})
 if(TALLY_HAVE_CUDA)
   target_sources(tally_backends PRIVATE
     cuda/cuda_backend.cpp cuda/cuda_executor.cpp cuda/cuda_probe.cpp cuda/cuda_sharing.cpp
-    cuda/driver.cpp cuda/host_pages.cpp)
+    cuda/driver.cpp cuda/graphs.cpp cuda/host_pages.cpp)
   # The probe's PTX, as a string literal.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/probe_kernel.ptx)
   file(READ cuda/probe_kernel.ptx kernel)

@@ -8,12 +8,19 @@
 
 namespace tally {
 
-std::string Backend::try_host_pages(int /*device*/) {
+DevicePass Backend::demand_pass(int device, std::string_view action) {
+  if (std::optional<DevicePass> pass = gate_->to_stop(*this, device)) return std::move(*pass);
+  throw Error(Errc::kCapturing,
+              concat("cannot ", action,
+                     " while a graph is being captured, which a wait for the device would break"));
+}
+
+std::string Backend::try_host_pages(const DevicePass& /*pass*/, int /*device*/) {
   return concat("the ", to_string(type()), " back end has no pages in host memory");
 }
 
-PageHandle Backend::create_host_page(int device, Bytes /*size*/) {
-  throw Error(Errc::kDriver, Backend::try_host_pages(device));
+PageHandle Backend::create_host_page(int /*device*/, Bytes /*size*/) {
+  throw Error(Errc::kDriver, "this back end has no pages in host memory");
 }
 
 Bytes Backend::available_on_host() {

@@ -20,7 +20,7 @@ class Sharing {
   virtual std::string export_segment(int device, Address base) = 0;
   virtual Address open_segment(int device, std::string_view handle) = 0;
   /// Protects no work, as with freeing a segment.
-  virtual void close_segment(int device, Address base) = 0;
+  virtual void close_segment(const WaitPass& pass, int device, Address base) = 0;
 
   virtual Descriptor export_page(int device, PageHandle page) = 0;
   /// The page is then mapped and released like any other, and outlives the descriptor.

@@ -10,6 +10,8 @@ namespace tally {
 
 enum class DeviceType : std::uint8_t { kCuda, kHip, kCpu };
 inline constexpr int kDeviceTypes = 3;
+/// Of one type.
+inline constexpr int kMostDevices = 64;
 
 struct Device {
   DeviceType type = DeviceType::kCpu;

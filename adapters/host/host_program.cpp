@@ -2,12 +2,15 @@
 
 #include <link.h>
 
+#include <absl/functional/function_ref.h>
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <fstream>
 
 #include "adapters/host/torch_conf.h"
+#include "adapters/host/transports.h"
+#include "base/mutex.h"
 #include "base/text.h"
 
 namespace tally {
@@ -32,16 +35,21 @@ std::string engine_in(std::string_view name) {
   return has("sglang") || has("sgl_kernel") ? "SGLang" : "";
 }
 
+/// For as long as `visit` says true. Our mutex keeps a fork from leaving the loader's own locked.
+void visit_libraries(absl::FunctionRef<bool(const dl_phdr_info&)> visit) {
+  static auto* const mutex = new Mutex;
+  const MutexLock lock(*mutex);
+  dl_iterate_phdr(
+      [](dl_phdr_info* library, std::size_t /*size*/, void* given) {
+        return (*static_cast<decltype(visit)*>(given))(*library) ? 0 : 1;
+      },
+      &visit);
+}
+
 GpuGuess guess_from_libraries() {
-  const std::vector<std::string> paths = loaded_libraries();
-  const auto loaded = [&](std::string_view name) {
-    return std::ranges::any_of(paths, [&](std::string_view path) {
-      return path.substr(path.rfind('/') + 1).starts_with(name);
-    });
-  };
-  if (loaded("libc10_hip")) return {DeviceType::kHip, true};
-  if (loaded("libc10_cuda")) return {DeviceType::kCuda, true};
-  const bool hip = loaded("libamdhip64") && !loaded("libcuda.so") && !loaded("libcudart");
+  if (is_loaded("libc10_hip")) return {DeviceType::kHip, true};
+  if (is_loaded("libc10_cuda")) return {DeviceType::kCuda, true};
+  const bool hip = is_loaded("libamdhip64") && !is_loaded("libcuda.so") && !is_loaded("libcudart");
   return {hip ? DeviceType::kHip : DeviceType::kCuda};
 }
 
@@ -62,17 +70,32 @@ std::string find_engine() {
 
 std::vector<std::string> loaded_libraries() {
   std::vector<std::string> paths;
-  dl_iterate_phdr(
-      [](dl_phdr_info* library, std::size_t /*size*/, void* found) {
-        static_cast<std::vector<std::string>*>(found)->emplace_back(library->dlpi_name);
-        return 0;
-      },
-      &paths);
+  visit_libraries([&](const dl_phdr_info& it) {
+    paths.emplace_back(it.dlpi_name);
+    return true;
+  });
   return paths;
 }
 
+bool is_loaded(std::string_view prefix) {
+  bool found = false;
+  visit_libraries([&](const dl_phdr_info& it) {
+    return !(found = file_name_of(it.dlpi_name).starts_with(prefix));
+  });
+  return found;
+}
+
+std::uint64_t library_loads() {
+  std::uint64_t loads = 0;
+  visit_libraries([&](const dl_phdr_info& it) {
+    loads = it.dlpi_adds;
+    return false;
+  });
+  return loads;
+}
+
 std::string engine_of_argument(std::string_view argument) {
-  return engine_in(argument.substr(argument.rfind('/') + 1));
+  return engine_in(file_name_of(argument));
 }
 
 // Only a file directly in the engine's package counts: a folder further up may be no more than the
@@ -92,7 +115,8 @@ std::string find_exporter(std::optional<bool> expandable) {
       return concat("NCCL, under ", name);
     }
   }
-  return find_engine();
+  const std::string engine = find_engine();
+  return engine.empty() ? find_transport() : engine;
 }
 
 // The first answer stands, because opening either back end loads a library.

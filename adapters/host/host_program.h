@@ -13,6 +13,13 @@ namespace tally {
 
 /// The paths of the shared libraries in this process.
 std::vector<std::string> loaded_libraries();
+/// Whether the name of one begins so.
+bool is_loaded(std::string_view prefix);
+/// How many have ever been loaded. This is quick.
+std::uint64_t library_loads();
+inline std::string_view file_name_of(std::string_view path) {
+  return path.substr(path.rfind('/') + 1);
+}
 
 /// For HostProgram::exporter. If PyTorch's expandable_segments is set, that decides: `expandable`
 /// is its value if the program has set it, and otherwise the environment's is used.

@@ -94,7 +94,7 @@ class CudaAllocator final : public native::CUDAAllocator {
     if (pool == MempoolId_t{}) {
       bridge->release(kGpuType);
     } else {
-      bridge->return_pools(kGpuType);
+      bridge->return_pools(kGpuType, pool);
     }
   }
 
@@ -164,13 +164,22 @@ class CudaAllocator final : public native::CUDAAllocator {
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t pool,
                            std::function<bool(cudaStream_t)> filter) override {
-    const Device owner = known(device);
-    begin_pool_scope(owner, pool, c10::cuda::getCurrentCUDAStream(device),
-                     [accepts = std::move(filter)](Stream it) { return accepts(cuda_stream(it)); });
+    // Before 2.13 nothing says whether this is for a capture, but the filter does: PyTorch captures
+    // the current stream, and a capture's filter accepts no stream until it has begun.
+    const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+    const bool for_capture = !filter(current.stream());
+    bridge->begin_pool_scope(
+        known(device), pool,
+        [accepts = std::move(filter)](Stream it) { return accepts(cuda_stream(it)); }, {});
+    if (for_capture) {
+      bridge->expect_capture(gpu(device), {stream_of(current.stream()), lifetime_of(current)},
+                             pool);
+    }
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    end_pool_scope(known(device), pool);
+    bridge->end_pool_scope(known(device), pool, {});
+    bridge->end_expected_capture(gpu(device), pool);
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
@@ -211,10 +220,12 @@ class CudaAllocator final : public native::CUDAAllocator {
 #if TALLY_TORCH >= 213
   void markCaptureBegin(DeviceIndex device) override {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    bridge->expect_capture(known(device), {stream_of(stream.stream()), lifetime_of(stream)});
+    bridge->expect_capture(known(device), {stream_of(stream.stream()), lifetime_of(stream)}, {});
   }
 
-  void markCaptureEnd(DeviceIndex device) override { bridge->end_expected_captures(known(device)); }
+  void markCaptureEnd(DeviceIndex device) override {
+    bridge->end_expected_capture(known(device), {});
+  }
 #endif
 
   std::shared_ptr<native::AllocatorState> getCheckpointState(DeviceIndex device,
@@ -446,6 +457,7 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     c10::SetAllocator(c10::kCUDA, allocator, 1);
     native::allocator.store(allocator);
     bridge->promise_peer_reports();
+    bridge->serve_torch_streams();
     bridge->allow_timer(kGpuType);
     bridge->set_tag_relay(kTagRelay);
   });

@@ -47,20 +47,4 @@ inline bool record_use(const void* pointer, CUDAStream stream) {
                                stream.device_index(), lifetime_of(stream));
 }
 
-/// Routes to a pool. Before 2.13 nothing says whether that is for a capture, but the filter does:
-/// PyTorch captures the current stream, and a capture's filter accepts no stream until it has
-/// begun.
-inline void begin_pool_scope(Device device, c10::MempoolId_t pool, CUDAStream current,
-                             StreamFilter filter) {
-  const Stream handle = stream_of(current.stream());
-  const bool for_capture = !filter(handle);
-  bridge->begin_pool_scope(device, pool, std::move(filter), {});
-  if (for_capture) bridge->expect_capture(device, {handle, lifetime_of(current)});
-}
-
-inline void end_pool_scope(Device device, c10::MempoolId_t pool) {
-  bridge->end_pool_scope(device, pool, {});
-  bridge->end_expected_captures(device);
-}
-
 }  // namespace tally::torch

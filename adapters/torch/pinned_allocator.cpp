@@ -86,13 +86,16 @@ class PinnedAllocator final : public at::HostAllocator {
 #if TALLY_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> filter) override {
-    begin_pool_scope(kPinnedHost, pool, c10::cuda::getCurrentCUDAStream(),
-                     [accepts = std::move(filter)](Stream /*unnamed*/) {
-                       return accepts(c10::cuda::getCurrentCUDAStream());
-                     });
+    bridge->begin_pool_scope(kPinnedHost, pool,
+                             [accepts = std::move(filter)](Stream /*unnamed*/) {
+                               return accepts(c10::cuda::getCurrentCUDAStream());
+                             },
+                             {});
   }
 
-  void end_allocate_to_pool(c10::MempoolId_t pool) override { end_pool_scope(kPinnedHost, pool); }
+  void end_allocate_to_pool(c10::MempoolId_t pool) override {
+    bridge->end_pool_scope(kPinnedHost, pool, {});
+  }
 
   void release_pool(c10::MempoolId_t pool) override {
     if (bridge->pool_references(kPinnedHost, pool) == 0) {
@@ -101,7 +104,8 @@ class PinnedAllocator final : public at::HostAllocator {
     }
     bridge->release_pool(kPinnedHost, pool);
 #if TALLY_TORCH >= 216
-    if (is_host_mem_pool(pool) && get_pool_use_count(pool) == 0) bridge->return_pools(kPinnedHost);
+    if (is_host_mem_pool(pool) && get_pool_use_count(pool) == 0)
+      bridge->return_pools(kPinnedHost, pool);
 #endif
   }
 #endif

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <absl/cleanup/cleanup.h>
 #include <algorithm>
+#include <cstdlib>
 #include <map>
 #include <ranges>
 #include <set>
@@ -176,16 +178,20 @@ void FailureTraces::save() {
     std::array<char, 256> host{};
     gethostname(host.data(), host.size() - 1);
     const fs::path path = folder_ / concat(kPrefix, trace_cell(host.data()), "-", getpid(), ".csv");
-    const std::string unfinished = path.native() + ".part";
     fs::create_directories(folder_);
-    TraceFile file(as_pattern(unfinished));
+    // Others may write to the folder too. A name of our own cannot be a link of theirs, and the
+    // renaming replaces a link without following it.
+    std::string unfinished = folder_ / ".unfinished-XXXXXX";
+    if (mkdtemp(unfinished.data()) == nullptr) {
+      throw std::system_error(errno, std::generic_category(), folder_.native());
+    }
+    const absl::Cleanup tidy = [&] { attempt([&] { fs::remove_all(unfinished); }); };
+    const fs::path written = fs::path(unfinished) / path.filename();
+    TraceFile file(as_pattern(written));
     file.write(text_of(failure));
     failed_ = !file.is_open();
-    if (failed_) {
-      fs::remove(unfinished);
-      return;
-    }
-    fs::rename(unfinished, path);
+    if (failed_) return;
+    fs::rename(written, path);
     on_saved_(path_ = path);
     attempt([this] { remove_oldest(folder_); });
   } catch (const std::exception& error) {

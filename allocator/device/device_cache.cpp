@@ -9,7 +9,7 @@
 namespace tally {
 
 DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
-                         ReleaseListener on_release, std::function<void()> wake_timer)
+                         CacheOwner owner)
     : mutex_(account.mutex),
       backend_(backend),
       device_(device),
@@ -18,11 +18,10 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool
       journal_(device, account),
       streams_(backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
                durable_streams),
+      owner_(std::move(owner)),
       budget_(backend, journal_, capacity_,
               [this](Bytes size, Nanos now)
-                  TALLY_REQUIRES(device_lock) { releases_.note_growth(size, now); }),
-      on_release_(std::move(on_release)),
-      wake_timer_(std::move(wake_timer)) {}
+                  TALLY_REQUIRES(device_lock) { releases_.note_growth(size, now); }) {}
 
 DeviceCache::~DeviceCache() {
   attempt([this] {
@@ -32,7 +31,7 @@ DeviceCache::~DeviceCache() {
     }
     if (may_have_paused()) prune_paused();
     const DeviceLock lock(mutex_);
-    if (!forked_ && !captures_.any_found()) reclaimer_.flush();
+    if (!forked_ && !captures_.under_way(Gate::Look::kEverywhere)) reclaimer_.flush();
   });
 }
 
@@ -55,8 +54,9 @@ void DeviceCache::allow_regions(const Paging& paging) {
   allows_regions_ = true;
 }
 
-void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
+void DeviceCache::set_mode(ModeChoice mode) {
   const DeviceLock lock(mutex_);
+  if (mode.streams != nullptr) streams_.set_directory(mode.streams);
   if (mode.pages()) {
     learn_paging(mode.paging);
     pager_.enable();
@@ -65,7 +65,7 @@ void DeviceCache::set_mode(ModeChoice mode, PoolId spare_id) {
   if (mode.pages() && pools_.has_ordinary_pool()) {
     ended = &pools_.end_ordinary_pool();
   } else if (!mode.pages() && pager_.enabled() && !pools_.has_ordinary_pool()) {
-    pools_.begin_ordinary_pool(spare_id);
+    pools_.begin_ordinary_pool();
   }
   mode_ = std::move(mode);
   const bool hits = device_ != kPinnedHost && !pools_.has_ordinary_pool();
@@ -89,11 +89,16 @@ void DeviceCache::tune(const Tuning& tuning) {
   timer_.on = tuning.timer;
   if (forked_) return;
   overflow_.configure(tuning.overflow, tuning.quiet);
-  releases_.shrink_to(tuning.limit);
+  releases_.shrink_to(tuning.limit, tuning.limit_cause);
 }
 
-StreamState& DeviceCache::resolve(Stream handle, OnFailure on_failure, Lifetime lifetime) {
-  return streams_.resolve(ordinal_of(backend_, device_), handle, on_failure, lifetime);
+StreamState& DeviceCache::resolve(Stream handle, Naming naming, Lifetime lifetime) {
+  return streams_.resolve(ordinal_of(backend_, device_), handle, naming, lifetime);
+}
+
+void DeviceCache::meet_stream(Stream handle) {
+  const DeviceLock lock(mutex_);
+  streams_.meet(handle);
 }
 
 void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
@@ -129,37 +134,50 @@ void DeviceCache::add_pool_references(PoolId id, int change) {
   if (pool.references == 0 && !forked_) reclaimer_.retire(pool);
 }
 
-void DeviceCache::begin_capture(Stream stream) {
+void DeviceCache::announce(StreamState& stream, GraphLife life, std::optional<PoolName> name) {
+  reclaimer_.review_graphs();
+  streams_.close_epoch();
+  graph_memory_.note_announcement(streams_.epoch());
+  captures_.announce(stream, std::move(life), name);
+}
+
+void DeviceCache::begin_capture(Stream stream, GraphLife life) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
-  captures_.announce(resolve(stream, OnFailure::kThrow));
-  wait_for_device_wide_calls();
+  announce(resolve(stream, Naming::kOwn), std::move(life), {});
 }
 
 void DeviceCache::end_capture(Stream stream) {
   const DeviceLock lock(mutex_);
-  StreamState& captured = resolve(stream, OnFailure::kTolerate);
+  StreamState& captured = resolve(stream, Naming::kOther);
   captures_.withdraw(captured);
-  run_maintenance(captured);
+  attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.review_graphs(); });
+  run_maintenance(captured, true);
 }
 
-void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime) {
+void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime, PoolName name,
+                                 GraphLife life) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
-  captures_.expect(stream ? resolve(*stream, OnFailure::kThrow, lifetime)
-                          : streams_.default_stream());
-  wait_for_device_wide_calls();
+  announce(stream ? resolve(*stream, Naming::kOwn, lifetime) : streams_.default_stream(),
+           std::move(life), name);
 }
 
-void DeviceCache::end_expected_captures() {
+void DeviceCache::end_expected_capture(PoolName name) {
   const DeviceLock lock(mutex_);
-  captures_.end_expectations();
+  captures_.withdraw(name);
+  attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.review_graphs(); });
   schedule_.run_at_next_call();
 }
 
 bool DeviceCache::capturing() {
   const DeviceLock lock(mutex_);
-  return !forked_ && captures_.any_found();
+  return !forked_ && captures_.under_way(Gate::Look::kEverywhere);
+}
+
+void DeviceCache::count_streams_of(int peer) {
+  const DeviceLock lock(mutex_);
+  streams_.add_peer(peer);
 }
 
 void DeviceCache::open_to(int accessor) {
@@ -182,9 +200,7 @@ void DeviceCache::drop_import(const std::string& key) {
   if (forked_) return;
   imports_.remove_user(key);
   // What a failure leaves open is closed at the next release.
-  attempt([&] {
-    if (!capturing()) imports_.close_unused();
-  });
+  attempt([&] { imports_.close_unused(); });
 }
 
 void DeviceCache::note_step(std::uint64_t number) {
@@ -207,10 +223,12 @@ void DeviceCache::after_fork() {
   budget_.after_fork();
   segments_.after_fork();
   forked_ = device_ != kHost;
-  timer_.awake = timer_.stepping = turn_taken_ = false;
+  timer_.awake = turn_taken_ = false;
   // The parent will write to its idle pages again, and the child would then keep a copy of each.
   if (!forked_)
-    attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.return_all({}, Wait::kNever); });
+    attempt([this]() TALLY_REQUIRES(device_lock) {
+      reclaimer_.return_all({}, Wait::kNever, Cause::kUnasked);
+    });
   schedule_.run_at_next_call();
 }
 

@@ -24,6 +24,7 @@ struct Tuning {
   Bytes threshold = 0;
   ReleasePolicy policy = ReleasePolicy::kStrict;
   Bytes limit = kUnlimited;
+  Cause limit_cause = Cause::kSetting;  ///< Of what a lower limit gives back at once.
   Bytes cache_limit = kUnlimited;
   Moves moves = Moves::kOn;
   bool trim = false;
@@ -33,15 +34,18 @@ struct Tuning {
   bool quiet = false;  ///< No word of the first overflow.
 };
 
-/// `action` is a verb, such as "pause".
-[[noreturn]] void refuse_in_capture(std::string_view action);
+/// What a cache needs of its allocator. The functions are called with no lock held.
+struct CacheOwner {
+  ReleaseListener on_release;
+  std::function<void()> wake_timer;  ///< run_timer_step() has to be called again.
+  std::function<void()> on_miss;
+  std::atomic<std::uint64_t>& last_pool;
+};
 
 class DeviceCache {
  public:
-  /// `on_release` is called after each release, and `wake_timer` when run_timer_step() has to be
-  /// called again. Neither is called with a lock held.
   DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
-              ReleaseListener on_release, std::function<void()> wake_timer);
+              CacheOwner owner);
   DeviceCache(const DeviceCache&) = delete;
   DeviceCache& operator=(const DeviceCache&) = delete;
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
@@ -64,11 +68,12 @@ class DeviceCache {
   bool record_stream(Address address, std::uint64_t stream_devices, Stream handle,
                      Lifetime lifetime);
   void reserve(Bytes size, Stream handle);
+  void meet_stream(Stream handle);
 
   // Settings.
   ModeChoice mode();
-  /// For the requests to come; live blocks stay as they are. `spare_id` is an unused pool id.
-  void set_mode(ModeChoice mode, PoolId spare_id);
+  /// For the requests to come; live blocks stay as they are.
+  void set_mode(ModeChoice mode);
   /// What the trial of pages found, if the device has ever been set to use them.
   std::optional<Paging> paging();
   bool has_pages() const { return has_pages_; }
@@ -83,17 +88,15 @@ class DeviceCache {
   Bytes resume(Region region);
   Bytes bring_back(std::uint64_t peers);
   bool may_have_paused();
-  /// PausedPages::prune(), unless that would have to wait for a capture or another thread.
+  /// PausedPages::prune() for a release on request, unless that would have to wait for a capture or
+  /// another thread.
   void prune_paused();
   /// The live bytes that a pause of `region` leaves on the device, as they are in segments.
   Bytes unpausable(Region region);
-  /// Where the host copy has the byte at `address` of a paused block, or 0.
-  Address host_copy_of(Address address);
 
   // Releases.
-  /// `capture_elsewhere` defers it, as a capture on this device does.
-  void release(bool capture_elsewhere);
-  void return_pools();
+  void release();
+  void return_pools(PoolName name);
   /// Runs a release that is owed, if the job has made no call since the last step. Says how soon
   /// the next step is wanted, or nothing if that can wait for `wake_timer`.
   std::optional<Nanos> run_timer_step();
@@ -104,14 +107,17 @@ class DeviceCache {
   void add_pool_references(PoolId id, int change);
 
   // Captures.
-  void begin_capture(Stream stream);
+  void begin_capture(Stream stream, GraphLife life);
   void end_capture(Stream stream);
-  void expect_capture(std::optional<Stream> stream, Lifetime lifetime);
-  void end_expected_captures();
+  void expect_capture(std::optional<Stream> stream, Lifetime lifetime, PoolName name,
+                      GraphLife life);
+  void end_expected_capture(PoolName name);
   bool capturing();
 
   // Peers and other processes.
   void open_to(int accessor);
+  /// See StreamTable::add_peer().
+  void count_streams_of(int peer);
   Exports& exports();
   Imports& imports();
   /// Takes one user from an import, and closes it if that was the last.
@@ -138,10 +144,9 @@ class DeviceCache {
   void after_fork();
 
  private:
-  using OnFailure = StreamTable::OnFailure;
+  using Naming = StreamTable::Naming;
 
-  /// A scope in which one thread alone pauses, resumes or brings back. A capture that is announced
-  /// meanwhile waits for its end.
+  /// A scope in which one thread alone pauses, resumes or brings back.
   class Turn {
    public:
     explicit Turn(DeviceCache& cache) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
@@ -154,7 +159,8 @@ class DeviceCache {
   };
 
   // In device_cache_pauses.cpp.
-  void refuse_if_capturing(std::string_view action) TALLY_REQUIRES(device_lock);
+  /// For all GPUs, as pinned memory is freed and peers are waited for. `action` is a verb.
+  DevicePass demand_pass(std::string_view action) TALLY_REQUIRES(device_lock);
   PausedPages::Batch begin_pause(Region region) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   /// Gives nothing if `step` lacks device memory even after a flush, which is tried unless
@@ -183,12 +189,12 @@ class DeviceCache {
       TALLY_REQUIRES(device_lock);
   void publish_plain_free(const Range& block) noexcept TALLY_REQUIRES(device_lock);
 
-  StreamState& resolve(Stream handle, OnFailure on_failure, Lifetime lifetime = Lifetime::kUnknown)
+  StreamState& resolve(Stream handle, Naming naming, Lifetime lifetime = Lifetime::kUnknown)
       TALLY_REQUIRES(device_lock);
-  void run_maintenance(StreamState& caller) TALLY_REQUIRES(device_lock)
+  void run_maintenance(StreamState& caller, bool ends_capture = false) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  /// For a capture that has just been announced, and so keeps more such calls from beginning.
-  void wait_for_device_wide_calls() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void announce(StreamState& stream, GraphLife life, std::optional<PoolName> name)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   void note_pool_call(Pool* pool, int change_in_blocks) TALLY_REQUIRES(device_lock);
   void learn_paging(const Paging& paging) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   void refuse_if_forked() const;
@@ -208,14 +214,16 @@ class DeviceCache {
   MappingMutex mapping_mutex_{mutex_};
 
   StreamTable streams_ TALLY_GUARDED_BY(device_lock);
-  Captures captures_ TALLY_GUARDED_BY(device_lock){backend_, streams_};
+  const CacheOwner owner_;
+  Captures captures_ TALLY_GUARDED_BY(device_lock){backend_, mutex_, streams_};
+  GraphMemory graph_memory_ TALLY_GUARDED_BY(device_lock){*backend_.gate(), streams_.device()};
   Fences fences_{backend_, mutex_, streams_, captures_};
   PendingBlocks pending_ TALLY_GUARDED_BY(device_lock){backend_, heap_,     journal_,
                                                        streams_, captures_, fences_};
-  IdleStreams idle_streams_ TALLY_GUARDED_BY(device_lock){heap_, streams_, fences_};
+  IdleStreams idle_streams_ TALLY_GUARDED_BY(device_lock){heap_, graph_memory_, streams_, fences_};
 
   Budget budget_ TALLY_GUARDED_BY(device_lock);
-  Pools pools_ TALLY_GUARDED_BY(device_lock){device_, mutex_, journal_};
+  Pools pools_ TALLY_GUARDED_BY(device_lock){device_, mutex_, journal_, owner_.last_pool};
   Pager pager_{backend_, device_.index, mutex_,   heap_,  journal_,
                budget_,  pools_,        streams_, fences_};
   Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, pools_, fences_};
@@ -224,9 +232,9 @@ class DeviceCache {
   HostPages host_pages_{backend_, device_.index, mutex_,  mapping_mutex_, heap_,
                         journal_, streams_,      budget_, pager_};
 
-  Reclaimer reclaimer_{backend_,  mutex_,    mapping_mutex_, heap_,         journal_,
-                       captures_, fences_,   pending_,       idle_streams_, pools_,
-                       pager_,    segments_, schedule_};
+  Reclaimer reclaimer_{backend_,      mutex_,   mapping_mutex_, heap_,     graph_memory_,
+                       streams_,      journal_, captures_,      fences_,   pending_,
+                       idle_streams_, pools_,   pager_,         segments_, schedule_};
   Releases releases_{device_,   backend_, mapping_mutex_, journal_,
                      captures_, fences_,  reclaimer_,     schedule_};
   Overflow overflow_{backend_,  device_, mutex_,      heap_,     journal_,
@@ -243,18 +251,17 @@ class DeviceCache {
   std::atomic<bool> has_pages_ = false;
   std::atomic<bool> allows_regions_ = false;
   bool turn_taken_ TALLY_GUARDED_BY(device_lock) = false;
-  const ReleaseListener on_release_;
 
   struct TimerState {
     bool on = false;
-    bool awake = false;     // it will come again by itself
-    bool stepping = false;  // with the device perhaps unlocked
+    bool awake = false;  // it will come again by itself
+
     std::uint64_t calls_at_last_step = 0;
     // Listeners run only inside the program's own calls, so they hear of this at the next one.
     std::optional<Release> unreported;
   };
   TimerState timer_ TALLY_GUARDED_BY(device_lock);
-  const std::function<void()> wake_timer_;
+
   bool forked_ = false;  // set while the process has one thread
 };
 

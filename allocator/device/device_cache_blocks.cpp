@@ -40,17 +40,17 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
                 concat("the address ", hex(request.address), " is no multiple of ", alignment));
   }
   const bool names_stream = request.stream != kNoStream;
-  StreamState& stream = resolve(names_stream ? request.stream : Stream::kDefault, OnFailure::kThrow,
-                                request.lifetime);
+  StreamState& stream =
+      resolve(names_stream ? request.stream : Stream::kDefault, Naming::kOwn, request.lifetime);
   const StreamRef keep_stream(stream);
   if (stream.captured_itself() && request.pool == PoolId::kNone) {
-    throw Error(Errc::kCapturing,
-                "the stream is being captured into a graph, so its memory must come from a private "
-                "pool; allocate before the capture begins, or name a pool");
+    Request pooled = request;
+    pooled.pool = pools_.for_graph(backend_.gate()->graph_of(backend_, stream.name()), stream).id;
+    return allocate_slowly(pooled, nullptr);
   }
   // The pool learns of a capture now, because the lock may be let go below. Another thread can then
   // assume that the capture has ended, if it was not announced and its stream cannot be asked.
-  if (request.pool != PoolId::kNone && streams_.may_be_capturing()) {
+  if (request.pool != PoolId::kNone) {
     note_pool_call(&pools_.at(request.pool), 0);
   }
   // Both of these can add to the free list.
@@ -68,6 +68,7 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   const Miss miss{pools_.free_list_for(pinned ? streams_.default_stream() : stream,
                                        site != nullptr ? site->extent->band : band_of(size),
                                        request.pool, region),
+                  graph_memory_,
                   size,
                   alignment,
                   device_.is_gpu(),
@@ -95,6 +96,7 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
     heap_.join(block, block->after);
   }
   block->capture = stream.capture_number();
+  block->captured = pinned && pool != nullptr && pool->graph.has_value();
   const Address address = hand_out(block, *block->free_list, request);
   if (fit == nullptr) journal_.refresh_mirror();
   return address;
@@ -102,7 +104,8 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
 
 void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) {
   if (pool == nullptr) return;
-  pool->note_call(streams_.captures_so_far(), streams_.may_be_capturing());
+  const Gate& gate = *backend_.gate();
+  pool->note_call(gate.graphs_so_far(streams_.place()), gate.has_signs(streams_.place()));
   pool->live_blocks += change_in_blocks;
 }
 
@@ -117,9 +120,10 @@ Range* DeviceCache::find_fit(const Miss& miss) const {
 Range* DeviceCache::claim_after_miss(const Miss& miss, const Request& request) {
   const Pools::Hold hold(pools_, miss.free_list.pool);
   if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
-  if (request.on_miss != nullptr) {
+  if (device_.is_gpu() || request.on_miss != nullptr) {
     const DeviceUnlock calling(mutex_);
-    request.on_miss();
+    if (request.on_miss != nullptr) request.on_miss();
+    if (device_.is_gpu()) attempt(owner_.on_miss);
   }
   return misses_.serve(miss, request.size);
 }
@@ -128,7 +132,7 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
   if (size > kLargestBlock) misses_.out_of_memory(size);
-  StreamState& caller = resolve(handle, OnFailure::kThrow);
+  StreamState& caller = resolve(handle, Naming::kOwn);
   const StreamRef keep_caller(caller);
   if (caller.captured_itself()) {
     throw Error(Errc::kCapturing,
@@ -136,7 +140,8 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   }
   StreamState& owner = device_ == kPinnedHost ? streams_.default_stream() : caller;
   const Bytes rounded = round_up(size, unit_);
-  const Miss miss{pools_.free_list_for(owner, band_of(rounded), PoolId::kNone), rounded, unit_};
+  const Miss miss{pools_.free_list_for(owner, band_of(rounded), PoolId::kNone), graph_memory_,
+                  rounded, unit_};
   Range* const fit = find_fit(miss);
   Range* const range =
       fit != nullptr ? heap_.carve(fit, rounded, unit_) : claim_after_miss(miss, {size});
@@ -156,9 +161,9 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
     // If the driver cannot say which GPU is current, the block's own streams are all that is known.
     int device = 0;
     if (handle < kNoStream && attempt([&] { device = ordinal_of(backend_, device_); })) {
-      caller = &streams_.resolve(device, handle, OnFailure::kTolerate);
+      caller = &streams_.resolve(device, handle, Naming::kOther);
     } else {
-      streams_.refresh(*caller);
+      streams_.refresh(*caller, device_ != kPinnedHost);
     }
     if (caller->destroyed()) tell_of_free_on_destroyed_stream();
     // A caller that names the block's own handle may not know that it is now another stream's.
@@ -185,7 +190,7 @@ bool DeviceCache::record_stream(Address address, std::uint64_t stream_devices, S
   if (block == nullptr) return false;
   for (; stream_devices != 0; stream_devices &= stream_devices - 1) {
     StreamState& stream =
-        streams_.resolve(std::countr_zero(stream_devices), handle, OnFailure::kTolerate, lifetime);
+        streams_.resolve(std::countr_zero(stream_devices), handle, Naming::kOther, lifetime);
     if (&stream != block->free_list->stream) pending_.add_use(*block, stream);
     block->captured |=
         device_ == kPinnedHost && block->free_list->pool != nullptr && stream.capturing();

@@ -13,39 +13,36 @@ DeviceCache::Turn::Turn(DeviceCache& cache) : taken_(cache.turn_taken_) {
   taken_ = true;
 }
 
-void refuse_in_capture(std::string_view action) {
-  throw Error(Errc::kCapturing,
-              concat("cannot ", action,
-                     " while a graph is being captured, which a wait for the device would break"));
-}
-
-void DeviceCache::refuse_if_capturing(std::string_view action) {
-  if (!captures_.allow_device_wide_call()) refuse_in_capture(action);
+DevicePass DeviceCache::demand_pass(std::string_view action) {
+  streams_.discover();
+  DevicePass pass = backend_.demand_pass(Gate::kAnyDevice, action);
+  reclaimer_.review_graphs();
+  return pass;
 }
 
 Bytes DeviceCache::pause(Region region, bool keep, std::uint64_t peers) {
   const DeviceLock lock(mutex_);
   refuse_if_forked();
   const Turn turn(*this);
-  refuse_if_capturing("pause");
+  const DevicePass pass = demand_pass("pause");
   // A page that has moved keeps its memory for as long as its old address is mapped.
-  region != nullptr ? reclaimer_.finish_returns() : reclaimer_.flush();
+  region != nullptr ? reclaimer_.finish_returns() : reclaimer_.flush(Cause::kSetting);
 
   const PausedPages::Batch batch = begin_pause(region);
   try {
     if (keep) paused_.copies().make_room(batch.blocks);
-    if (!batch.runs.empty()) fences_.wait_for_devices(peers);
+    if (!batch.runs.empty()) fences_.synchronize(pass, peers);
   } catch (...) {
-    paused_.cancel(batch);
+    paused_.cancel(pass, batch);
     throw;
   }
   try {
-    paused_.evict(batch);
+    paused_.evict(pass, batch);
   } catch (...) {
-    attempt([&]() TALLY_REQUIRES(device_lock) { paused_.restore(batch.runs); });
+    attempt([&]() TALLY_REQUIRES(device_lock) { paused_.restore(pass, batch.runs); });
     throw;
   }
-  paused_.prune();
+  paused_.prune(pass, &graph_memory_);
   journal_.note_pause(keep ? Journal::Kind::kPause : Journal::Kind::kPauseAndDrop, region,
                       batch.live);
   return batch.live;
@@ -86,12 +83,12 @@ Bytes DeviceCache::resume(Region region) {
   refuse_if_forked();
   const Turn turn(*this);
   if (paused_.paused(region).empty()) return 0;
-  refuse_if_capturing("resume");
-  paused_.prune();
+  const DevicePass pass = demand_pass("resume");
+  paused_.prune(pass, &graph_memory_);
   const PausedPages::Runs runs = paused_.paused(region);
   bool flushed = false;
   const std::optional<Bytes> moved =
-      with_room([&]() TALLY_REQUIRES(device_lock) { return paused_.restore(runs); }, flushed);
+      with_room([&]() TALLY_REQUIRES(device_lock) { return paused_.restore(pass, runs); }, flushed);
   if (!moved) misses_.out_of_memory(paused_.missing(runs));
   journal_.note_pause(Journal::Kind::kResume, region, *moved);
   return *moved;
@@ -102,15 +99,16 @@ Bytes DeviceCache::bring_back(std::uint64_t peers) {
   refuse_if_forked();
   const Turn turn(*this);
   if (host_pages_.reservations().empty() && !heap_.has_stale_host_pages()) return 0;
-  refuse_if_capturing("bring blocks back");
-  Bytes moved = host_pages_.finish_move();
+  if (journal_.tally().overflowed == 0 && captures_.under_way(Gate::Look::kEverywhere)) return 0;
+  const DevicePass pass = demand_pass("bring blocks back");
+  Bytes moved = host_pages_.finish_move(pass);
   reclaimer_.finish_returns();
   const std::vector<Address> bases = host_pages_.reservations();
-  fences_.wait_for_devices(peers);
+  fences_.synchronize(pass, peers);
   bool flushed = false;
   for (const Address base : bases) {
     const std::optional<Bytes> live = with_room(
-        [&]() TALLY_REQUIRES(device_lock) { return host_pages_.bring_back(base); }, flushed);
+        [&]() TALLY_REQUIRES(device_lock) { return host_pages_.bring_back(pass, base); }, flushed);
     if (!live) break;
     moved += *live;
   }
@@ -127,9 +125,11 @@ bool DeviceCache::may_have_paused() {
 
 void DeviceCache::prune_paused() {
   const DeviceLock lock(mutex_);
-  if (forked_ || turn_taken_ || !captures_.allow_device_wide_call()) return;
+  if (forked_ || turn_taken_) return;
   const Turn turn(*this);
-  paused_.prune();
+  if (const std::optional<DevicePass> pass = backend_.gate()->to_stop(backend_, Gate::kAnyDevice)) {
+    paused_.prune(*pass, nullptr);
+  }
 }
 
 Bytes DeviceCache::unpausable(Region region) {
@@ -143,12 +143,6 @@ Bytes DeviceCache::unpausable(Region region) {
     }
   }
   return bytes;
-}
-
-Address DeviceCache::host_copy_of(Address address) {
-  const DeviceLock lock(mutex_);
-  const Turn turn(*this);
-  return paused_.copies().find(address);
 }
 
 }  // namespace tally

@@ -20,14 +20,15 @@ std::optional<Release> combined(const std::optional<Release>& earlier,
 
 }  // namespace
 
-void DeviceCache::run_maintenance(StreamState& caller) {
+void DeviceCache::run_maintenance(StreamState& caller, bool ends_capture) {
   if (forked_) {
     // This keeps allocations off the hit path, so that they reach refuse_if_forked().
     schedule_.run_at_next_call();
     return;
   }
   const StreamRef keep_caller(caller);
-  std::optional<Release> release = releases_.step(backend_.now(), {&caller});
+  std::optional<Release> release =
+      releases_.step(backend_.now(), {.stream = &caller, .ends_capture = ends_capture});
   journal_.refresh_mirror();
   if (timer_.unreported) [[unlikely]] {
     release = combined(std::exchange(timer_.unreported, {}), release);
@@ -39,28 +40,28 @@ void DeviceCache::run_maintenance(StreamState& caller) {
   bool no_thread = false;
   {
     const DeviceUnlock telling(mutex_);
-    no_thread = wake && !attempt(wake_timer_);
-    if (release) attempt([&] { on_release_(*release); });
+    no_thread = wake && !attempt(owner_.wake_timer);
+    if (release) attempt([&] { owner_.on_release(*release); });
   }
   if (no_thread) timer_.awake = false;  // so that later maintenance tries again
 }
 
-void DeviceCache::release(bool capture_elsewhere) {
+void DeviceCache::release() {
   std::optional<Release> release;
   {
     const DeviceLock lock(mutex_);
     journal_.note_release_request();
-    if (!forked_) release = releases_.release_on_request(capture_elsewhere);
+    if (!forked_) release = releases_.release_on_request();
     if (release) release = combined(std::exchange(timer_.unreported, {}), release);
   }
   if (!release) return;
-  attempt([&] { on_release_(*release); });
+  attempt([&] { owner_.on_release(*release); });
   imports_.close_unused();
 }
 
-void DeviceCache::return_pools() {
+void DeviceCache::return_pools(PoolName name) {
   const DeviceLock lock(mutex_);
-  if (!forked_) reclaimer_.return_pools();
+  if (!forked_) reclaimer_.return_pools(name);
 }
 
 // A job that is making calls runs its own maintenance, and the timer only prompts it.
@@ -70,27 +71,23 @@ std::optional<Nanos> DeviceCache::run_timer_step() {
   if (!timer_.awake) return {};
   schedule_.run_at_next_call();
   const std::uint64_t calls = journal_.tally().allocations + journal_.tally().frees;
-  if (std::exchange(timer_.calls_at_last_step, calls) != calls || timer_.stepping)
-    return kTimerPeriod;
+  if (std::exchange(timer_.calls_at_last_step, calls) != calls) return kTimerPeriod;
   // Between reviews it changes nothing, so the figures of a job that makes no calls stand still.
   if (releases_.has_work(backend_.now())) {
-    if (!captures_.allow_device_wide_call()) return kTimerPeriod;
-    timer_.stepping = true;
+    if (captures_.under_way(Gate::Look::kEverywhere)) return kTimerPeriod;
+    if (!attempt([this] { backend_.check_context(device_.index); })) {
+      timer_.awake = false;
+      return {};
+    }
+
     const std::optional<Release> release = releases_.step(backend_.now(), {.is_timer = true});
-    timer_.stepping = false;
+
     timer_.unreported = combined(timer_.unreported, release);
     schedule_.run_at_next_call();
     if (reclaimer_.out_of_time()) return kPauseBetweenSlices;
   }
   timer_.awake = releases_.owed_without_calls();
   return timer_.awake ? std::optional(kTimerPeriod) : std::nullopt;
-}
-
-void DeviceCache::wait_for_device_wide_calls() {
-  while (timer_.stepping || turn_taken_ || overflow_.in_trial()) {
-    const DeviceUnlock waiting(mutex_);
-    backend_.sleep(50us);
-  }
 }
 
 }  // namespace tally

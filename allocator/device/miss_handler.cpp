@@ -75,9 +75,11 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
     return heap_.carve(lent, miss.size, miss.alignment);
   }
 
-  // A capture that is only suspected is harmed by freeing a segment, but not by unmapping pages.
-  if (pager_.enabled() && !miss.free_list.stream->capturing()) captures_.assume_unreachable_ended();
-  if (captures_.any_found()) {
+  // PyTorch would flush beside a capture that nobody has announced, and a flush does it no more
+  // harm.
+  if (!miss.free_list.stream->capturing())
+    backend_.gate()->assume_unwatched_ended(streams_.place());
+  if (captures_.under_way(Gate::Look::kEverywhere)) {
     miss.no_flush_left = true;
     if (Range* const block = try_to_serve(miss)) return block;
     return fall_back(miss, requested, true);
@@ -123,9 +125,11 @@ Range* MissHandler::try_to_serve(Miss& miss) {
 // Polling the streams can add ranges to the request's free list, so it is searched again.
 Range* MissHandler::from_cache(Miss& miss) {
   if (miss.memory_is_short || fences_.take_turn()) {
-    reclaimer_.catch_up(latest_free_of_use_to(miss));
+    const Epoch latest = latest_free_of_use_to(miss);
+    reclaimer_.catch_up(latest, miss.memory_is_short ? kUnlimited : latest > 0 ? miss.size : 0);
     miss.shareable = fences_.safe(miss.free_list.stream);
   } else {
+    reclaimer_.review_graphs();
     miss.shareable = fences_.known_safe();
   }
   choose_others(miss);
@@ -144,7 +148,7 @@ Range* MissHandler::from_cache(Miss& miss) {
 
 // The epoch of the latest free whose memory the request could have after a fence, or 0.
 Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
-  if (miss.free_list.pool != nullptr) return 0;
+  if (miss.free_list.pool != nullptr || streams_.has_strangers()) return 0;
   const auto has_ranges = [](const FreeList& it) { return !it.index.empty(); };
   Epoch latest = 0;
   for (const StreamState& stream : streams_) {
@@ -242,7 +246,7 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
   for (bool waited = false;; waited = true) {
     {
       const MappingLock mapping(mapping_mutex_.lock_in_order());
-      reclaimer_.catch_up();
+      reclaimer_.catch_up(0, 0);
       miss.shareable = fences_.safe(miss.free_list.stream);
       choose_others(miss);
       if (const std::optional<Window> window = window_at(heap_, miss, address)) {
@@ -250,7 +254,7 @@ Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
         break;
       }
     }
-    if (waited || captures_.any_found()) {
+    if (waited || captures_.under_way(Gate::Look::kEverywhere)) {
       throw Error(Errc::kInvalidArgument,
                   concat("cannot allocate ", requested, " bytes at ", hex(address),
                          ": they are in use, or not in the memory of this stream and pool"));

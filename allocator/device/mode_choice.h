@@ -3,6 +3,7 @@
 
 #include <string>
 
+#include "allocator/streams/stream_directory.h"
 #include "backends/backend.h"
 
 namespace tally {
@@ -10,6 +11,7 @@ namespace tally {
 struct ModeChoice {
   Paging paging;  ///< A granularity of 0 means segments.
   std::string reason;
+  StreamDirectory* streams = nullptr;  ///< Those of the framework, if there is one.
 
   bool pages() const { return paging.granularity > 0; }
   std::string text() const { return (pages() ? "pages: " : "segments: ") + reason; }

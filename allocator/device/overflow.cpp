@@ -37,7 +37,8 @@ Overflow::Outcome Overflow::serve(const Miss& miss) {
   Outcome outcome = allocate(miss);
   // The host pages of freed blocks count until the streams are done with them.
   const bool some_are_leaving = heap_.has_stale_host_pages() || !heap_.pending().empty();
-  if (outcome.block == nullptr && some_are_leaving && !captures_.any_found()) {
+  if (outcome.block == nullptr && some_are_leaving &&
+      !captures_.under_way(Gate::Look::kEverywhere)) {
     reclaimer_.finish_returns();
     outcome = allocate(miss);
   }
@@ -58,12 +59,9 @@ std::string Overflow::find_obstacle(const Miss& miss) {
 
 std::string Overflow::find_fault() {
   if (host_pages_.trusted()) return "";
-  if (!captures_.allow_device_wide_call()) {
-    return "host pages cannot be tried while a graph is being captured";
-  }
-  ++trials_;
-  const absl::Cleanup end = [this]() TALLY_REQUIRES(device_lock) { --trials_; };
-  return host_pages_.run_trial();
+  const std::optional<DevicePass> pass = captures_.to_stop();
+  return pass ? host_pages_.run_trial(*pass)
+              : "host pages cannot be tried while a graph is being captured";
 }
 
 std::string Overflow::hint(const Miss& miss) {

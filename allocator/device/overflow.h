@@ -34,9 +34,6 @@ class Overflow {
 
   Outcome serve(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
-  /// Whether a trial is waiting for the whole device, which a capture must not meet.
-  bool in_trial() const TALLY_REQUIRES(device_lock) { return trials_ > 0; }
-
  private:
   std::string find_obstacle(const Miss& miss) TALLY_REQUIRES(device_lock);
   std::string find_fault() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
@@ -53,7 +50,6 @@ class Overflow {
   Pager& pager_;
   HostPages& host_pages_;
   Reclaimer& reclaimer_;
-  int trials_ TALLY_GUARDED_BY(device_lock) = 0;
   bool told_ TALLY_GUARDED_BY(device_lock) = false;
 };
 

@@ -5,11 +5,13 @@
 #include <vector>
 
 #include "allocator/heap/free_index.h"
+#include "allocator/heap/graph_memory.h"
 
 namespace tally {
 
 struct Miss {
   FreeList& free_list;
+  const GraphMemory& graph_memory;
   Bytes size = 0;
   Bytes alignment = 0;
   bool may_overflow = false;  ///< It is of a kind that can be given host pages.
@@ -38,7 +40,7 @@ struct Miss {
   bool may_take(const Range& range) const {
     if (range.extent->pool != free_list.pool) return false;
     if (range.free_list != nullptr && range.free_list->stream == free_list.stream) return true;
-    return free_list.pool == nullptr && range.epoch <= shareable;
+    return free_list.pool == nullptr && range.epoch <= shareable && !graph_memory.keeps(range);
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "accounting/memory_event.h"
 #include "allocator/heap/free_index.h"
@@ -27,6 +28,10 @@ struct Pool {
   std::uint64_t captures_at_last_call = 0;
   /// It serves ordinary requests while a device that has had pages is switched to segments.
   bool ordinary = false;
+  /// For a pool that nobody has asked for: it serves the capture of this graph, which a library has
+  /// begun on that stream.
+  std::optional<Graph> graph;
+  const StreamState* graph_stream = nullptr;
   std::shared_ptr<SegmentSource> source;
   /// A graph may replay on any stream, so no event can show that its memory is idle. Memory
   /// therefore never passes from one stream to another inside a pool.

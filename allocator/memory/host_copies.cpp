@@ -57,7 +57,7 @@ HostCopies::Copies::iterator HostCopies::first_in(Span span) {
   return before->first + before->second.size > span.from ? before : after;
 }
 
-void HostCopies::queue(Span span, Direction direction) {
+void HostCopies::queue(const DevicePass& pass, Span span, Direction direction) {
   const bool saving = direction == Direction::kToPinned;
   for (auto it = first_in(span); it != copies_.end() && it->first < span.to; ++it) {
     const auto& [block, copy] = *it;
@@ -67,23 +67,23 @@ void HostCopies::queue(Span span, Direction direction) {
     const Address host = copy.host + (from - block);
     queued_ = true;
     const DeviceUnlock copying(mutex_);
-    backend_.copy(device_, saving ? host : from, saving ? from : host, size, direction);
+    backend_.copy(pass, device_, saving ? host : from, saving ? from : host, size, direction);
   }
 }
 
-void HostCopies::queue_save(Span span) {
-  queue(span, Direction::kToPinned);
+void HostCopies::queue_save(const DevicePass& pass, Span span) {
+  queue(pass, span, Direction::kToPinned);
 }
 
-void HostCopies::queue_restore(Span span) {
-  queue(span, Direction::kFromPinned);
+void HostCopies::queue_restore(const DevicePass& pass, Span span) {
+  queue(pass, span, Direction::kFromPinned);
 }
 
-void HostCopies::wait() {
+void HostCopies::wait(const DevicePass& pass) {
   if (!queued_) return;
   {
     const DeviceUnlock waiting(mutex_);
-    backend_.synchronize(device_);
+    backend_.synchronize(pass, device_);
   }
   queued_ = false;
 }
@@ -94,13 +94,6 @@ void HostCopies::note_saved(Span span) {
   }
 }
 
-Address HostCopies::find(Address address) const {
-  const auto after = copies_.upper_bound(address);
-  if (after == copies_.begin()) return 0;
-  const auto& [block, copy] = *std::prev(after);
-  return copy.saved == copy.size && address - block < copy.size ? copy.host + (address - block) : 0;
-}
-
 void HostCopies::forget_if(const std::function<bool(Address)>& is_spent) {
   std::erase_if(copies_, [&](const auto& it) {
     if (!is_spent(it.first)) return false;
@@ -109,13 +102,13 @@ void HostCopies::forget_if(const std::function<bool(Address)>& is_spent) {
   });
 }
 
-void HostCopies::free_unused() {
-  if (!attempt([this]() TALLY_REQUIRES(device_lock) { wait(); })) return;
+void HostCopies::free_unused(const DevicePass& pass) {
+  if (!attempt([&]() TALLY_REQUIRES(device_lock) { wait(pass); })) return;
   for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
     bool gone = chunk->base == 0;
     if (!gone && chunk->copies == 0) {
       const DeviceUnlock freeing(mutex_);
-      gone = attempt([&] { backend_.free_pinned(device_, chunk->base); });
+      gone = attempt([&] { backend_.free_pinned(pass, device_, chunk->base); });
     }
     chunk = gone ? chunks_.erase(chunk) : std::next(chunk);
   }

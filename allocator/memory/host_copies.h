@@ -22,21 +22,20 @@ class HostCopies {
   void make_room(const std::vector<Span>& blocks) TALLY_REQUIRES(device_lock);
 
   // These two queue copies of the blocks' parts that lie in `span`.
-  void queue_save(Span span) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void queue_save(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
   /// Leaves out what was never saved.
-  void queue_restore(Span span) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void queue_restore(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
   /// Waits for the queued copies, if there are any.
-  void wait() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void wait(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// The copies of queue_save() have ended. Spans are saved in rising order.
   void note_saved(Span span) TALLY_REQUIRES(device_lock);
-
-  /// Where the saved byte of the device address `address` is, or 0.
-  Address find(Address address) const TALLY_REQUIRES(device_lock);
 
   /// Drops the copies of the blocks whose address passes the test.
   void forget_if(const std::function<bool(Address)>& is_spent) TALLY_REQUIRES(device_lock);
   /// Frees the host memory that holds no copy. What the driver refuses waits for the next call.
-  void free_unused() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void free_unused(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   bool empty() const TALLY_REQUIRES(device_lock) { return chunks_.empty(); }
 
  private:
@@ -54,7 +53,7 @@ class HostCopies {
   using Copies = std::map<Address, Copy>;
 
   Copies::iterator first_in(Span span);
-  void queue(Span span, Direction direction) TALLY_REQUIRES(device_lock)
+  void queue(const DevicePass& pass, Span span, Direction direction) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
   Backend& backend_;

@@ -24,11 +24,11 @@ Span pages_of(const Extent& extent) {
 
 }  // namespace
 
-std::string HostPages::run_trial() {
+std::string HostPages::run_trial(const DevicePass& pass) {
   std::string fault;
   {
     const DeviceUnlock trying(mutex_);
-    fault = backend_.try_host_pages(device_);
+    fault = backend_.try_host_pages(pass, device_);
   }
   trusted_ |= fault.empty();
   return fault;
@@ -130,7 +130,7 @@ std::vector<Address> HostPages::reservations() {
   return bases;
 }
 
-Bytes HostPages::bring_back(Address base) {
+Bytes HostPages::bring_back(const DevicePass& pass, Address base) {
   Span span;
   Address scratch = 0;
   {
@@ -152,24 +152,24 @@ Bytes HostPages::bring_back(Address base) {
   }
   try {
     const DeviceUnlock copying(mutex_);
-    backend_.copy(device_, scratch, span.from, span.size(), Direction::kFromHostPages);
-    backend_.synchronize(device_);
+    backend_.copy(pass, device_, scratch, span.from, span.size(), Direction::kFromHostPages);
+    backend_.synchronize(pass, device_);
   } catch (...) {
-    attempt([this]() TALLY_REQUIRES(device_lock) { finish_move(); });
+    attempt([&]() TALLY_REQUIRES(device_lock) { finish_move(pass); });
     throw;
   }
   move_->filled = true;
   Bytes live = 0;
-  if (attempt([&]() TALLY_REQUIRES(device_lock) { live = finish_move(); })) return live;
-  return finish_move();
+  if (attempt([&]() TALLY_REQUIRES(device_lock) { live = finish_move(pass); })) return live;
+  return finish_move(pass);
 }
 
-Bytes HostPages::finish_move() {
+Bytes HostPages::finish_move(const DevicePass& pass) {
   if (!move_) return 0;
   const Move move = *move_;
   if (!move.filled) {
     const DeviceUnlock waiting(mutex_);
-    backend_.synchronize(device_);
+    backend_.synchronize(pass, device_);
   }
   const MappingLock mapping(mapping_mutex_.lock_in_order());
   Bytes live = 0;

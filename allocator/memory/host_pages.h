@@ -35,7 +35,8 @@ class HostPages {
 
   bool trusted() const TALLY_REQUIRES(device_lock) { return trusted_; }
   /// Gives what is wrong with host pages, or nothing. Waits for the whole device.
-  std::string run_trial() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  std::string run_trial(const DevicePass& pass) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
 
   /// Claims a block on the host. Errc::kOutOfMemory says why there is no room for it.
   Range* allocate(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
@@ -45,9 +46,11 @@ class HostPages {
   std::vector<Address> reservations() TALLY_REQUIRES(device_lock);
   /// Moves one to the device, and gives the bytes of its live blocks. Errc::kOutOfMemory means that
   /// there is no room, and that nothing has changed.
-  Bytes bring_back(Address base) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Bytes bring_back(const DevicePass& pass, Address base) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
   /// Ends a move that the driver has failed in the middle of, if there is one.
-  Bytes finish_move() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Bytes finish_move(const DevicePass& pass) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
 
  private:
   /// The device pages are filled at scratch addresses, and only then take the host pages' place.

@@ -39,13 +39,17 @@ std::vector<PagePlan::Page> find_donors(const PageTable& table, const Miss& miss
   Bytes found = 0;
   const auto take_from = [&](Range* range) {
     if (!range->extent->paged) return Found::kNoPage;
-    if (range->epoch > *rules.movable || !miss.may_take(*range)) return Found::kSome;
+    const bool crosses = range->extent->band != miss.free_list.band;
+    if (range->epoch > *rules.movable || (crosses && range->epoch > rules.movable_across_bands) ||
+        !miss.may_take(*range)) {
+      return Found::kSome;
+    }
     Found result = Found::kNoPage;
     table.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {
       if (at + page.size > range->end()) return false;
       result = Found::kSome;
       const bool in_window = at < window.start + miss.size && at + page.size > window.start;
-      if (!in_window) {
+      if (!in_window && !miss.graph_memory.keeps(Span{at, at + page.size})) {
         donors.push_back({page.size, range, at});
         found += page.size;
       }
@@ -120,6 +124,7 @@ PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& wind
       if (donor->size > 0 && donor->size <= room - fill.size) {
         fill.pages.push_back(*donor);
         plan.moved += donor->size;
+        raise_to(plan.latest_moved, donor->donor->epoch);
         fill.size += std::exchange(donor->size, 0);
         ++plan.moved_pages;
       }

@@ -29,12 +29,16 @@ struct PagePlan {
   Bytes created = 0;
   Bytes moved = 0;
   std::size_t moved_pages = 0;
+  Epoch latest_moved = 0;  ///< The epoch of the latest free of any page that moves.
 };
 
 struct PageRules {
   Bytes granule = 0;             ///< The smallest page.
   Bytes ceiling = kUnlimited;    ///< The most that the heap may grow to.
   std::optional<Epoch> movable;  ///< Pages freed up to this epoch may move. If absent, none may.
+  /// The same for pages of the other band. PyTorch never gives a large block's memory to a small
+  /// request or the reverse, so programs get away with still using it on another stream.
+  Epoch movable_across_bands = 0;
 };
 
 PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& window,

@@ -100,14 +100,30 @@ PageRules Pager::rules_for(const Miss& miss, const Window& window, bool may_move
       !miss.memory_is_short &&
       move_budget_.spares_moves(round_down(window.missing, granule_), table_.held());
   if (may_move && !spared && moves_ != Moves::kOff && miss.free_list.pool == nullptr) {
-    rules.movable = moves_ == Moves::kCompleted ? fences_.known_safe() : kNoEpoch;
+    // Beside strangers an old mapping could never be removed. And a green context's default stream
+    // is not the one that a caller's null handle names for us.
+    const bool in_order =
+        moves_ == Moves::kOn && !streams_.has_strangers() && !backend_.has_green_contexts(device_);
+    rules.movable = in_order ? kNoEpoch : fences_.known_safe();
+    rules.movable_across_bands = streams_.size() == 1 ? kNoEpoch : miss.shareable;
   }
   return rules;
 }
 
+// The default stream may not be used while a blocking stream is being captured.
+PagePlan Pager::plan_for(const Miss& miss, const Window& window, bool may_move) {
+  PagePlan plan = plan_pages(table_, miss, window, rules_for(miss, window, may_move));
+  StreamState& stream = *miss.free_list.stream;
+  if (plan.latest_moved <= fences_.known_safe() || stream.kind() != StreamKind::kDefault ||
+      (streams_.refresh(stream) && !stream.capturing())) {
+    return plan;
+  }
+  return plan_pages(table_, miss, window, rules_for(miss, window, false));
+}
+
 Range* Pager::fill(const Miss& miss, const Window& window, bool may_move) {
   move_budget_.note_miss(backend_.now(), journal_.tally().on_device() + miss.size);
-  const PagePlan plan = plan_pages(table_, miss, window, rules_for(miss, window, may_move));
+  const PagePlan plan = plan_for(miss, window, may_move);
   if (plan.created > budget_.room()) return nullptr;
 
   const std::vector<Claim> claims = claim(miss, window, plan);
@@ -116,7 +132,10 @@ Range* Pager::fill(const Miss& miss, const Window& window, bool may_move) {
     const Nanos stopwatch = backend_.stopwatch();
     try {
       const Budget::InFlight in_flight(budget_, plan.created);
+      const bool may_overlap = plan.latest_moved > fences_.known_safe();
+      const Stream stream = miss.free_list.stream->handle();
       const DeviceUnlock mapping(mutex_);
+      if (may_overlap) backend_.end_overlap(device_, stream);
       map_pages(plan);
     } catch (...) {
       roll_back(claims);

@@ -1,7 +1,8 @@
 // Backs a device's address ranges with pages: it creates them, moves them, and gives them back.
 //
 // Queued work follows the physical page. A moved page takes its epoch along to the new address.
-// Its old address stays mapped, as a *stale* range with that epoch, until the epoch is safe.
+// Its old address stays mapped, as a *stale* range with that epoch, until the epoch is safe. If
+// that work may be unfinished, the stream is made to end it before its next kernel starts.
 //
 // Locks: the mapping lock and the device lock. The device is unlocked around driver calls. Whatever
 // those calls work on is claimed first, so hits and frees go on beside them.
@@ -9,6 +10,7 @@
 
 #include <vector>
 
+#include "allocator/heap/graph_memory.h"
 #include "allocator/memory/budget.h"
 #include "allocator/memory/growing_blocks.h"
 #include "allocator/memory/move_budget.h"
@@ -51,14 +53,15 @@ class Pager {
 
   // In pager_returns.cpp.
   /// Marks whole idle pages as draining, and says how many bytes. That is at most `wanted`, unless
-  /// `at_least` lets the last page go past it.
-  Bytes drain(Bytes wanted, bool at_least) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// `at_least` lets the last page go past it. What `spared` keeps stays.
+  Bytes drain(Bytes wanted, bool at_least, const GraphMemory* spared)
+      TALLY_REQUIRES(device_lock, mapping_lock);
   /// The same for all the whole idle pages of one pool.
-  Bytes drain(Pool& pool) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes drain(Pool& pool, const GraphMemory* spared) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Makes as many draining pages free again as `miss` could use.
   void take_back(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Unmaps the stale and draining ranges that can_go(), and releases the pages that are then
-  /// mapped nowhere. `pools_too` promises that no graph is still running in a draining range.
+  /// mapped nowhere. A pool's pages go only with `pools_too`.
   void unmap(Epoch safe, bool pools_too, Slice& slice) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Gives back the reservations that have nothing in them, except those of referenced pools.
   void drop_empty_extents() TALLY_REQUIRES(device_lock, mapping_lock);
@@ -98,6 +101,8 @@ class Pager {
       TALLY_REQUIRES(device_lock, mapping_lock);
   void drop_extent(Range* whole) TALLY_REQUIRES(device_lock, mapping_lock);
   std::vector<Claim> claim(const Miss& miss, const Window& window, const PagePlan& plan)
+      TALLY_REQUIRES(device_lock, mapping_lock);
+  PagePlan plan_for(const Miss& miss, const Window& window, bool may_move)
       TALLY_REQUIRES(device_lock, mapping_lock);
   void map_pages(const PagePlan& plan) TALLY_REQUIRES(mapping_lock) TALLY_EXCLUDES(device_lock);
   Range* commit(const Miss& miss, Address start, const PagePlan& plan,

@@ -27,7 +27,7 @@ void add_empty_extents(const Pool& pool, std::vector<Range*>& empty) {
 
 }  // namespace
 
-Bytes Pager::drain(Bytes wanted, bool at_least) {
+Bytes Pager::drain(Bytes wanted, bool at_least, const GraphMemory* spared) {
   if (wanted < (at_least ? 1 : granule_)) return 0;
   // A page may be idle although several streams each hold a part of it, so this goes by runs.
   struct Run {
@@ -54,6 +54,7 @@ Bytes Pager::drain(Bytes wanted, bool at_least) {
       const PageTable::Page& page = table_.page_at(at);
       end = at;
       if (at < run.from || at + page.size > to) continue;
+      if (spared != nullptr && spared->keeps(Span{at, at + page.size})) continue;
       if (at_least ? drained >= wanted : page.size > wanted - drained) break;
       drained += page.size;
       cursor = drain_page(cursor, at, at + page.size);
@@ -63,10 +64,11 @@ Bytes Pager::drain(Bytes wanted, bool at_least) {
   return drained;
 }
 
-Bytes Pager::drain(Pool& pool) {
+Bytes Pager::drain(Pool& pool, const GraphMemory* spared) {
   std::vector<Range*> ranges;
   pool.for_each_free(granule_, [&](Range* range) {
-    if (range->extent->paged) ranges.push_back(range);
+    if (range->extent->paged && (spared == nullptr || !spared->keeps(*range)))
+      ranges.push_back(range);
   });
   Bytes drained = 0;
   for (Range* const range : ranges) {
@@ -148,8 +150,8 @@ void Pager::unmap(Epoch safe, bool pools_too, Slice& slice) {
   for (const RangeList& list : {heap_.stale(), heap_.draining()}) {
     for (Range* const range : list) {
       const bool in_pool = range->extent->pool != nullptr && range->state == State::kDraining;
-      if (range->extent->paged && (pools_too || !in_pool) && can_go(*range, safe))
-        ranges.push_back(range);
+      if (!range->extent->paged || (in_pool && !pools_too) || !can_go(*range, safe)) continue;
+      if (!may_have_replays(*range, fences_.waited_for())) ranges.push_back(range);
     }
   }
   for (Range* const range : ranges) {

@@ -88,17 +88,17 @@ void PausedPages::mark(const Batch& batch) {
   }
 }
 
-void PausedPages::cancel(const Batch& batch) {
-  unmark(batch.runs);
+void PausedPages::cancel(const DevicePass& pass, const Batch& batch) {
+  unmark(pass, batch.runs);
 }
 
-void PausedPages::evict(const Batch& batch) {
+void PausedPages::evict(const DevicePass& pass, const Batch& batch) {
   const std::vector<Span>& slices = batch.slices;
-  if (!slices.empty()) copies_.queue_save(slices.front());
+  if (!slices.empty()) copies_.queue_save(pass, slices.front());
   for (std::size_t i = 0; i < slices.size(); ++i) {
-    copies_.wait();
+    copies_.wait(pass);
     copies_.note_saved(slices[i]);
-    if (i + 1 < slices.size()) copies_.queue_save(slices[i + 1]);
+    if (i + 1 < slices.size()) copies_.queue_save(pass, slices[i + 1]);
     const MappingLock mapping(mapping_mutex_.lock_in_order());
     const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
       pager_.release_unmapped();
@@ -124,7 +124,7 @@ Bytes PausedPages::missing(const Runs& runs) {
   return bytes;
 }
 
-Bytes PausedPages::restore(const Runs& runs) {
+Bytes PausedPages::restore(const DevicePass& pass, const Runs& runs) {
   const Bytes needed = missing(runs);
   if (needed > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
   const Bytes largest_page = page_size_for_refill(needed, pager_.granule());
@@ -133,16 +133,16 @@ Bytes PausedPages::restore(const Runs& runs) {
     for (const Run& run : runs) {
       for (Address at = run.from; at < run.to;) {
         const Span slice{at, map_slice(run, at, largest_page, created)};
-        copies_.queue_restore(slice);
+        copies_.queue_restore(pass, slice);
         at = slice.to;
       }
     }
-    copies_.wait();
+    copies_.wait(pass);
   } catch (...) {
-    unmap_again(created);
+    unmap_again(pass, created);
     throw;
   }
-  return unmark(runs);
+  return unmark(pass, runs);
 }
 
 Address PausedPages::map_slice(const Run& run, Address from, Bytes largest_page,
@@ -187,8 +187,8 @@ Address PausedPages::map_slice(const Run& run, Address from, Bytes largest_page,
 }
 
 // If the wait fails, copies may still be running, so the pages stay.
-void PausedPages::unmap_again(const std::vector<Span>& created) {
-  const bool idle = attempt([this]() TALLY_REQUIRES(device_lock) { copies_.wait(); });
+void PausedPages::unmap_again(const DevicePass& pass, const std::vector<Span>& created) {
+  const bool idle = attempt([&]() TALLY_REQUIRES(device_lock) { copies_.wait(pass); });
   const MappingLock mapping(mapping_mutex_.lock_in_order());
   if (idle) {
     const DeviceUnlock unmapping(mutex_);
@@ -197,7 +197,7 @@ void PausedPages::unmap_again(const std::vector<Span>& created) {
   pager_.release_unmapped();
 }
 
-Bytes PausedPages::unmark(const Runs& runs) {
+Bytes PausedPages::unmark(const DevicePass& pass, const Runs& runs) {
   Bytes live = 0;
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
@@ -207,7 +207,7 @@ Bytes PausedPages::unmark(const Runs& runs) {
     }
     forget_spent_copies();
   }
-  copies_.free_unused();
+  copies_.free_unused(pass);
   return live;
 }
 
@@ -218,23 +218,25 @@ void PausedPages::forget_spent_copies() {
 }
 
 // Once the mapping lock is let go, another block may get a new hole. So the copies go before that.
-void PausedPages::prune() {
-  if (!attempt([this]() TALLY_REQUIRES(device_lock) { copies_.wait(); })) return;
+void PausedPages::prune(const DevicePass& pass, const GraphMemory* spared) {
+  if (!attempt([&]() TALLY_REQUIRES(device_lock) { copies_.wait(pass); })) return;
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    attempt([this]() TALLY_REQUIRES(device_lock, mapping_lock) {
+    attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) {
       for (const Run& run : paused(nullptr)) {
-        if (!may_be_in_a_graph(*run.extent)) make_holes_of_idle_pages(run);
+        if (!may_be_in_a_graph(*run.extent)) make_holes_of_idle_pages(run, spared);
       }
     });
     forget_spent_copies();
     pager_.release_unmapped();
   }
-  copies_.free_unused();
+  copies_.free_unused(pass);
 }
 
-void PausedPages::make_holes_of_idle_pages(const Run& run) {
-  const auto is_idle = [](const Range* it) { return it && it->state == Range::State::kSetAside; };
+void PausedPages::make_holes_of_idle_pages(const Run& run, const GraphMemory* spared) {
+  const auto is_idle = [&](const Range* it) {
+    return it && it->state == Range::State::kSetAside && (spared == nullptr || !spared->keeps(*it));
+  };
   for (Address at = run.from; at < run.to;) {
     const Range* last = heap_.range_at(at);
     while (is_idle(last) && is_idle(last->after)) last = last->after;

@@ -51,19 +51,23 @@ class PausedPages {
   /// From now on the batch counts as paused, and no request is served from it.
   void mark(const Batch& batch) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Undoes mark(), before any page has gone.
-  void cancel(const Batch& batch) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void cancel(const DevicePass& pass, const Batch& batch) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
   /// Unmaps a marked batch, after saving the blocks that copies() has room for. No work may be
   /// using it.
-  void evict(const Batch& batch) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void evict(const DevicePass& pass, const Batch& batch) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
 
   /// The device memory that restore() would take.
   Bytes missing(const Runs& runs) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// Maps paused runs again, copies their contents back, and gives the bytes of their live blocks.
   /// If it throws they stay paused. Errc::kOutOfMemory also stands for the limit.
-  Bytes restore(const Runs& runs) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Bytes restore(const DevicePass& pass, const Runs& runs) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
 
   /// Gives up the addresses and the host copies that paused blocks have left by being freed.
-  void prune() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void prune(const DevicePass& pass, const GraphMemory* spared) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
   bool may_have_any() const TALLY_REQUIRES(device_lock) {
     return !copies_.empty() || !heap_.set_aside().empty();
   }
@@ -76,11 +80,13 @@ class PausedPages {
   /// Maps the next slice of `run`, adds its new pages to `created`, and gives its end.
   Address map_slice(const Run& run, Address from, Bytes largest_page, std::vector<Span>& created)
       TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  void unmap_again(const std::vector<Span>& created) TALLY_REQUIRES(device_lock)
+  void unmap_again(const DevicePass& pass, const std::vector<Span>& created)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Bytes unmark(const DevicePass& pass, const Runs& runs) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  Bytes unmark(const Runs& runs) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   void flag_pages(Span span, bool paused) TALLY_REQUIRES(mapping_lock);
-  void make_holes_of_idle_pages(const Run& run) TALLY_REQUIRES(device_lock, mapping_lock);
+  void make_holes_of_idle_pages(const Run& run, const GraphMemory* spared)
+      TALLY_REQUIRES(device_lock, mapping_lock);
   /// Unmaps the whole pages that a failure has left in `idle`. Gives the part that then has none.
   Span clear_of_pages(Span idle) TALLY_REQUIRES(device_lock, mapping_lock);
   void forget_spent_copies() TALLY_REQUIRES(device_lock);

@@ -1,10 +1,18 @@
 #include "allocator/memory/pools.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/text.h"
 
 namespace tally {
+
+namespace {
+
+/// The first half of the name of each pool from for_graph(). PyTorch's names are small numbers.
+constexpr std::uint64_t kLibraryPools = UINT64_MAX - 1;
+
+}  // namespace
 
 void Pools::create(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
   int& namesakes = pools_by_name_[name];
@@ -37,7 +45,37 @@ void Pools::release(Pool& pool) {
   (pool.extents > 0 ? released_ : finished_).insert(referenced_.extract(pool.id));
 }
 
+Pool& Pools::for_graph(const Graph& graph, const StreamState& stream) {
+  auto found = std::ranges::find_if(
+      graph_pools_, [&](const Pool* it) { return it->graph->capture == graph.capture; });
+  if (found != graph_pools_.end()) return **found;
+  found = std::ranges::find_if(graph_pools_, [&](const Pool* it) {
+    return it->graph_stream == &stream && !it->graph->alive();
+  });
+  Graph own = graph;
+  if (found == graph_pools_.end()) {
+    graph_pools_.reserve(graph_pools_.size() + 1);
+    const PoolId id = unused_id();
+    create(id, nullptr, {kLibraryPools, static_cast<std::uint64_t>(id)});
+    found = graph_pools_.insert(graph_pools_.end(), &at(id));
+  }
+  Pool& pool = **found;
+  pool.outlasts_launches = !graph.immortal;
+  pool.graph = std::move(own);
+  pool.graph_stream = &stream;
+  return pool;
+}
+
+void Pools::release_graph_pools(bool immortal_too) {
+  std::erase_if(graph_pools_, [&](const Pool* it) {
+    if (it->graph->alive() && !(immortal_too && it->graph->immortal)) return false;
+    add_references(it->id, -1);
+    return true;
+  });
+}
+
 void Pools::drop_all_references() {
+  graph_pools_.clear();
   while (!referenced_.empty()) release(referenced_.begin()->second);
 }
 
@@ -64,9 +102,10 @@ void Pools::drop_finished() {
   finished.clear();
 }
 
-void Pools::begin_ordinary_pool(PoolId unused_id) {
-  referenced_[unused_id] = {.id = unused_id, .lends = true, .ordinary = true};
-  ordinary_ = unused_id;
+void Pools::begin_ordinary_pool() {
+  const PoolId id = unused_id();
+  referenced_[id] = {.id = id, .lends = true, .ordinary = true};
+  ordinary_ = id;
 }
 
 Pool& Pools::end_ordinary_pool() {
@@ -87,7 +126,12 @@ FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id, Region
 }
 
 Range* Pools::find_to_borrow(const Miss& miss) {
-  if (miss.free_list.pool != nullptr) return nullptr;
+  if (const Pool* const pool = miss.free_list.pool) {
+    if (!pool->graph || device_ == kPinnedHost) return nullptr;
+    const FreeList& own = miss.free_list;
+    return free_list_for(*own.stream, own.band, PoolId::kNone, own.region)
+        .search(miss.size, miss.alignment);
+  }
   for (auto& [id, pool] : referenced_) {
     const auto own = pool.free_lists.find({miss.free_list.stream, miss.free_list.region});
     if (!pool.lends || own == pool.free_lists.end()) continue;

@@ -21,6 +21,15 @@ inline bool can_go(const Range& range, Epoch safe) {
          range.free_list->stream->has_passed(range.epoch);
 }
 
+/// Whether a graph may still be running in a draining range. It may have been launched on any
+/// stream, so only a wait for the device, which has covered the epoch `waited_for`, can rule that
+/// out.
+inline bool may_have_replays(const Range& range, Epoch waited_for) {
+  const Pool* const pool = range.extent->pool;
+  return pool != nullptr && pool->may_be_replaying() && range.state == Range::State::kDraining &&
+         range.epoch > waited_for;
+}
+
 class Pools {
  public:
   /// Keeps a pool, if there is one, for a scope in which the device may be unlocked.
@@ -36,14 +45,23 @@ class Pools {
     Pool* const pool_;
   };
 
-  Pools(Device device, DeviceMutex& mutex, Journal& journal)
-      : device_(device), mutex_(mutex), journal_(journal) {}
+  /// `last_id` is the latest that any device has given a pool.
+  Pools(Device device, DeviceMutex& mutex, Journal& journal, std::atomic<std::uint64_t>& last_id)
+      : device_(device), mutex_(mutex), journal_(journal), last_id_(last_id) {}
+
+  PoolId unused_id() { return PoolId{++last_id_}; }
 
   void create(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name);
   /// Throws unless there is such a pool, and it has references.
   Pool& at(PoolId id);
   Pool& add_references(PoolId id, int change);
   void drop_all_references();
+
+  /// The pool for a capture that was begun without one. It keeps its memory while the graph lives,
+  /// and is then taken over by the stream's next such capture.
+  Pool& for_graph(const Graph& graph, const StreamState& stream);
+  /// Releases those whose graphs are gone, and if asked those whose graphs' end cannot be known.
+  void release_graph_pools(bool immortal_too);
 
   // `pool` is null for ordinary memory.
   static void add_extent(Pool* pool);
@@ -58,14 +76,15 @@ class Pools {
   // The free lists of a device that has had pages hold free parts of them. So while it is switched
   // to segments, ordinary requests go to a pool of their own. See Pool::ordinary.
   bool has_ordinary_pool() const { return ordinary_ != PoolId::kNone; }
-  void begin_ordinary_pool(PoolId unused_id);
+  void begin_ordinary_pool();
   Pool& end_ordinary_pool();
 
   /// Where a request on `stream` looks for memory, if it names the pool `id` or PoolId::kNone.
   /// A pool that has to be of segments ignores the region.
   FreeList& free_list_for(StreamState& stream, Band band, PoolId id, Region region = nullptr);
 
-  /// A free range for an ordinary request, in a pool that lends. Null if there is none.
+  /// A free range for an ordinary request, in a pool that lends, or for a library's capture in its
+  /// stream's ordinary memory. Null if there is none.
   Range* find_to_borrow(const Miss& miss);
 
  private:
@@ -74,6 +93,8 @@ class Pools {
   const Device device_;
   DeviceMutex& mutex_;
   Journal& journal_;
+  std::atomic<std::uint64_t>& last_id_;
+  std::vector<Pool*> graph_pools_;
   // A pool passes through these in turn, and keeps its address.
   std::map<PoolId, Pool> referenced_;
   std::map<PoolId, Pool> released_;

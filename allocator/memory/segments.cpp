@@ -79,13 +79,13 @@ Address Segments::allocate_memory(const Extent& extent) {
   return base;
 }
 
-void Segments::free_memory(const Extent& extent) {
+void Segments::free_memory(const WaitPass& pass, const Extent& extent) {
   if (extent.source != nullptr) {
     extent.source->free(extent.base, extent.size);
   } else if (device_ == kPinnedHost) {
-    backend_.free_pinned(extent.device, extent.base);
+    backend_.free_pinned(pass, extent.device, extent.base);
   } else {
-    backend_.free_segment(extent.device, extent.base);
+    backend_.free_segment(pass, extent.device, extent.base);
   }
 }
 
@@ -116,10 +116,12 @@ Range* Segments::allocate(const Miss& miss) {
   }
 }
 
-Bytes Segments::drain(Bytes wanted, bool at_least) {
+Bytes Segments::drain(Bytes wanted, bool at_least, const GraphMemory* spared) {
   std::vector<Extent*> idle;
   for (auto& [base, extent] : heap_.extents()) {
-    if (is_cache(extent.pool) && wholly_idle(extent)) idle.push_back(&extent);
+    if (!is_cache(extent.pool) || !wholly_idle(extent)) continue;
+    if (spared == nullptr || !spared->keeps(Span{base, base + extent.size}))
+      idle.push_back(&extent);
   }
   std::ranges::sort(idle, std::greater(),
                     [](const Extent* it) { return std::pair(it->size, it->base); });
@@ -144,10 +146,11 @@ Bytes Segments::drain(Bytes wanted, bool at_least) {
 
 // Each free in a released pool comes here, so the gaps that are too small to be a segment are not
 // visited. A loosely aligned segment's range is a little smaller than the segment.
-Bytes Segments::drain(Pool& pool) {
+Bytes Segments::drain(Pool& pool, const GraphMemory* spared) {
   Bytes drained = 0;
   pool.for_each_free(kSegmentUnit / 2, [&](Range* range) TALLY_REQUIRES(device_lock) {
     if (range->extent->paged || range->before != nullptr || range->after != nullptr) return;
+    if (spared != nullptr && spared->keeps(*range)) return;
     heap_.unlist(range);
     // A graph may have been replayed long after the pool's last free.
     range->epoch = fences_.epoch();
@@ -172,12 +175,14 @@ void Segments::take_back(const Miss& miss) {
   heap_.give(best, miss.free_list, best->epoch);
 }
 
-void Segments::free_drained(Epoch safe, bool pools_too, Slice& slice) {
+void Segments::free_drained(const WaitPass& pass, Epoch safe, bool pools_too, Slice& slice) {
   const auto next = [&]() TALLY_REQUIRES(device_lock) -> Range* {
     for (Range* const range : heap_.draining()) {
       const Extent& extent = *range->extent;
-      if (!extent.paged && (pools_too || is_cache(extent.pool)) && can_go(*range, safe))
+      if (!extent.paged && (pools_too || is_cache(extent.pool)) && can_go(*range, safe) &&
+          !may_have_replays(*range, fences_.waited_for())) {
         return range;
+      }
     }
     return nullptr;
   };
@@ -199,7 +204,7 @@ void Segments::free_drained(Epoch safe, bool pools_too, Slice& slice) {
     const Nanos start = backend_.now();
     const bool freed = attempt([&]() TALLY_REQUIRES(device_lock) {
       const DeviceUnlock freeing(mutex_);
-      free_memory(extent);
+      free_memory(pass, extent);
       extent.source.reset();
     });
     if (!freed) continue;

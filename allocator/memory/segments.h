@@ -5,6 +5,7 @@
 // held then, as freeing may wait for the device, and a pool's source is a user's callback.
 #pragma once
 
+#include "allocator/heap/graph_memory.h"
 #include "allocator/heap/heap.h"
 #include "allocator/heap/miss.h"
 #include "allocator/memory/budget.h"
@@ -40,17 +41,17 @@ class Segments {
 
   /// Marks about `wanted` bytes of wholly idle segments as draining, and says how many. A segment
   /// goes if at least half of it is wanted, or with `at_least` if `wanted` cannot be met without
-  /// it. Leaves the private pools alone.
-  Bytes drain(Bytes wanted, bool at_least = false) TALLY_REQUIRES(device_lock);
+  /// it. Leaves the private pools alone, and what `spared` keeps.
+  Bytes drain(Bytes wanted, bool at_least, const GraphMemory* spared) TALLY_REQUIRES(device_lock);
   /// The same for all the idle segments of one pool.
-  Bytes drain(Pool& pool) TALLY_REQUIRES(device_lock);
+  Bytes drain(Pool& pool, const GraphMemory* spared) TALLY_REQUIRES(device_lock);
 
   /// Makes the smallest draining segment that `miss` fits in free again, if there is one.
   void take_back(const Miss& miss) TALLY_REQUIRES(device_lock);
 
   /// Frees the draining segments that can_go(). May wait for the whole device.
-  void free_drained(Epoch safe, bool pools_too, Slice& slice) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void free_drained(const WaitPass& pass, Epoch safe, bool pools_too, Slice& slice)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   /// Whether other threads are in free_drained() at this moment.
   bool being_freed() const TALLY_REQUIRES(device_lock) { return freeing_threads_ > 0; }
@@ -58,7 +59,8 @@ class Segments {
 
  private:
   Address allocate_memory(const Extent& extent) TALLY_EXCLUDES(device_lock, mapping_lock);
-  void free_memory(const Extent& extent) TALLY_EXCLUDES(device_lock, mapping_lock);
+  void free_memory(const WaitPass& pass, const Extent& extent)
+      TALLY_EXCLUDES(device_lock, mapping_lock);
   /// In whole segments, which a flush would return.
   Bytes idle_bytes() const TALLY_REQUIRES(device_lock);
   Bytes pinned_size_for(Bytes least) const TALLY_REQUIRES(device_lock);

@@ -52,7 +52,10 @@ void Releases::release_if_due(Nanos now, Caller caller, bool& released) {
   const bool at_threshold = trigger_.threshold_reached(tally);
   if (requested_ || (strict && at_threshold)) {
     released = !defer_for_capture();
-    if (released) release_all(caller, strict ? Wait::kBounded : Wait::kNever);
+    if (released) {
+      release_all(caller, strict ? Wait::kBounded : Wait::kNever,
+                  strict || caller.ends_capture ? Cause::kSetting : Cause::kUnasked);
+    }
     return;
   }
   if (!at_threshold && !deferred_ && !trigger_.review_due(now)) return;
@@ -85,41 +88,42 @@ void Releases::keep_to_cache_limit() {
   if (!cache_limit_.exceeded(tally) || reclaimer_.staying() <= cache_limit_.keep(tally)) return;
   if (!mapping_mutex_.try_lock()) return;
   const MappingLock mapping(mapping_mutex_, std::adopt_lock);
-  if (captures_.any_found()) return;
-  reclaimer_.sweep({cache_limit_.keep(tally), true});
+  if (captures_.under_way(Gate::Look::kEverywhere)) return;
+  reclaimer_.sweep({cache_limit_.keep(tally), true, Cause::kSetting});
   cache_limit_.note_walk(tally, reclaimer_.staying());
 }
 
-std::optional<Release> Releases::release_on_request(bool capture_elsewhere) {
+std::optional<Release> Releases::release_on_request() {
   const Bytes returned_before = journal_.returned_in_all();
   requested_ = true;
-  if (defer_for_capture(capture_elsewhere)) return {};
-  release_all({}, Wait::kUntilDone);
+  if (defer_for_capture()) return {};
+  release_all({}, Wait::kUntilDone, Cause::kRequest);
   return report(returned_before);
 }
 
 // It is counted before the device is first unlocked, so that no other thread finds it due too.
-void Releases::release_all(Caller caller, Wait wait) {
+void Releases::release_all(Caller caller, Wait wait, Cause cause) {
   requested_ = deferred_ = false;
   reserved_ahead_ = 0;
   count_release(journal_.tally().cached());
-  reclaimer_.return_all(caller, wait);
+  reclaimer_.return_all(caller, wait, cause);
 }
 
-void Releases::shrink_to(Bytes limit) {
+void Releases::shrink_to(Bytes limit, Cause cause) {
   if (journal_.tally().reserved <= limit) return;
   const MappingLock mapping(mapping_mutex_.lock_in_order());
-  attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) { reclaimer_.sweep({limit, true}); });
+  attempt(
+      [&]() TALLY_REQUIRES(device_lock, mapping_lock) { reclaimer_.sweep({limit, true, cause}); });
 }
 
 void Releases::keep_reserve(Bytes size, Bytes limit) {
   reserved_ahead_ = std::max(reserved_ahead_, journal_.tally().on_device() + size);
-  reclaimer_.set_keep({limit, true});
+  reclaimer_.set_keep(limit);
   cache_limit_.forget_walk();
 }
 
-bool Releases::defer_for_capture(bool capture_elsewhere) {
-  if (!capture_elsewhere && !captures_.any_found()) return false;
+bool Releases::defer_for_capture() {
+  if (!captures_.under_way(Gate::Look::kEverywhere)) return false;
   if (!std::exchange(deferred_, true)) journal_.count_deferred_release();
   schedule_.run_at_next_call();
   return true;

@@ -52,13 +52,12 @@ class Releases {
     return trigger_.may_release_later(journal_.tally()) || deferred_ || reclaimer_.draining_cache();
   }
 
-  /// Waits for the streams and returns all idle memory. Gives nothing if that is deferred, by a
-  /// capture on this device or, with `capture_elsewhere`, on another.
-  std::optional<Release> release_on_request(bool capture_elsewhere) TALLY_REQUIRES(device_lock)
+  /// Waits for the device and returns all idle memory. Gives nothing if a capture defers that.
+  std::optional<Release> release_on_request() TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
   /// Starts to return memory until at most `limit` bytes are reserved. Does not wait.
-  void shrink_to(Bytes limit) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void shrink_to(Bytes limit, Cause cause) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   /// The program has reserved `size` idle bytes ahead of use. Neither the adaptive policy nor a
   /// release that is under way takes them, unless they are above `limit`.
@@ -68,10 +67,10 @@ class Releases {
   /// Sets `released` as soon as a release counts as run, which it does even if this then throws.
   void release_if_due(Nanos now, Caller caller, bool& released) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  void release_all(Caller caller, Wait wait) TALLY_REQUIRES(device_lock)
+  void release_all(Caller caller, Wait wait, Cause cause) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   void keep_to_cache_limit() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  bool defer_for_capture(bool capture_elsewhere = false) TALLY_REQUIRES(device_lock);
+  bool defer_for_capture() TALLY_REQUIRES(device_lock);
   void count_release(Bytes size) TALLY_REQUIRES(device_lock);
   Release report(Bytes returned_before) TALLY_REQUIRES(device_lock);
 

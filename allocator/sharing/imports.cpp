@@ -86,11 +86,12 @@ void Imports::close_unused() {
   for (const auto& [key, mapping] : mappings_) {
     if (mapping.users == 0) unused.push_back(mapping.last_opened);
   }
-  const auto wait = [&]() TALLY_REQUIRES(mutex_) {
+  bool waited = false;
+  if (!unused.empty()) {
     const MutexUnlock waiting(mutex_);
-    backend_.synchronize(device_.index);
-  };
-  if (!unused.empty() && attempt(wait)) {
+    attempt([&] { waited = backend_.gate()->wait_for_device(backend_, device_.index); });
+  }
+  if (waited) {
     for (auto next = mappings_.begin(); next != mappings_.end();) {
       const auto entry = next++;
       if (std::ranges::count(unused, entry->second.last_opened) > 0) {
@@ -102,15 +103,18 @@ void Imports::close_unused() {
 }
 
 void Imports::close_leftovers() {
+  if (leftovers_.empty() && !table_.has_unmapped()) return;
+  const std::optional<WaitPass> pass = backend_.gate()->to_wait(backend_, device_.index);
+  if (!pass) return;
   std::erase_if(leftovers_, [&](const auto& it) {
-    return attempt([&]() TALLY_REQUIRES(mutex_) { close(it.second); });
+    return attempt([&]() TALLY_REQUIRES(mutex_) { close(*pass, it.second); });
   });
   table_.release_unmapped();
 }
 
-void Imports::close(const Mapping& mapping) {
+void Imports::close(const WaitPass& pass, const Mapping& mapping) {
   if (mapping.reserved == 0) {
-    sharing_of(backend_, device_).close_segment(device_.index, mapping.base);
+    sharing_of(backend_, device_).close_segment(pass, device_.index, mapping.base);
     return;
   }
   if (table_.unmap_all(mapping.base, mapping.base + mapping.reserved) != mapping.base) {

@@ -27,7 +27,8 @@ class Imports {
   void remove_user(const std::string& key);
 
   /// Any stream may have been given an imported address, so this waits for the whole device, if
-  /// there is anything to close. What the driver refuses is left for a later call.
+  /// there is anything to close. During a capture, or where the driver refuses, that is left for a
+  /// later call.
   void close_unused();
 
   void open_to(int accessor);
@@ -44,7 +45,7 @@ class Imports {
   template <typename Make>
   Address open(const std::string& key, Make make);
   void close_leftovers() TALLY_REQUIRES(mutex_);
-  void close(const Mapping& mapping) TALLY_REQUIRES(mutex_);
+  void close(const WaitPass& pass, const Mapping& mapping) TALLY_REQUIRES(mutex_);
 
   Backend& backend_;
   const Device device_;

@@ -1,59 +1,57 @@
-// Knows whether a graph capture may be under way on one device. During one, a wait for the device
-// or an event on the capturing stream would break it.
-//
-// A capture becomes known when the program announces it, or when a call meets a capturing stream.
-// Lock: the device lock.
+// One cache's side of the gate (backends/gate.h): it announces the captures that the cache is told
+// of, and keeps the streams' states in step with what the gate knows. The cache of pinned memory
+// minds the captures of every GPU.
+// Lock: the device lock, which announce() unlocks.
 #pragma once
 
-#include <thread>
+#include <optional>
 #include <vector>
 
+#include "accounting/memory_event.h"
 #include "allocator/streams/stream_table.h"
+#include "backends/backend.h"
 
 namespace tally {
 
 class Captures {
  public:
-  Captures(Backend& backend, StreamTable& streams) : backend_(backend), streams_(streams) {}
+  using Look = Gate::Look;
 
-  /// Before a capture on `stream` begins.
-  void announce(StreamState& stream) { streams_.count_announcement(stream, 1); }
-  /// After it has ended. Throws if none was announced.
+  Captures(Backend& backend, DeviceMutex& mutex, StreamTable& streams)
+      : backend_(backend), gate_(*backend.gate()), mutex_(mutex), streams_(streams) {}
+  Captures(const Captures&) = delete;
+  Captures& operator=(const Captures&) = delete;
+  ~Captures();
+
+  /// Before a capture on `stream` begins. Waits for the calls that could break it. A capture with a
+  /// `name` may fail without a word, and the default stream stands for one that is not known.
+  void announce(StreamState& stream, GraphLife life, std::optional<PoolName> name)
+      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// After a capture without a name has ended. Throws if none was announced.
   void withdraw(StreamState& stream);
+  /// The same for this thread's capture of that name, if there is one.
+  void withdraw(PoolName name);
 
-  /// Like announce(), for a caller that does not report a capture that has failed. It ends by
-  /// itself once the stream shows whether the capture began, or after a timeout. Pass the default
-  /// stream if the stream is not known.
-  void expect(StreamState& stream);
-  /// The captures that this thread expected are over.
-  void end_expectations();
+  bool under_way(Look look = Look::kKnown);
 
-  /// Whether a capture is announced, or one that was seen is not known to have ended.
-  bool any_known() { return streams_.may_be_capturing() && review(); }
-  /// The same, after asking the driver about every fenced stream.
-  bool any_found();
-  /// Whether it is safe to wait for the whole device, or to record an event for it.
-  bool allow_device_wide_call();
-
-  /// Assumes that the captures of the streams that cannot be asked have ended.
-  void assume_unreachable_ended();
+  std::optional<WaitPass> to_wait();
+  std::optional<DevicePass> to_stop();
 
  private:
-  struct Expectation {
+  struct Announced {
+    Gate::Ticket ticket{};
     StreamState* stream = nullptr;
+    std::optional<PoolName> name;
     std::thread::id thread;
-    Nanos since{};
   };
 
-  void drop_announcement(StreamState& stream);
-  void clear_joined_streams();
-  bool is_over(const Expectation& expectation);
-  /// Drops what is out of date, and says whether any sign of a capture is left.
-  bool review();
+  void follow_gate();
 
   Backend& backend_;
+  Gate& gate_;
+  DeviceMutex& mutex_;
   StreamTable& streams_;
-  std::vector<Expectation> expectations_;
+  std::vector<Announced> announced_;
 };
 
 }  // namespace tally

@@ -19,47 +19,76 @@ constexpr Nanos kFencePeriodPerStream = 2ms;
 constexpr std::size_t kFewStreams = 32;
 constexpr Nanos kTurnPeriodPerStream = 400us;
 constexpr Bytes kDriverWorkPerStream = 512 * kKiB;
+/// Fencing a bystander takes about as long as creating this much of a page.
+constexpr Bytes kDriverWorkPerBystander = 64 * kKiB;
 
 }  // namespace
 
-bool Fences::fence(Epoch epoch) {
+bool Fences::fence(Epoch epoch, Bytes at_stake) {
   if (epoch >= streams_.epoch()) streams_.close_epoch();
-  if (captures_.any_known()) return false;
+  if (captures_.under_way() || !streams_.discover()) return false;
+  if (const std::optional<int> device = streams_.device()) {
+    if (!attempt([&] { backend_.check_context(*device); })) return false;
+  }
+  std::optional<bool> with_bystanders;
   bool complete = true;
   for (StreamState& stream : streams_) {
     if (stream.durable_ && stream.owes_event()) streams_.refresh(stream);
     if (!stream.fenced_ || stream.recorded_up_to_ >= epoch) continue;
-    streams_.refresh(stream);
-    if (backend_.has_green_contexts(stream.device_) && captures_.any_found()) return false;
-    const Epoch closed = streams_.epoch() - 1;
-    // An idle stream needs no event, and one would take a moment to complete.
-    bool idle = false;
-    if (stream.unusable_ ||
-        !attempt([&] { idle = backend_.is_idle(stream.device_, stream.handle_); })) {
-      complete = false;
-    } else if (idle && (!stream.anonymous_ || stream.events_.empty())) {
-      stream.done_ = stream.recorded_up_to_ = closed;
-    } else {
-      complete &= streams_.events().record(stream, closed, closed, streams_.may_be_capturing());
-    }
+    if (stream.bystander_ && !with_bystanders) with_bystanders = bystanders_turn(at_stake);
+    const bool left_out = (stream.bystander_ && !with_bystanders.value_or(true)) ||
+                          (at_stake != kUnlimited && StreamEvents::has_plenty(stream));
+    complete &= !left_out && fence(stream);
   }
   return complete;
+}
+
+bool Fences::fence(StreamState& stream) {
+  streams_.refresh(stream);
+  if (stream.unusable_) return false;
+  const Epoch closed = streams_.epoch() - 1;
+  // An idle stream needs no event, and one would take a moment to complete. But the question would
+  // break a capture that another thread has just begun, so only a default stream is asked.
+  if (stream.kind_ == StreamKind::kDefault && !backend_.has_green_contexts(stream.device_)) {
+    const std::optional<StreamPass> pass = backend_.gate()->to_ask();
+    bool idle = false;
+    if (pass && !attempt([&] { idle = backend_.is_idle(*pass, stream.device_, stream.handle_); })) {
+      return false;
+    }
+    if (idle) {
+      stream.done_ = stream.recorded_up_to_ = closed;
+      return true;
+    }
+  }
+  return streams_.events().record(stream, closed, closed, false);
+}
+
+bool Fences::bystanders_turn(Bytes at_stake) {
+  const std::size_t count = streams_.bystanders();
+  const Nanos now = backend_.now();
+  if (now - bystanders_turn_at_ < kTurnPeriodPerStream * count &&
+      at_stake < excess(kDriverWorkPerBystander * count, work_since_bystanders_)) {
+    return false;
+  }
+  bystanders_turn_at_ = now;
+  work_since_bystanders_ = 0;
+  return true;
 }
 
 // If fences were recorded only at a miss, memory would look newly freed however long it had been
 // idle, and another stream would ask the driver for more instead of taking it.
 void Fences::fence_periodically() {
-  if (streams_.size() < 2) return;
+  if (streams_.size() - streams_.bystanders() < 2 || streams_.has_strangers()) return;
   const Nanos now = backend_.now();
   if (now - periodic_fence_at_ < kFencePeriodPerStream * streams_.size()) return;
   periodic_fence_at_ = now;
   // A stream that is not durable may be a blocking one, which an event on the default stream would
   // hold up.
-  if (std::ranges::all_of(streams_, &StreamState::durable) && fence(streams_.epoch())) poll();
+  if (std::ranges::all_of(streams_, &StreamState::durable) && fence(streams_.epoch(), 0)) poll();
 }
 
 bool Fences::take_turn() {
-  const std::size_t count = streams_.size();
+  const std::size_t count = streams_.size() - streams_.bystanders();
   if (count <= kFewStreams) return true;
   const Nanos now = backend_.now();
   if (now - last_turn_ < kTurnPeriodPerStream * count &&
@@ -74,21 +103,40 @@ bool Fences::take_turn() {
 // The smallest request takes a page or a segment of 2 MiB.
 void Fences::note_driver_work(Bytes size) {
   driver_work_ += round_up(size, 2 * kMiB);
+  work_since_bystanders_ += round_up(size, 2 * kMiB);
 }
 
-void Fences::poll() {
+bool Fences::poll() {
   StreamEvents& events = streams_.events();
-  if (!events.may_poll(streams_.may_be_capturing()) && captures_.any_known()) return;
+  const bool needs_pass = events.polls_break_captures();
+  const bool capture = (needs_pass || streams_.may_be_capturing()) && captures_.under_way();
+  const std::optional<StreamPass> pass =
+      needs_pass ? backend_.gate()->to_poll(backend_, streams_.place()) : std::nullopt;
+  if (needs_pass && (capture || !pass)) return false;
+  int checked = -1;
   for (StreamState& stream : streams_) {
-    if (!stream.capturing_ && stream.announced_captures_ == 0) events.poll(stream);
+    if (stream.events_.empty() || stream.capturing_ || stream.announced_captures_ > 0) continue;
+    if (std::exchange(checked, stream.device_) != stream.device_) backend_.check_context(checked);
+    events.poll(stream);
   }
+  return true;
+}
+
+Epoch Fences::passed_by_known(const StreamState* taker) {
+  if (!streams_.discover()) return 0;
+  Epoch passed = streams_.epoch() - 1;
+  for (const StreamState& stream : streams_) {
+    if (&stream != taker) passed = std::min(passed, stream.reached());
+  }
+  return passed;
 }
 
 Epoch Fences::safe(const StreamState* taker) {
-  Epoch safe = streams_.epoch() - 1;
-  for (const StreamState& stream : streams_) {
-    if (&stream != taker) safe = std::min(safe, stream.reached());
+  Epoch safe = passed_by_known(taker);
+  if (streams_.has_strangers()) {
+    safe = std::min(safe, std::max(waited_for_, streams_.before_strangers()));
   }
+  if (awaiting_device_ > 0) safe = std::min(safe, waited_for_);
   known_safe_ = taker != nullptr ? std::min(safe, taker->reached()) : safe;
   return safe;
 }
@@ -102,12 +150,15 @@ Epoch Fences::passed_by_fenced() const {
 }
 
 bool Fences::all_idle(StreamState* caller) {
-  if (captures_.any_known()) return false;
+  if (captures_.under_way() || !streams_.discover()) return false;
+  const std::optional<StreamPass> pass = backend_.gate()->to_ask();
+  if (!pass) return false;
   for (StreamState& stream : streams_) {
     if (streams_.stands_for_host(stream)) continue;
     if (stream.durable_ || &stream == caller) {
       streams_.refresh(stream);
-      if (stream.unusable_ || !backend_.is_idle(stream.device_, stream.handle_)) return false;
+      if (stream.unusable_ || !backend_.is_idle(*pass, stream.device_, stream.handle_))
+        return false;
     } else if (!stream.events_.empty()) {
       return false;
     }
@@ -116,7 +167,7 @@ bool Fences::all_idle(StreamState* caller) {
 }
 
 void Fences::wait(Epoch epoch, const StreamState* taker) {
-  for (poll(); !captures_.any_known(); poll()) {
+  while (poll() && !captures_.under_way()) {
     const auto behind = std::ranges::find_if(streams_, [&](const StreamState& it) {
       return &it != taker && !it.events_.empty() && it.reached() < epoch;
     });
@@ -125,15 +176,18 @@ void Fences::wait(Epoch epoch, const StreamState* taker) {
     // wait may end early or late, and the next poll finds out.
     const int device = behind->device_;
     const Event event = behind->events_.front().event;
+    const std::optional<WaitPass> pass = captures_.to_wait();
+    if (!pass) return;
     const DeviceUnlock waiting(mutex_);
-    backend_.wait(device, event);
+    backend_.wait(*pass, device, event);
   }
 }
 
 void Fences::wait_at_most(Epoch epoch, Nanos timeout) {
   const Nanos deadline = backend_.now() + timeout;
   Nanos nap = 20us;
-  for (poll(); safe() < epoch && backend_.now() < deadline && !captures_.any_known(); poll()) {
+  for (poll(); passed_by_known() < epoch && backend_.now() < deadline && !captures_.under_way();
+       poll()) {
     const DeviceUnlock waiting(mutex_);
     backend_.sleep(nap);
     nap = std::min<Nanos>(nap * 2, 1ms);
@@ -146,59 +200,46 @@ void Fences::fence_and_wait(const StreamState* taker) {
   wait(current, taker);
 }
 
+// One that was last seen capturing keeps the blocks that it holds back, as the capture may go on.
+bool Fences::is_unreachable(const StreamState& stream) const {
+  return !stream.durable_ && (!stream.capture_unresolved_ ||
+                              backend_.gate()->sight_of(stream.name()) == Gate::Sight::kNone);
+}
+
 bool Fences::wait_for_device() {
   const std::optional<int> device = streams_.device();
-  if (!device || !captures_.allow_device_wide_call()) return false;
-  const DeviceUnlock waiting(mutex_);
-  backend_.synchronize(*device);
+  return device && wait_for(*device);
+}
+
+bool Fences::wait_for(int device) {
+  streams_.discover();
+  const Epoch covered = streams_.epoch();
+  streams_.close_epoch();
+  {
+    const DeviceUnlock waiting(mutex_);
+    if (!backend_.gate()->wait_for_device(backend_, device)) return false;
+  }
+  if (device == streams_.device()) raise_to(waited_for_, covered);
+  for (StreamState& it : streams_) {
+    if (it.device_ != device || it.owed_from_ > covered || !is_unreachable(it)) continue;
+    it.owed_from_ = it.owed_until_ > covered ? covered + 1 : kNoEpoch;
+    if (it.destroyed_) it.fenced_ = false;
+  }
   return true;
 }
 
-void Fences::wait_for_devices(std::uint64_t peers) {
-  if (!wait_for_device()) {
-    throw Error(Errc::kCapturing,
-                "a graph is being captured, which a wait for the device would break; call this "
-                "once the capture has ended");
-  }
+void Fences::synchronize(const DevicePass& pass, std::uint64_t peers) {
   for (const StreamState& it : streams_) peers |= std::uint64_t{1} << it.device_;
-  peers &= ~(std::uint64_t{1} << streams_.default_stream().device_);
   const DeviceUnlock waiting(mutex_);
-  for (; peers != 0; peers &= peers - 1) backend_.synchronize(std::countr_zero(peers));
-}
-
-// Pinned memory has no device here, because it does not know of the captures on its streams' GPUs.
-void Fences::fence_destroyed() {
-  const auto owes = [device = streams_.device()](const StreamState& it) {
-    return it.destroyed_ && it.owes_event() && it.device_ == device;
-  };
-  if (std::ranges::none_of(streams_, owes) || !captures_.allow_device_wide_call()) return;
-  for (StreamState& stream : streams_) {
-    if (owes(stream) && !streams_.events().record_for_destroyed(stream, streams_.epoch())) return;
-  }
+  for (; peers != 0; peers &= peers - 1) backend_.synchronize(pass, std::countr_zero(peers));
 }
 
 void Fences::wait_for_destroyed() {
-  const auto unreachable = [](const StreamState& it) {
-    return it.destroyed_ || it.may_be_destroyed_;
-  };
   std::set<int> devices;
   for (const StreamState& it : streams_) {
-    if (it.owes_event() && unreachable(it)) devices.insert(it.device_);
+    if (it.owes_event() && is_unreachable(it)) devices.insert(it.device_);
   }
-  for (const int device : devices) {
-    if (!captures_.allow_device_wide_call()) return;
-    const Epoch covered = streams_.epoch();
-    streams_.close_epoch();
-    {
-      const DeviceUnlock waiting(mutex_);
-      backend_.synchronize(device);
-    }
-    for (StreamState& it : streams_) {
-      if (it.device_ != device || it.owed_from_ > covered || !unreachable(it)) continue;
-      it.owed_from_ = it.owed_until_ > covered ? covered + 1 : kNoEpoch;
-      if (it.destroyed_) it.fenced_ = false;
-    }
-  }
+  for (const int device : devices) wait_for(device);
 }
 
 }  // namespace tally

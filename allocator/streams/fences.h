@@ -8,7 +8,8 @@
 // stream has *passed* an epoch when its events up to that epoch have completed, and an epoch is
 // *safe* when all known streams have passed it. Only then may memory stamped with it be unmapped.
 // It may go to another stream as soon as all the others have passed, because that stream's own work
-// runs in order anyway.
+// runs in order anyway. Where there are strangers (see stream_directory.h), only a wait for the
+// whole device makes an epoch safe.
 //
 // Lock: the device lock, which the waits unlock.
 #pragma once
@@ -27,8 +28,9 @@ class Fences {
   Epoch epoch() const TALLY_REQUIRES(device_lock) { return streams_.epoch(); }
 
   /// Makes sure that `epoch` is closed and that events cover it. False if a stream was capturing or
-  /// the driver failed. A later call then continues.
-  bool fence(Epoch epoch) TALLY_REQUIRES(device_lock);
+  /// the driver failed. A later call then continues. The bystanders are many, so they are left for
+  /// later unless their turn has come, or enough memory is `at_stake`.
+  bool fence(Epoch epoch, Bytes at_stake = kUnlimited) TALLY_REQUIRES(device_lock);
   /// Fences the current epoch and polls, unless that was done a moment ago.
   void fence_periodically() TALLY_REQUIRES(device_lock);
 
@@ -39,11 +41,15 @@ class Fences {
   /// brings the next turn nearer.
   void note_driver_work(Bytes size) TALLY_REQUIRES(device_lock);
 
-  /// Notes which events have completed. Throws if the driver fails.
-  void poll() TALLY_REQUIRES(device_lock);
+  /// Notes which events have completed. Throws if the driver fails. False if a capture forbids it.
+  bool poll() TALLY_REQUIRES(device_lock);
 
   /// The last epoch that all streams but `taker` have passed, as of the last poll.
   Epoch safe(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock);
+  /// The same, leaving the strangers out of account.
+  Epoch passed_by_known(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock);
+  /// The last epoch that a wait for the whole device has covered.
+  Epoch waited_for() const TALLY_REQUIRES(device_lock) { return waited_for_; }
   /// What safe() last gave for all streams. Takes no walk over them.
   Epoch known_safe() const TALLY_REQUIRES(device_lock) { return known_safe_; }
   /// The last epoch that all fenced streams have passed.
@@ -61,22 +67,35 @@ class Fences {
   void fence_and_wait(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
-  /// Waits for all the work on the device, on known streams or not. False if there may be a
-  /// capture.
+  /// Waits for all the work on the device, on known streams or not. False if there is a capture.
   bool wait_for_device() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-
-  /// The same, and then waits for the other devices that have a known stream or a bit in `peers`.
-  /// Throws Errc::kCapturing if there may be a capture on this one.
-  void wait_for_devices(std::uint64_t peers) TALLY_REQUIRES(device_lock)
+  /// The same for certain, and for the other devices that have a known stream or a bit in `peers`.
+  void synchronize(const DevicePass& pass, std::uint64_t peers) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-
-  // For the events that destroyed streams owe. Both do nothing if there may be a capture.
-  /// Records an event for the whole device in their place, if the driver can.
-  void fence_destroyed() TALLY_REQUIRES(device_lock);
-  /// Waits for the whole device. This also covers the streams that only may have been destroyed.
+  /// Waits for the devices of the streams that owe an event, and are or may be destroyed.
   void wait_for_destroyed() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
+  /// For its lifetime, no epoch is safe that a wait for the device has not covered. So no other
+  /// thread unmaps what a release has drained while that release is still waiting.
+  class UntilDeviceWait {
+   public:
+    explicit UntilDeviceWait(Fences& fences) : count_(++fences.awaiting_device_) {}
+    UntilDeviceWait(const UntilDeviceWait&) = delete;
+    UntilDeviceWait& operator=(const UntilDeviceWait&) = delete;
+    ~UntilDeviceWait() { --count_; }
+
+   private:
+    int& count_;
+  };
+
  private:
+  /// Whether it is covered up to the last closed epoch.
+  bool fence(StreamState& stream) TALLY_REQUIRES(device_lock);
+  /// Whether a wait for the device can stand in for the event that it owes.
+  bool is_unreachable(const StreamState& stream) const;
+  bool bystanders_turn(Bytes at_stake) TALLY_REQUIRES(device_lock);
+  bool wait_for(int device) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
   Backend& backend_;
   DeviceMutex& mutex_;
   StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
@@ -84,6 +103,10 @@ class Fences {
   Epoch known_safe_ TALLY_GUARDED_BY(device_lock) = 0;
   Nanos last_turn_ TALLY_GUARDED_BY(device_lock){};
   Bytes driver_work_ TALLY_GUARDED_BY(device_lock) = 0;  // since then
+  Nanos bystanders_turn_at_ TALLY_GUARDED_BY(device_lock){};
+  Bytes work_since_bystanders_ TALLY_GUARDED_BY(device_lock) = 0;
+  Epoch waited_for_ TALLY_GUARDED_BY(device_lock) = 0;
+  int awaiting_device_ = 0;  // under the device lock
   Nanos periodic_fence_at_ TALLY_GUARDED_BY(device_lock){};
 };
 

@@ -32,14 +32,15 @@ void IdleStreams::forget() {
   for (auto next = std::next(streams_.begin()); next != streams_.end();) {
     if (const auto stream = next++; goes(*stream)) streams_.forget(stream);
   }
-  most_streams_ = streams_.size() + streams_.size() / 2 + 16;
+  const std::size_t named = streams_.size() - streams_.bystanders();
+  most_streams_ = named + named / 2 + 16;
 }
 
 void IdleStreams::hand_over_free_ranges(StreamState& stream, Epoch safe) {
   stream.any_free_list([&](const FreeList& free_list) {
     FreeList& heir = streams_.default_stream().free_lists(free_list.region)[free_list.band];
     free_list.index.for_each(0, [&](Range* range) {
-      if (range->epoch > safe) return;
+      if (range->epoch > safe || graph_memory_.keeps(*range)) return;
       heap_.unlist(range);
       heap_.give(range, heir, range->epoch);
     });

@@ -22,7 +22,7 @@ void PendingBlocks::add_use(Range& block, StreamState& stream) {
 void PendingBlocks::record_event_on(StreamState& stream, const StreamState& caller,
                                     const StreamState& own) {
   if (&stream != &caller) streams_.refresh(stream);
-  streams_.record_event(stream);
+  streams_.record_event(stream, &stream == &caller);
   if (stream.owes_event() && (&stream != &caller || &stream == &own)) {
     stream.owes_for_own_block_ = true;
   }
@@ -54,7 +54,7 @@ void PendingBlocks::free(Range* block, StreamState& caller, bool own_may_be_dest
   // Later frees get events of their own, so that they do not hold this block up.
   if (has_uses || own.may_be_replaced()) streams_.close_epoch();
 
-  if (block->uses == nullptr && (pooled || !captures_.any_known() || !own.in_capture())) {
+  if (block->uses == nullptr && (pooled || !captures_.under_way() || !own.in_capture())) {
     make_free(block);
   } else {
     journal_.begin_pending(counts_of(*block));
@@ -93,7 +93,7 @@ bool PendingBlocks::return_to_own(StreamState& stream) {
 
 Epoch PendingBlocks::free_finished() {
   if (heap_.pending().empty()) return 0;
-  const bool capture = captures_.any_known();
+  const bool capture = captures_.under_way();
   const Epoch passed_by_fenced = fences_.passed_by_fenced();
   Epoch to_fence = 0;
   for (Range* const block : heap_.pending()) {

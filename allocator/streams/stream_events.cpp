@@ -1,5 +1,6 @@
 #include "allocator/streams/stream_events.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <algorithm>
 #include <utility>
 
@@ -8,7 +9,7 @@
 namespace tally {
 namespace {
 
-/// Once a stream has this many, its newest event is recorded again instead of adding another.
+/// Once a stream has this many, its newest event is recorded again where that is safe.
 constexpr std::size_t kMostEvents = 256;
 
 }  // namespace
@@ -17,6 +18,7 @@ StreamEvents::~StreamEvents() {
   for (const auto& [device, events] : spare_) {
     for (const Event event : events) destroy(device, event);
   }
+  for (const auto& [device, event] : spoiled_) destroy(device, event);
 }
 
 void StreamEvents::destroy_events_of(const StreamState& stream) {
@@ -36,38 +38,45 @@ Event StreamEvents::peek_spare(int device) {
   return spare.back();
 }
 
-bool StreamEvents::record(StreamState& stream, Epoch first, Epoch last, bool beside_capture) {
-  // With green contexts an event may be for the whole device, which would break a capture.
-  if (beside_capture && backend_.has_green_contexts(stream.device_)) return false;
-  return attempt([&] {
-    auto& events = stream.events_;
-    if (events.size() >= kMostEvents && may_poll(beside_capture)) poll(stream);
-    // An event on the default stream covers the work of every per-thread stream.
-    const Stream handle = stream.belongs_to_other_thread() ? Stream::kDefault : stream.handle_;
-    if (events.empty() || stream.anonymous_ ||
-        (events.back().last < last && events.size() < kMostEvents)) {
-      const Event event = peek_spare(stream.device_);
-      backend_.record(stream.device_, event, handle);
-      events.push_back({first, last, event});
-      spare_[stream.device_].pop_back();
-    } else {
-      backend_.record(stream.device_, events.back().event, handle);
-      events.back().last = last;
-    }
-    stream.recorded_up_to_ = last;
-  });
+bool StreamEvents::has_plenty(const StreamState& stream) {
+  return stream.events_.size() >= kMostEvents;
 }
 
-bool StreamEvents::record_for_destroyed(StreamState& stream, Epoch last) {
-  const Event event = peek_spare(stream.device_);
-  if (!backend_.record_device(stream.device_, event)) return false;
-  stream.events_.push_back({stream.owed_from_, last, event});
-  spare_[stream.device_].pop_back();
-  stream.owed_from_ = kNoEpoch;
-  if (std::exchange(stream.fenced_, false)) {
-    for (StreamState::RecordedEvent& it : stream.events_) it.first = stream.done_ + 1;
-  }
-  return true;
+bool StreamEvents::record(StreamState& stream, Epoch first, Epoch last, bool named) {
+  bool recorded = false;
+  attempt([&] {
+    const int device = stream.device_;
+    Gate& gate = *backend_.gate();
+    auto& events = stream.events_;
+    if (has_plenty(stream) && !(polls_break_captures() && gate.has_signs(Gate::kAnyDevice))) {
+      poll(stream);
+    }
+    // An event on the default stream covers the work of every per-thread stream.
+    const Stream handle = stream.belongs_to_other_thread() ? Stream::kDefault : stream.handle_;
+    const bool may_be_captured = !named && stream.kind_ == StreamKind::kCreated;
+    const bool is_new = events.empty() || stream.anonymous_ || may_be_captured ||
+                        (events.back().last < last && !has_plenty(stream));
+    const Event event = is_new ? peek_spare(device) : events.back().event;
+    spoiled_.reserve(spoiled_.size() + 1);
+    if (backend_.needs_device_event(device, handle)) {
+      const std::optional<DevicePass> pass = gate.to_stop(backend_, device);
+      if (!pass) return;
+      backend_.record_device(*pass, device, event);
+    } else {
+      backend_.record(device, event, handle);
+    }
+    if (is_new) {
+      spare_[device].pop_back();
+      absl::Cleanup spoil = [&] { spoiled_.emplace_back(device, event); };
+      // The record has then done the capture no harm, as long as the event is never looked at.
+      if (may_be_captured && backend_.is_capturing(device, handle)) return;
+      events.push_back({first, last, event});
+      std::move(spoil).Cancel();
+    }
+    events.back().last = stream.recorded_up_to_ = last;
+    recorded = true;
+  });
+  return recorded;
 }
 
 void StreamEvents::poll(StreamState& stream) {

@@ -17,17 +17,15 @@ class StreamEvents {
   ~StreamEvents();
 
   /// Records an event that covers the stream's work of the epochs from `first` to `last`. False if
-  /// the driver failed, or the event could break a capture that may be under way on the device.
-  bool record(StreamState& stream, Epoch first, Epoch last, bool beside_capture);
+  /// the driver failed, or the gate refused. Unless the caller has `named` the stream, another
+  /// thread may have just begun to capture it, and that too gives false.
+  bool record(StreamState& stream, Epoch first, Epoch last, bool named);
+  /// Whether a fence that can be done without should leave the stream out.
+  static bool has_plenty(const StreamState& stream);
 
-  /// Records an event for the whole device in place of the one that a destroyed stream owes. False
-  /// if the driver has no such call. Throws if it fails.
-  bool record_for_destroyed(StreamState& stream, Epoch last);
-
-  /// Some releases of HIP break a capture in global mode when any other thread queries an event.
-  bool may_poll(bool beside_capture) const {
-    return !beside_capture || backend_.type() != DeviceType::kHip;
-  }
+  /// Whether polling needs a pass. Some releases of HIP break a capture when any of its stream's
+  /// earlier events is queried, or any event at all by another thread.
+  bool polls_break_captures() const { return backend_.type() == DeviceType::kHip; }
   /// Drops the stream's events that have completed. Throws if the driver fails.
   void poll(StreamState& stream);
 
@@ -41,6 +39,8 @@ class StreamEvents {
 
   Backend& backend_;
   std::map<int, std::vector<Event>> spare_;  // by device
+  // Those that a capture may have taken in. They are never looked at or recorded again.
+  std::vector<std::pair<int, Event>> spoiled_;
 };
 
 }  // namespace tally

@@ -3,10 +3,13 @@
 // A *durable* stream is never destroyed, so the driver may be asked about it at any time. Fences
 // cover the durable streams of the cache's own device: those are *fenced*.
 //
+// A *bystander* is a durable stream that the framework hands out (see stream_directory.h) and that
+// no call has named. It is fenced all the same.
+//
 // Any other stream may be destroyed without notice. Its handle is used only while a caller vouches
 // for it, so an event is recorded on it at each free. If that is not possible (it is capturing, the
 // driver fails, or the caller cannot vouch for it), the stream *owes* the event until it is next
-// seen. An event or a wait for the whole device stands in for one that can never be recorded.
+// seen. A wait for the whole device stands in for one that can never be recorded.
 //
 // Where the driver has no stream ids, a state is *anonymous*: it stands for every stream that has
 // had its handle. Those streams are not ordered, so each of its events is checked on its own.
@@ -31,6 +34,9 @@ class StreamState {
  public:
   Stream handle() const { return handle_; }
   StreamKind kind() const { return kind_; }
+  StreamName name() const {
+    return {device_, handle_, kind_ == StreamKind::kPerThread ? thread_ : std::thread::id()};
+  }
   bool durable() const { return durable_; }
   bool fenced() const { return fenced_; }
   /// The driver no longer knows its handle, or has given the handle to another stream.
@@ -120,6 +126,9 @@ class StreamState {
   StreamKind kind_ = StreamKind::kDefault;
   bool fenced_ = false;
   bool durable_ = false;
+  bool vouched_for_ = false;  // a framework says that it is durable, so its id is never needed
+  bool bystander_ = false;
+  bool located_ = false;  // the driver has been asked for its context
   bool destroyed_ = false;
   bool anonymous_ = false;
   bool unusable_ = false;  // when last seen it was capturing, or the driver failed
@@ -132,7 +141,6 @@ class StreamState {
   bool capture_unresolved_ = false;  // like capturing_, but no timeout clears it
   std::uint16_t captures_seen_ = 0;
   int announced_captures_ = 0;
-  Nanos seen_capturing_at_{};
 
   // How far its work has come.
   std::deque<RecordedEvent> events_;  // not yet seen to complete, oldest first

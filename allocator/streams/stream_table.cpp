@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <utility>
 
 #include "base/attempt.h"
@@ -21,8 +22,12 @@ void tell_of_destroyed_durable_stream() {
 }  // namespace
 
 StreamTable::StreamTable(Backend& backend, std::optional<int> device, bool durable_streams)
-    : backend_(backend), device_(device), durable_streams_(durable_streams) {
+    : backend_(backend),
+      device_(device),
+      durable_streams_(durable_streams),
+      steps_aside_(device && !backend.malloc_replaced_by().empty()) {
   if (device) {
+    fenced_devices_ = std::uint64_t{1} << *device;
     add(key_of(Stream::kDefault, StreamKind::kDefault, *device, {}), *device, StreamKind::kDefault);
   } else {
     streams_.emplace_back();
@@ -30,7 +35,11 @@ StreamTable::StreamTable(Backend& backend, std::optional<int> device, bool durab
 }
 
 StreamTable::~StreamTable() {
-  for (const StreamState& stream : streams_) events_.destroy_events_of(stream);
+  for (const StreamState& stream : streams_) {
+    events_.destroy_events_of(stream);
+    if (stream.durable_) gate_.unwatch(stream.name());
+    if (stream.capture_unresolved_) gate_.see_not_capturing(stream.name());
+  }
 }
 
 StreamTable::Key StreamTable::key_of(Stream handle, StreamKind kind, int device,
@@ -39,71 +48,168 @@ StreamTable::Key StreamTable::key_of(Stream handle, StreamKind kind, int device,
   return {handle, device, kind == StreamKind::kPerThread ? thread : std::thread::id()};
 }
 
-bool StreamTable::is_another_stream(const StreamState& known, StreamInfo info) {
-  return !info.capturing && known.id_.value_or(info.id) != info.id;
+bool StreamTable::is_another_stream(const StreamState& known, const Answer& answer) {
+  return answer.has_id && known.id_.value_or(answer.info.id) != answer.info.id;
 }
 
 StreamState& StreamTable::add(const Key& key, int device, StreamKind kind) {
   StreamState*& latest = by_handle_[key];
-  StreamState& stream = streams_.emplace_back();
-  latest = &stream;
+  std::list<StreamState> one(1);
+  StreamState& stream = one.front();
   stream.handle_ = std::get<Stream>(key);
   stream.device_ = stream.named_on_ = device;
   stream.kind_ = kind;
   stream.thread_ = std::this_thread::get_id();
   if (kind == StreamKind::kDefault) {
     stream.id_ = 0;
-    stream.durable_ = true;
-    stream.fenced_ = device == device_;
+    make_durable(stream);
   }
-  return stream;
+  streams_.splice(streams_.end(), one);
+  return *(latest = &stream);
 }
 
-StreamState& StreamTable::resolve(int device, Stream handle, OnFailure on_failure,
-                                  Lifetime lifetime) {
+void StreamTable::set_directory(StreamDirectory* directory) {
+  if (!device_ || directory_ != nullptr) return;
+  directory_ = directory;
+  undiscovered_ = fenced_devices_;
+}
+
+void StreamTable::add_peer(int device) {
+  const std::uint64_t bit = std::uint64_t{1} << device;
+  if (directory_ == nullptr || (fenced_devices_ & bit) != 0) return;
+  add_bystander(device, Stream::kDefault);
+  fenced_devices_ |= bit;
+  undiscovered_ |= bit;
+  for (StreamState& stream : streams_) {
+    if (stream.device_ == device && stream.durable_) start_fencing(stream);
+  }
+}
+
+void StreamTable::meet(Stream handle) {
+  if (directory_ == nullptr || !device_ || backend_.stream_kind(handle) != StreamKind::kCreated)
+    return;
+  if (!durable_streams_) return directory_->meet(handle, backend_.device_count());
+  resolve(*device_, handle, Naming::kOther);
+}
+
+bool StreamTable::discover() noexcept {
+  if (directory_ == nullptr) return true;
+  return attempt([this] {
+    for (std::uint64_t left = undiscovered_; left != 0; left &= left - 1) {
+      const int device = std::countr_zero(left);
+      const std::vector<Stream> handles = directory_->streams_of(device);
+      for (const Stream handle : handles) add_bystander(device, handle);
+      if (!handles.empty()) undiscovered_ &= ~(std::uint64_t{1} << device);
+    }
+    // The closed epochs' frees all came before this look.
+    discovered_up_to_ = epoch_ - 1;
+    if (!has_strangers()) before_strangers_ = epoch_ - 1;
+  });
+}
+
+void StreamTable::add_bystander(int device, Stream handle) {
+  const StreamKind kind = backend_.stream_kind(handle);
+  const Key key = key_of(handle, kind, device, {});
+  if (const auto known = by_handle_.find(key); known != by_handle_.end() && known->second) {
+    if (!known->second->durable_) resolve(device, handle, Naming::kOther, Lifetime::kDurable);
+    return;
+  }
+  StreamState& stream = add(key, device, kind);
+  make_durable(stream);
+  stream.vouched_for_ = stream.bystander_ = true;
+  stream.done_ = stream.recorded_up_to_ = discovered_up_to_;
+  ++bystanders_;
+}
+
+StreamState& StreamTable::resolve(int device, Stream handle, Naming naming, Lifetime lifetime) {
   const StreamKind kind = backend_.stream_kind(handle);
   if (kind == StreamKind::kDefault && device == device_) return default_stream();
+
   const Key key = key_of(handle, kind, device, std::this_thread::get_id());
-  const auto found = by_handle_.find(key);
-  StreamState* stream = found != by_handle_.end() ? found->second : nullptr;
-  if (stream == nullptr) stream = &add(key, device, kind);
+  const auto find = [&] {
+    const auto found = by_handle_.find(key);
+    return found != by_handle_.end() ? found->second : nullptr;
+  };
+  const bool vouched_for = kind == StreamKind::kCreated && lifetime == Lifetime::kDurable;
+  StreamState* stream = find();
+  if (stream == nullptr && directory_ != nullptr && kind == StreamKind::kCreated && !vouched_for) {
+    discover();
+    stream = find();
+    if (stream == nullptr && !durable_streams_) directory_->meet(handle, backend_.device_count());
+  }
+  if (stream == nullptr) {
+    stream = &add(key, device, kind);
+    stream->vouched_for_ = vouched_for;
+  }
+  if (std::exchange(stream->bystander_, false)) --bystanders_;
   try {
-    const StreamInfo info = backend_.describe_stream(device, handle);
-    if (stream->destroyed_ || is_another_stream(*stream, info)) {
+    const Answer answer = ask(*stream, naming, true);
+    if (stream->destroyed_ || is_another_stream(*stream, answer)) {
       mark_destroyed(*stream);
       stream = &add(key, device, kind);
     }
-    update(*stream, info);
+    update(*stream, answer, true);
+    // This is how a green context's stream becomes known as one.
+    if (stream->vouched_for_ && naming == Naming::kOwn && !answer.info.capturing &&
+        !std::exchange(stream->located_, true)) {
+      backend_.stream_device(device, handle);
+    }
   } catch (const Error& error) {
     note_failure(*stream, error);
-    if (on_failure == OnFailure::kThrow) throw;
+    if (naming == Naming::kOwn) throw;
     note_tolerated_error(error);
   }
   if (kind == StreamKind::kCreated && !stream->destroyed_) {
-    if (lifetime == Lifetime::kDurable) make_durable(*stream);
+    if (vouched_for) {
+      make_durable(*stream);
+      stream->vouched_for_ = true;
+    }
     if (device == device_) recent_ = stream;
   }
   return *stream;
 }
 
-bool StreamTable::unchanged(const StreamState& stream) const noexcept {
-  StreamInfo info;
-  return attempt([&] { info = backend_.describe_stream(*device_, stream.handle_); }) &&
-         !info.capturing && stream.id_ == info.id;
+StreamTable::Answer StreamTable::ask(const StreamState& stream, Naming naming, bool named) {
+  const int device = stream.named_on_;
+  const bool needs_id = stream.kind_ != StreamKind::kDefault && !stream.vouched_for_;
+  const auto with_id = [&](const StreamPass& pass) {
+    const StreamInfo info = backend_.describe_stream(pass, device, stream.handle_);
+    return Answer{info, !info.capturing};
+  };
+  if (needs_id && naming == Naming::kOwn) return with_id(Gate::to_ask_own());
+  if (needs_id) {
+    const auto pass = gate_.to_ask(named ? std::optional(stream.handle_) : std::nullopt);
+    if (pass) return with_id(*pass);
+  }
+  return {{.capturing = backend_.is_capturing(device, stream.handle_)}};
 }
 
-bool StreamTable::refresh(StreamState& stream) {
+bool StreamTable::unchanged(const StreamState& stream) const noexcept {
+  bool same = false;
+  attempt([&] {
+    if (stream.vouched_for_) {
+      same = !backend_.is_capturing(*device_, stream.handle_);
+    } else {
+      const StreamInfo info =
+          backend_.describe_stream(Gate::to_ask_own(), *device_, stream.handle_);
+      same = !info.capturing && stream.id_ == info.id;
+    }
+  });
+  return same;
+}
+
+bool StreamTable::refresh(StreamState& stream, bool named) {
   if (stream.destroyed_ || stands_for_host(stream)) return false;
   try {
     if (stream.belongs_to_other_thread()) {
-      stream.unusable_ = backend_.describe_stream(stream.device_, Stream::kDefault).capturing;
+      stream.unusable_ = backend_.is_capturing(stream.device_, Stream::kDefault);
       return true;
     }
-    const StreamInfo info = backend_.describe_stream(stream.device_, stream.handle_);
-    if (is_another_stream(stream, info)) {
+    const Answer answer = ask(stream, Naming::kOther, named);
+    if (is_another_stream(stream, answer)) {
       mark_destroyed(stream);
     } else {
-      update(stream, info);
+      update(stream, answer, named);
     }
     return true;
   } catch (const std::exception& error) {
@@ -122,23 +228,40 @@ void StreamTable::note_failure(StreamState& stream, const std::exception& error)
   }
 }
 
-void StreamTable::update(StreamState& stream, StreamInfo info) {
-  set_capturing(stream, info.capturing);
-  stream.capture_unresolved_ = info.capturing;
-  if (!info.capturing && !stream.id_) {
-    stream.device_ = backend_.stream_device(stream.device_, stream.handle_);
-    stream.id_ = info.id;
-    stream.anonymous_ = info.anonymous;
+void StreamTable::tell_gate(StreamState& stream, bool capturing) {
+  const bool was_unresolved = std::exchange(stream.capture_unresolved_, capturing);
+  set_capturing(stream, capturing);
+  if (capturing) {
+    gate_.see_capturing(backend_, stream.name());
+  } else if (was_unresolved || gate_.has_signs(stream.device_)) {
+    gate_.see_not_capturing(stream.name());
+  }
+}
+
+void StreamTable::update(StreamState& stream, const Answer& answer, bool named) {
+  stream.unusable_ = true;
+  tell_gate(stream, answer.info.capturing);
+  if (answer.has_id && !stream.id_) {
+    if (!stream.durable_) stream.device_ = backend_.stream_device(stream.device_, stream.handle_);
+    stream.id_ = answer.info.id;
+    stream.anonymous_ = answer.info.anonymous;
     if (durable_streams_ && stream.kind_ == StreamKind::kCreated) make_durable(stream);
   }
-  stream.unusable_ = info.capturing || stream.announced_captures_ > 0;
-  if (stream.owes_event() && !stream.unusable_) record_event(stream);
+  const bool is_known = answer.has_id || stream.durable_ || stream.vouched_for_;
+  stream.unusable_ = answer.info.capturing || stream.announced_captures_ > 0 || !is_known;
+  if (stream.owes_event() && !stream.unusable_) record_event(stream, named);
 }
 
 void StreamTable::make_durable(StreamState& stream) {
-  if (std::exchange(stream.durable_, true) || stream.device_ != device_) return;
-  // Its events so far each cover a single free, and no whole epoch. The next fence covers those
-  // frees, and any event that it owes.
+  if (stream.durable_) return;
+  gate_.watch(stream.name());
+  stream.durable_ = true;
+  if ((fenced_devices_ >> stream.device_ & 1) != 0) start_fencing(stream);
+}
+
+// Its events so far each cover a single free, and no whole epoch. The next fence covers those
+// frees, and any event that it owes.
+void StreamTable::start_fencing(StreamState& stream) {
   stream.fenced_ = true;
   stream.durable_since_ = epoch_;
   for (StreamState::RecordedEvent& it : stream.events_) it.first = it.last = 0;
@@ -148,18 +271,19 @@ void StreamTable::make_durable(StreamState& stream) {
 
 void StreamTable::mark_destroyed(StreamState& stream) {
   if (stream.destroyed_) return;
-  set_capturing(stream, false);
-  stream.capture_unresolved_ = false;
+  tell_gate(stream, false);
   // An event that became owed while the id could not be read is really owed by the new stream with
   // this handle, and can be recorded there. One for the old stream's own blocks cannot.
   stream.unusable_ = stream.owes_for_own_block_;
-  if (stream.owes_event()) record_event(stream);
+  if (stream.owes_event()) record_event(stream, false);
   stream.destroyed_ = stream.unusable_ = true;
-  stream.durable_ = false;
+  if (std::exchange(stream.durable_, false)) gate_.unwatch(stream.name());
+  stream.vouched_for_ = false;
+  if (std::exchange(stream.bystander_, false)) --bystanders_;
   if (recent_ == &stream) recent_ = nullptr;
   if (!stream.fenced_) return;
   // It may have used any block since its last fence. So it stays fenced, which holds all of those
-  // back until an event or a wait has covered the whole device.
+  // back until a wait has covered the whole device.
   owe_event(stream);
   // The user cannot prevent a green context's streams from ending with it.
   if (!backend_.has_green_contexts(stream.device_)) tell_of_destroyed_durable_stream();
@@ -175,24 +299,19 @@ void StreamTable::forget(Iterator stream) {
 
 void StreamTable::set_capturing(StreamState& stream, bool capturing) {
   capture_signs_ += static_cast<int>(capturing) - static_cast<int>(stream.capturing_);
-  if (capturing && !stream.capturing_) {
-    ++stream.captures_seen_;
-    ++captures_so_far_;
-  }
+  if (capturing && !stream.capturing_) ++stream.captures_seen_;
   stream.capturing_ = capturing;
-  if (capturing) stream.seen_capturing_at_ = backend_.now();
 }
 
 void StreamTable::count_announcement(StreamState& stream, int change) {
   stream.announced_captures_ += change;
   stream.references_ += change;
   capture_signs_ += change;
-  if (change > 0) ++captures_so_far_;
 }
 
-void StreamTable::record_event(StreamState& stream) {
+void StreamTable::record_event(StreamState& stream, bool named) {
   const Epoch first = std::min(stream.owed_from_, epoch_);
-  if (!stream.unusable_ && events_.record(stream, first, epoch_, may_be_capturing())) {
+  if (!stream.unusable_ && events_.record(stream, first, epoch_, named)) {
     stream.owed_from_ = kNoEpoch;
     stream.owes_for_own_block_ = false;
   } else if (!stream.fenced_) {

@@ -10,6 +10,7 @@
 #include <tuple>
 
 #include "allocator/streams/lifetime.h"
+#include "allocator/streams/stream_directory.h"
 #include "allocator/streams/stream_events.h"
 #include "allocator/streams/stream_state.h"
 
@@ -26,6 +27,8 @@ class StreamTable {
   ~StreamTable();
 
   std::optional<int> device() const { return device_; }
+  /// The same, as the gate takes it.
+  int place() const { return device_.value_or(Gate::kAnyDevice); }
   /// For pinned memory this stands for the host, and never has work.
   StreamState& default_stream() { return streams_.front(); }
   bool stands_for_host(const StreamState& stream) const {
@@ -36,6 +39,26 @@ class StreamTable {
   Iterator begin() { return streams_.begin(); }
   Iterator end() { return streams_.end(); }
   std::size_t size() const { return streams_.size(); }
+  std::size_t bystanders() const { return bystanders_; }
+
+  // The framework's streams.
+  void set_directory(StreamDirectory* directory);
+  /// Those of a device that can reach this one's memory count too.
+  void add_peer(int device);
+  /// The framework has been given this stream. Its handle is used only under `streams=durable`.
+  void meet(Stream handle);
+  /// Adds the streams that the framework has made since the last call. False if that has failed.
+  bool discover() noexcept;
+  /// Whether streams that cannot be asked may use any block. Memory then stays with its stream and
+  /// at its address until a wait for the whole device.
+  bool has_strangers() const {
+    return steps_aside_ ||
+           (directory_ != nullptr && !durable_streams_ && directory_->has_strangers());
+  }
+  /// The last epoch that is known to have ended before there were any.
+  Epoch before_strangers() const { return before_strangers_; }
+  /// Whether another library manages the memory, and expects what PyTorch's allocator does with it.
+  bool steps_aside() const { return steps_aside_; }
 
   /// Visits at least the free ranges of `least` bytes or more, outside the pools.
   template <typename Visit>
@@ -48,12 +71,13 @@ class StreamTable {
     }
   }
 
-  /// What to do if the driver fails. The stream counts as unusable for now in either case.
-  enum class OnFailure : std::uint8_t { kThrow, kTolerate };
+  /// Whether the caller is about to queue work on the stream, or only names it.
+  enum class Naming : std::uint8_t { kOwn, kOther };
 
   /// Finds or adds the state of a stream that exists at this moment, and records any event that it
-  /// owes. `device` gives meaning to special handles, such as the default stream's.
-  StreamState& resolve(int device, Stream handle, OnFailure on_failure,
+  /// owes. `device` gives meaning to special handles, such as the default stream's. A failure of
+  /// the driver is thrown for kOwn, and otherwise makes the stream unusable for now.
+  StreamState& resolve(int device, Stream handle, Naming naming,
                        Lifetime lifetime = Lifetime::kUnknown);
 
   /// A short cut to resolve(). Gives the stream that was resolved last, if it has this handle and
@@ -68,15 +92,14 @@ class StreamTable {
   bool unchanged(const StreamState& stream) const noexcept;
 
   /// Asks the driver again about a stream that is known to exist. False if there is no answer.
-  bool refresh(StreamState& stream);
+  bool refresh(StreamState& stream, bool named = false);
 
   /// Drops a stream that is unused() and has no free ranges.
   void forget(Iterator stream);
 
-  /// False if no capture is announced and no stream was capturing when last seen. Calls no driver.
+  /// False if none of these streams has a capture announced, or was capturing when last seen.
   bool may_be_capturing() const { return capture_signs_ > 0; }
-  /// Grows with each capture that is announced or seen.
-  std::uint64_t captures_so_far() const { return captures_so_far_; }
+
   void set_capturing(StreamState& stream, bool capturing);
   /// `change` is 1 for a new announcement of a capture, and -1 at its end.
   void count_announcement(StreamState& stream, int change);
@@ -89,7 +112,7 @@ class StreamTable {
   /// Records an event for the current epoch on a stream that has just been resolved or refreshed,
   /// or notes that it owes one. On a fenced stream the event counts for the whole epoch, so
   /// close_epoch() must follow before the next free.
-  void record_event(StreamState& stream);
+  void record_event(StreamState& stream, bool named);
   /// In place of record_event(), for a stream whose handle must not be used.
   void owe_event(StreamState& stream) const;
 
@@ -100,11 +123,18 @@ class StreamTable {
   using Key = std::tuple<Stream, int, std::thread::id>;
 
   static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
-  /// False while the stream is capturing, as the driver then gives no id.
-  static bool is_another_stream(const StreamState& known, StreamInfo info);
-
   StreamState& add(const Key& key, int device, StreamKind kind);
-  void update(StreamState& stream, StreamInfo info);
+  void add_bystander(int device, Stream handle);
+  /// The id is left out where that is not needed or the gate does not let it be asked.
+  struct Answer {
+    StreamInfo info;
+    bool has_id = false;
+  };
+  Answer ask(const StreamState& stream, Naming naming, bool named);
+  static bool is_another_stream(const StreamState& known, const Answer& answer);
+  void update(StreamState& stream, const Answer& answer, bool named);
+  void tell_gate(StreamState& stream, bool capturing);
+  void start_fencing(StreamState& stream);
   void make_durable(StreamState& stream);
   void mark_destroyed(StreamState& stream);
   void note_failure(StreamState& stream, const std::exception& error);
@@ -115,7 +145,15 @@ class StreamTable {
   Backend& backend_;
   const std::optional<int> device_;
   const bool durable_streams_;
-  std::uint64_t captures_so_far_ = 0;
+  Gate& gate_ = *backend_.gate();
+  const bool steps_aside_;
+  StreamDirectory* directory_ = nullptr;
+  // A bit for each device whose streams are fenced, and for those whose are still to be made.
+  std::uint64_t fenced_devices_ = 0;
+  std::uint64_t undiscovered_ = 0;
+  Epoch discovered_up_to_ = 0;
+  Epoch before_strangers_ = 0;
+  std::size_t bystanders_ = 0;
   StreamEvents events_{backend_};
   std::list<StreamState> streams_;
   std::map<Key, StreamState*> by_handle_;  // the latest stream with each handle

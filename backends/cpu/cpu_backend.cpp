@@ -64,7 +64,7 @@ class CpuBackend final : public Backend {
     return header + kHeader;
   }
 
-  void free_segment(int /*device*/, Address base) override {
+  void free_segment(const WaitPass& /*pass*/, int /*device*/, Address base) override {
     Bytes size = 0;
     std::memcpy(&size, pointer(base - kHeader), sizeof size);
     if (munmap(pointer(base - kHeader), kHeader + size) != 0) fail("munmap");
@@ -74,7 +74,9 @@ class CpuBackend final : public Backend {
   Address allocate_pinned(int device, Bytes size) override {
     return allocate_segment(device, size);
   }
-  void free_pinned(int device, Address base) override { free_segment(device, base); }
+  void free_pinned(const WaitPass& pass, int device, Address base) override {
+    free_segment(pass, device, base);
+  }
 
   Address reserve(int /*device*/, Bytes size) override {
     const Address rough = map_anonymous(0, size + kHugePage, PROT_NONE);
@@ -119,21 +121,28 @@ class CpuBackend final : public Backend {
     if (page.home == address) page.home = 0;
   }
 
-  void copy(int /*device*/, Address to, Address from, Bytes size,
+  void copy(const DevicePass& /*pass*/, int /*device*/, Address to, Address from, Bytes size,
             Direction /*direction*/) override {
     std::memcpy(pointer(to), pointer(from), size);
   }
 
   StreamKind stream_kind(Stream /*stream*/) const noexcept override { return StreamKind::kDefault; }
-  StreamInfo describe_stream(int /*device*/, Stream /*stream*/) override { return {}; }
+  bool is_capturing(int /*device*/, Stream /*stream*/) override { return false; }
+  StreamInfo describe_stream(const StreamPass& /*pass*/, int /*device*/,
+                             Stream /*stream*/) override {
+    return {};
+  }
   int stream_device(int device, Stream /*stream*/) override { return device; }
-  bool is_idle(int /*device*/, Stream /*stream*/) override { return true; }
+  bool is_idle(const StreamPass& /*pass*/, int /*device*/, Stream /*stream*/) override {
+    return true;
+  }
   Event create_event(int /*device*/) override { return {}; }
   void destroy_event(int /*device*/, Event /*event*/) override {}
   void record(int /*device*/, Event /*event*/, Stream /*stream*/) override {}
   bool is_done(int /*device*/, Event /*event*/) override { return true; }
-  void wait(int /*device*/, Event /*event*/) override {}
-  void synchronize(int /*device*/) override {}
+  void wait(const WaitPass& /*pass*/, int /*device*/, Event /*event*/) override {}
+  bool wait_like_free(const WaitPass& /*pass*/, int /*device*/) override { return true; }
+  void synchronize(const DevicePass& /*pass*/, int /*device*/) override {}
 
  private:
   struct Page {

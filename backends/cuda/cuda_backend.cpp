@@ -8,7 +8,9 @@
 
 #include "backends/cuda/cuda_sharing.h"
 #include "backends/cuda/driver.h"
+#include "backends/cuda/graphs.h"
 #include "backends/cuda/host_pages.h"
+#include "backends/gpu/replaced_malloc.h"
 #include "backends/gpu/trial_range.h"
 #include "base/attempt.h"
 #include "base/text.h"
@@ -28,22 +30,26 @@ CUmemGenericAllocationHandle handle_of(PageHandle page) {
   return static_cast<CUmemGenericAllocationHandle>(page);
 }
 
-// The driver's own array of edges need not be aligned, so it is compared by the byte.
-std::vector<GraphNode> full_dependencies(const CUgraphNode* nodes, const void* edges,
-                                         std::size_t count) {
-  constexpr std::array<char, 8> kFull{};
-  std::vector<GraphNode> full;
-  for (std::size_t i = 0; i < count; ++i) {
-    if (edges == nullptr || std::memcmp(static_cast<const char*>(edges) + i * kFull.size(),
-                                        kFull.data(), kFull.size()) == 0) {
-      full.push_back(GraphNode{reinterpret_cast<std::uintptr_t>(nodes[i])});
-    }
-  }
-  return full;
-}
+/// end_overlap() fills one of these. Streams take them in turn, so that no two write the same one.
+constexpr std::size_t kScratchWords = 16384;
 
 class CudaBackend final : public Backend {
  public:
+  CudaBackend() : Backend(Gate::of_process(DeviceType::kCuda)) {}
+
+  ~CudaBackend() override {
+    for (int device = 0; device < driver_.device_count(); ++device) {
+      const Leftovers& left = leftovers_[static_cast<std::size_t>(device)];
+      if (left.scratch == 0 && left.decoy == 0) continue;
+      attempt([&] {
+        driver_.check_context(device);
+        const std::optional<WaitPass> pass = gate()->to_wait(*this, device);
+        if (!pass || !CudaBackend::wait_like_free(*pass, device) || left.scratch == 0) return;
+        CudaBackend::free_pinned(*pass, device, left.scratch);
+      });
+    }
+  }
+
   DeviceType type() const override { return DeviceType::kCuda; }
   int device_count() override { return driver_.device_count(); }
 
@@ -63,10 +69,7 @@ class CudaBackend final : public Backend {
       if (driver_.has_context(device)) return device;
     }
     for (int device = 0; device < device_count(); ++device) {
-      unsigned flags = 0;
-      int active = 0;
-      driver_.call(&Api::context_state, driver_.handle(device), &flags, &active);
-      if (active != 0) return device;
+      if (driver_.is_in_use(device)) return device;
     }
     return 0;
   }
@@ -120,15 +123,34 @@ class CudaBackend final : public Backend {
                         driver_.context(peer), 0U);
   }
 
+  std::uint64_t peers_in_use(int device) override {
+    std::uint64_t peers = 0;
+    for (int other = 0; other < std::min(device_count(), kMostDevices); ++other) {
+      if (other == device || !driver_.is_in_use(other)) continue;
+      int possible = 0;
+      driver_.call(&Api::can_access_peer, &possible, driver_.handle(other), driver_.handle(device));
+      if (possible == 0 || !has(other, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED))
+        continue;
+      peers |= std::uint64_t{1} << other;
+    }
+    return peers;
+  }
+
+  void check_context(int device) override { driver_.check_context(device); }
+
+  std::string malloc_replaced_by() const override { return replaced_ ? replaced_->library() : ""; }
+
   Address allocate_segment(int device, Bytes size) override {
     const Relaxed scope(driver_, device);
+    if (replaced_) return replaced_->allocate(size);
     CUdeviceptr base = 0;
     driver_.call(&Api::allocate, &base, size);
     return base;
   }
 
-  void free_segment(int device, Address base) override {
+  void free_segment(const WaitPass& /*pass*/, int device, Address base) override {
     const Relaxed scope(driver_, device);
+    if (replaced_) return replaced_->free(base);
     driver_.call(&Api::free, base);
   }
 
@@ -139,7 +161,7 @@ class CudaBackend final : public Backend {
     return reinterpret_cast<Address>(base);
   }
 
-  void free_pinned(int device, Address base) override {
+  void free_pinned(const WaitPass& /*pass*/, int device, Address base) override {
     const Relaxed scope(driver_, device);
     driver_.call(&Api::free_host, reinterpret_cast<void*>(base));
   }
@@ -188,8 +210,8 @@ class CudaBackend final : public Backend {
     driver_.call(&Api::unmap, address, size);
   }
 
-  std::string try_host_pages(int device) override {
-    return find_host_page_fault(*this, driver_, device, granularity());
+  std::string try_host_pages(const DevicePass& pass, int device) override {
+    return find_host_page_fault(pass, *this, driver_, device, granularity());
   }
 
   PageHandle create_host_page(int device, Bytes size) override {
@@ -200,20 +222,22 @@ class CudaBackend final : public Backend {
     return PageHandle{handle};
   }
 
-  void copy(int device, Address to, Address from, Bytes size, Direction /*direction*/) override {
+  void copy(const DevicePass& /*pass*/, int device, Address to, Address from, Bytes size,
+            Direction /*direction*/) override {
     const Relaxed scope(driver_, device);
     driver_.call(&Api::copy, to, from, size, nullptr);
   }
 
   StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }
 
-  StreamInfo describe_stream(int device, Stream stream) override {
+  bool is_capturing(int device, Stream stream) override {
     const InContext scope(driver_, device);
-    StreamInfo info;
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    info.capturing = !driver_.call_unless(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, &Api::is_capturing,
-                                          native(stream), &status) ||
-                     status != CU_STREAM_CAPTURE_STATUS_NONE;
+    return captures(stream);
+  }
+
+  StreamInfo describe_stream(const StreamPass& /*pass*/, int device, Stream stream) override {
+    const InContext scope(driver_, device);
+    StreamInfo info{.capturing = captures(stream)};
     // Asking a capturing stream for its id would invalidate the capture.
     if (stream_kind(stream) != StreamKind::kDefault && !info.capturing) {
       unsigned long long id = 0;
@@ -249,15 +273,21 @@ class CudaBackend final : public Backend {
     return owner;
   }
 
-  bool is_idle(int device, Stream stream) override {
+  bool is_idle(const StreamPass& /*pass*/, int device, Stream stream) override {
     const Relaxed scope(driver_, device);
-    if (stream_kind(stream) == StreamKind::kCreated || !driver_.has_green_contexts(device)) {
-      return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_stream, native(stream));
-    }
-    const Event event = create_event(device);
-    const absl::Cleanup destroy = [&] { attempt([&] { destroy_event(device, event); }); };
-    record(device, event, stream);
-    return is_done(device, event);
+    return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_stream, native(stream));
+  }
+
+  // A kernel may overlap only the kernel just before it, and a fill starts when that has ended. The
+  // word is ours, as the program may already be writing its new block on another stream.
+  void end_overlap(int device, Stream stream) override {
+    int major = 0;
+    driver_.call(&Api::attribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+                 driver_.handle(device));
+    if (major < 9) return;
+    const Address word = scratch_of(device) + 4 * (fills_++ % kScratchWords);
+    const InContext scope(driver_, device);
+    driver_.call(&Api::fill, word, 0U, std::size_t{1}, native(stream));
   }
 
   Event create_event(int device) override {
@@ -274,13 +304,7 @@ class CudaBackend final : public Backend {
 
   void record(int device, Event event, Stream stream) override {
     const InContext scope(driver_, device);
-    // The primary context's activity includes that of all its green contexts.
-    if (driver_.has_green_contexts(device) &&
-        (stream_kind(stream) != StreamKind::kCreated || driver_.is_green(native(stream)))) {
-      driver_.call(&Api::record_context, driver_.context(device), event_of(event));
-    } else {
-      driver_.call(&Api::record_event, event_of(event), native(stream));
-    }
+    driver_.call(&Api::record_event, event_of(event), native(stream));
   }
 
   bool is_done(int device, Event event) override {
@@ -288,56 +312,59 @@ class CudaBackend final : public Backend {
     return driver_.call_unless(CUDA_ERROR_NOT_READY, &Api::query_event, event_of(event));
   }
 
-  void wait(int device, Event event) override {
+  void wait(const WaitPass& /*pass*/, int device, Event event) override {
     const Relaxed scope(driver_, device);
     driver_.call(&Api::synchronize_event, event_of(event));
   }
 
-  void synchronize(int device) override {
+  void synchronize(const DevicePass& /*pass*/, int device) override {
     const Relaxed scope(driver_, device);
     driver_.call(&Api::synchronize_context);
   }
 
-  bool record_device(int device, Event event) override {
-    if (!driver_.has(&Api::record_context)) return false;
-    const InContext scope(driver_, device);
-    driver_.call(&Api::record_context, driver_.context(device), event_of(event));
+  // Unlike cuCtxSynchronize, this leaves alone a capture that nobody knows of.
+  bool wait_like_free(const WaitPass& /*pass*/, int device) override {
+    const Relaxed scope(driver_, device);
+    std::atomic<CUdeviceptr>& left = leftovers_[static_cast<std::size_t>(device)].decoy;
+    CUdeviceptr decoy = left.exchange(0);
+    if (decoy == 0 &&
+        !driver_.call_unless(CUDA_ERROR_OUT_OF_MEMORY, &Api::allocate, &decoy, std::size_t{1})) {
+      return false;
+    }
+    absl::Cleanup keep = [&] { left = decoy; };
+    driver_.call(&Api::free, decoy);
+    std::move(keep).Cancel();
     return true;
   }
 
-  std::optional<CaptureTail> capture_tail(int device, Stream stream) override {
-    if (!driver_.has(&Api::capture_info) || !driver_.has(&Api::dependencies)) return {};
-    const InContext scope(driver_, device);
-    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
-    cuuint64_t id = 0;
-    CUgraph graph = nullptr;
-    const CUgraphNode* nodes = nullptr;
-    const CUgraphEdgeData_st* edges = nullptr;
-    std::size_t count = 0;
-    driver_.call(&Api::capture_info, native(stream), &status, &id, &graph, &nodes, &edges, &count);
-    if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return {};
-    std::vector<GraphNode> full = full_dependencies(nodes, edges, count);
-    const bool partly = full.size() < count;
-    return CaptureTail{id, std::move(full), partly};
+  std::uint64_t capture_id(int device, Stream stream) override {
+    return cuda::capture_id(driver_, device, stream);
   }
-
+  bool tie_to_graph(int device, Stream stream, const std::shared_ptr<void>& token) override {
+    return cuda::tie_to_graph(driver_, device, stream, token);
+  }
+  std::optional<CaptureTail> capture_tail(int device, Stream stream) override {
+    return cuda::capture_tail(driver_, device, stream);
+  }
   std::vector<GraphNode> dependencies_of(int device, GraphNode node) override {
-    const InContext scope(driver_, device);
-    auto* const asked = reinterpret_cast<CUgraphNode>(node);
-    // The count is not asked for by itself, as a call that takes no edge data may be refused.
-    for (std::size_t room = 8;; room *= 4) {
-      std::vector<CUgraphNode> nodes(room);
-      std::vector<std::uint64_t> edges(room);
-      std::size_t count = room;
-      driver_.call(&Api::dependencies, asked, nodes.data(),
-                   reinterpret_cast<CUgraphEdgeData_st*>(edges.data()), &count);
-      if (count < room) return full_dependencies(nodes.data(), edges.data(), count);
-    }
+    return cuda::dependencies_of(driver_, device, node);
   }
 
   bool in_green_context(int device) override { return driver_.in_green_context(device); }
   bool has_green_contexts(int device) const noexcept override {
     return driver_.has_green_contexts(device);
+  }
+
+  bool needs_device_event(int device, Stream stream) override {
+    if (!driver_.has_green_contexts(device)) return false;
+    const InContext scope(driver_, device);
+    return stream_kind(stream) != StreamKind::kCreated || driver_.is_green(native(stream));
+  }
+
+  // The primary context's activity includes that of all its green contexts.
+  void record_device(const DevicePass& /*pass*/, int device, Event event) override {
+    const InContext scope(driver_, device);
+    driver_.call(&Api::record_context, driver_.context(device), event_of(event));
   }
 
   Sharing* sharing() override { return &sharing_; }
@@ -347,6 +374,26 @@ class CudaBackend final : public Backend {
     bool rdma = false;
     bool exportable = false;
   };
+
+  /// What the back end has taken from the driver for itself.
+  struct Leftovers {
+    std::atomic<Address> scratch = 0;    // pinned
+    std::atomic<CUdeviceptr> decoy = 0;  // that the driver has refused to free
+  };
+
+  bool captures(Stream stream) {
+    CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
+    return !driver_.call_unless(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, &Api::is_capturing,
+                                native(stream), &status) ||
+           status != CU_STREAM_CAPTURE_STATUS_NONE;
+  }
+
+  Address scratch_of(int device) {
+    const MutexLock lock(scratch_mutex_);
+    std::atomic<Address>& scratch = leftovers_[static_cast<std::size_t>(device)].scratch;
+    if (scratch == 0) scratch = allocate_pinned(device, 4 * kScratchWords);
+    return scratch;
+  }
 
   static CUmemLocation location(int device) {
     CUmemLocation result{};
@@ -397,6 +444,11 @@ class CudaBackend final : public Backend {
 
   Driver driver_;
   CudaSharing sharing_{driver_};
+  const std::optional<gpu::ReplacedMalloc> replaced_ =
+      gpu::ReplacedMalloc::find("cuda", "libcudart");
+  std::vector<Leftovers> leftovers_{static_cast<std::size_t>(driver_.device_count())};
+  Mutex scratch_mutex_;
+  std::atomic<std::size_t> fills_ = 0;
   std::vector<std::atomic<Abilities>> abilities_{static_cast<std::size_t>(driver_.device_count())};
 };
 

@@ -24,7 +24,7 @@ Address CudaSharing::open_segment(int device, std::string_view handle) {
   return base;
 }
 
-void CudaSharing::close_segment(int device, Address base) {
+void CudaSharing::close_segment(const WaitPass& /*pass*/, int device, Address base) {
   const Driver::Relaxed scope(driver_, device);
   driver_.call(&Api::close_segment, base);
 }

@@ -12,7 +12,7 @@ class CudaSharing final : public Sharing {
 
   std::string export_segment(int device, Address base) override;
   Address open_segment(int device, std::string_view handle) override;
-  void close_segment(int device, Address base) override;
+  void close_segment(const WaitPass& pass, int device, Address base) override;
   Descriptor export_page(int device, PageHandle page) override;
   PageHandle import_page(int device, const Descriptor& file) override;
 

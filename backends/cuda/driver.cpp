@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <array>
 
 #include "base/attempt.h"
 #include "base/text.h"
@@ -17,7 +18,18 @@ void* require_library() {
   return library;
 }
 
+[[noreturn]] void refuse_after_reset(int device) {
+  throw Error(Errc::kDriver,
+              concat("cuda:", device,
+                     " has been reset, which destroyed its cached memory. To go on "
+                     "after cudaDeviceReset, use an allocator of your own, and destroy it first"));
+}
+
 bool ends_cuda(CUresult result) {
+  // Not every supported cuda.h names these: an error contained by the GPU's interconnect, a leak of
+  // tensor memory, a client ended by MPS, and an error of an external device.
+  constexpr std::array kNewer{226, 721, 810, 911};
+  if (std::ranges::count(kNewer, static_cast<int>(result)) > 0) return true;
   switch (result) {
     case CUDA_ERROR_DEINITIALIZED:
     case CUDA_ERROR_ECC_UNCORRECTABLE:
@@ -59,6 +71,8 @@ Driver::Driver() : Library(DeviceType::kCuda, require_library()) {
   }
   contexts_ = std::vector<std::atomic<CUcontext>>(static_cast<std::size_t>(count));
   green_ = std::vector<std::atomic<bool>>(contexts_.size());
+  context_ids_ = std::vector<std::atomic<unsigned long long>>(contexts_.size());
+  was_reset_ = std::vector<std::atomic<bool>>(contexts_.size());
 }
 
 Driver::~Driver() {
@@ -74,12 +88,36 @@ CUdevice Driver::handle(int device) {
 }
 
 CUcontext Driver::context(int device) {
-  std::atomic<CUcontext>& slot = contexts_.at(static_cast<std::size_t>(device));
-  CUcontext result = slot;
+  const auto index = static_cast<std::size_t>(device);
+  if (was_reset_.at(index).load(std::memory_order_relaxed)) refuse_after_reset(device);
+  CUcontext result = contexts_[index];
   if (result != nullptr) return result;
   call(&Api::retain_context, &result, handle(device));
-  if (slot.exchange(result) != nullptr) call(&Api::release_context, handle(device));
+  attempt([&] {
+    unsigned long long id = 0;
+    call(&Api::context_id, result, &id);
+    context_ids_[index] = id;
+  });
+  if (contexts_[index].exchange(result) != nullptr) call(&Api::release_context, handle(device));
   return result;
+}
+
+bool Driver::is_in_use(int device) {
+  unsigned flags = 0;
+  int active = 0;
+  call(&Api::context_state, handle(device), &flags, &active);
+  return active != 0;
+}
+
+void Driver::check_context(int device) {
+  const auto index = static_cast<std::size_t>(device);
+  const unsigned long long known = context_ids_.at(index);
+  if (known == 0) return;
+  unsigned long long id = 0;
+  if (is_in_use(device)) call(&Api::context_id, context(device), &id);
+  if (id == known) return;
+  was_reset_[index] = true;
+  refuse_after_reset(device);
 }
 
 bool Driver::has_context(int device) const {

@@ -50,6 +50,7 @@ struct Api {
   TALLY_CUDA_FUNCTION(push_context, cuCtxPushCurrent);
   TALLY_CUDA_FUNCTION(pop_context, cuCtxPopCurrent);
   TALLY_CUDA_FUNCTION(context_device, cuCtxGetDevice);
+  TALLY_CUDA_FUNCTION(context_id, cuCtxGetId);
   TALLY_CUDA_FUNCTION(enable_peer, cuCtxEnablePeerAccess);
   TALLY_CUDA_FUNCTION(memory_info, cuMemGetInfo);
   TALLY_CUDA_FUNCTION(allocate, cuMemAlloc);
@@ -85,6 +86,9 @@ struct Api {
   TALLY_CUDA_FUNCTION(record_event, cuEventRecord);
   TALLY_CUDA_FUNCTION(query_event, cuEventQuery);
   TALLY_CUDA_FUNCTION(synchronize_event, cuEventSynchronize);
+  TALLY_CUDA_FUNCTION(create_object, cuUserObjectCreate);
+  TALLY_CUDA_FUNCTION(release_object, cuUserObjectRelease);
+  TALLY_CUDA_FUNCTION(give_object, cuGraphRetainUserObject);
   // For the probe.
   TALLY_CUDA_FUNCTION(load_module, cuModuleLoadData);
   TALLY_CUDA_FUNCTION(module_function, cuModuleGetFunction);
@@ -129,6 +133,10 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
   /// The device's primary context, which the first use creates.
   CUcontext context(int device);
   bool has_context(int device) const;
+  /// Whether anything in the process has made the primary context.
+  bool is_in_use(int device);
+  /// See Backend::check_context().
+  void check_context(int device);
   int device_of(CUcontext context);
   int ordinal_of(CUdevice device);
 
@@ -181,6 +189,9 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
 
   std::vector<std::atomic<CUcontext>> contexts_;
   std::vector<std::atomic<bool>> green_;
+  // A reset destroys the primary context. The next one has the same handle, and another id.
+  std::vector<std::atomic<unsigned long long>> context_ids_;
+  std::vector<std::atomic<bool>> was_reset_;
 };
 
 }  // namespace tally::cuda

@@ -31,22 +31,22 @@ std::optional<int> attribute_of(Driver& driver, int device, int number) {
   return known ? std::optional(value) : std::nullopt;
 }
 
-bool kernels_reach(Backend& backend, int device, Bytes size) {
+bool kernels_reach(const DevicePass& pass, Backend& backend, int device, Bytes size) {
   const std::unique_ptr<Probe> probe = make_cuda_probe();
   probe->prepare(device);
   gpu::TrialRange range(backend, device, size);
   const Address page = range.map(0, range.create(size, &Backend::create_host_page));
   const Address seen = backend.allocate_pinned(device, kWritten);
   const absl::Cleanup finish = [&] {
-    attempt([&] { backend.synchronize(device); });
-    const auto give_back = [&] { backend.free_pinned(device, seen); };
+    attempt([&] { backend.synchronize(pass, device); });
+    const auto give_back = [&] { backend.free_pinned(pass, device, seen); };
     if (!attempt(give_back)) attempt(give_back);
   };
   const std::span words(reinterpret_cast<std::uint32_t*>(seen), kWritten / sizeof kPattern);
   std::ranges::fill(words, 0);
   probe->queue(device, Stream::kDefault, {.to = page, .size = kWritten, .seed = kPattern});
   probe->queue(device, Stream::kDefault, {.to = seen, .from = page, .size = kWritten});
-  backend.synchronize(device);
+  backend.synchronize(pass, device);
   return std::ranges::all_of(words, [](std::uint32_t word) { return word == kPattern; });
 }
 
@@ -60,7 +60,8 @@ CUmemAllocationProp host_page_properties(Driver& driver, int device) {
   return result;
 }
 
-std::string find_host_page_fault(Backend& backend, Driver& driver, int device, Bytes size) {
+std::string find_host_page_fault(const DevicePass& pass, Backend& backend, Driver& driver,
+                                 int device, Bytes size) {
   try {
     int version = 0;
     driver.call(&Api::version, &version);
@@ -72,7 +73,7 @@ std::string find_host_page_fault(Backend& backend, Driver& driver, int device, B
     std::size_t least = 0;
     driver.call(&Api::granularity, &least, &wanted, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     if (least > std::max(size, 2 * kMiB)) return "host pages are larger than the device's";
-    return kernels_reach(backend, device, std::max(size, least))
+    return kernels_reach(pass, backend, device, std::max(size, least))
                ? ""
                : "a kernel could not read back what it had written to a host page";
   } catch (const Error& error) {

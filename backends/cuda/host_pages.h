@@ -14,6 +14,7 @@ CUmemAllocationProp host_page_properties(Driver& driver, int device);
 /// Has kernels write to a host page of `size` bytes and read it back. Gives what is wrong, or
 /// nothing. A container can block such pages though the device supports them, and some GPUs may not
 /// reach them.
-std::string find_host_page_fault(Backend& backend, Driver& driver, int device, Bytes size);
+std::string find_host_page_fault(const DevicePass& pass, Backend& backend, Driver& driver,
+                                 int device, Bytes size);
 
 }  // namespace tally::cuda

@@ -1,9 +1,11 @@
 #include "backends/hip/hip_backend.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <algorithm>
 #include <array>
 #include <vector>
 
+#include "backends/gpu/replaced_malloc.h"
 #include "backends/hip/hip_events.h"
 #include "backends/hip/hip_sharing.h"
 #include "backends/hip/page_trial.h"
@@ -31,6 +33,15 @@ hipMemLocation location_of(int device) {
 
 class HipBackend final : public Backend {
  public:
+  HipBackend() : Backend(Gate::of_process(DeviceType::kHip)) {}
+
+  ~HipBackend() override {
+    for (int device = 0; device < runtime_.device_count(); ++device) {
+      if (decoys_[static_cast<std::size_t>(device)] == nullptr) continue;
+      attempt([&] { gate()->wait_for_device(*this, device); });
+    }
+  }
+
   DeviceType type() const override { return DeviceType::kHip; }
   int device_count() override { return runtime_.device_count(); }
   int current_device() override { return runtime_.current_device(); }
@@ -89,15 +100,19 @@ class HipBackend final : public Backend {
     runtime_.call_unless(hipErrorPeerAccessAlreadyEnabled, &Api::enable_peer, peer, 0U);
   }
 
+  std::string malloc_replaced_by() const override { return replaced_ ? replaced_->library() : ""; }
+
   Address allocate_segment(int device, Bytes size) override {
     const Relaxed scope(runtime_, device);
+    if (replaced_) return replaced_->allocate(size);
     void* base = nullptr;
     runtime_.call(&Api::allocate, &base, size);
     return reinterpret_cast<Address>(base);
   }
 
-  void free_segment(int device, Address base) override {
+  void free_segment(const WaitPass& /*pass*/, int device, Address base) override {
     const Relaxed scope(runtime_, device);
+    if (replaced_) return replaced_->free(base);
     runtime_.call(&Api::free, pointer_to(base));
   }
 
@@ -105,7 +120,7 @@ class HipBackend final : public Backend {
     return reinterpret_cast<Address>(runtime_.allocate_pinned(device, size));
   }
 
-  void free_pinned(int device, Address base) override {
+  void free_pinned(const WaitPass& /*pass*/, int device, Address base) override {
     runtime_.free_pinned(device, pointer_to(base));
   }
 
@@ -150,7 +165,8 @@ class HipBackend final : public Backend {
     runtime_.call(&Api::unmap, pointer_to(address), size);
   }
 
-  void copy(int device, Address to, Address from, Bytes size, Direction direction) override {
+  void copy(const DevicePass& /*pass*/, int device, Address to, Address from, Bytes size,
+            Direction direction) override {
     const Relaxed scope(runtime_, device);
     if (direction == Direction::kToPinned) {
       runtime_.call(&Api::copy_to_host, pointer_to(to), pointer_to(from), size, nullptr);
@@ -161,14 +177,14 @@ class HipBackend final : public Backend {
 
   StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }
 
-  StreamInfo describe_stream(int device, Stream stream) override {
+  bool is_capturing(int device, Stream stream) override {
     const OnDevice scope(runtime_, device);
-    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
-    if (!runtime_.call_unless(hipErrorStreamCaptureImplicit, &Api::is_capturing, native(stream),
-                              &status) ||
-        status != hipStreamCaptureStatusNone) {
-      return {.capturing = true};
-    }
+    return captures(stream);
+  }
+
+  StreamInfo describe_stream(const StreamPass& /*pass*/, int device, Stream stream) override {
+    const OnDevice scope(runtime_, device);
+    if (captures(stream)) return {.capturing = true};
     const StreamKind kind = stream_kind(stream);
     if (kind == StreamKind::kDefault) return {};
     if (runtime_.has_stream_ids()) {
@@ -185,7 +201,7 @@ class HipBackend final : public Backend {
     return stream_kind(stream) == StreamKind::kCreated ? runtime_.device_of(stream) : device;
   }
 
-  bool is_idle(int device, Stream stream) override {
+  bool is_idle(const StreamPass& /*pass*/, int device, Stream stream) override {
     return runtime_.has_ended(device, &Api::query_stream, native(stream));
   }
 
@@ -195,16 +211,40 @@ class HipBackend final : public Backend {
     events_.record(device, event, stream);
   }
   bool is_done(int device, Event event) override { return events_.is_done(device, event); }
-  void wait(int device, Event event) override { events_.wait(device, event); }
+  void wait(const WaitPass& /*pass*/, int device, Event event) override {
+    events_.wait(device, event);
+  }
 
-  void synchronize(int device) override {
+  void synchronize(const DevicePass& /*pass*/, int device) override {
     const Relaxed scope(runtime_, device);
     runtime_.call(&Api::synchronize_device);
+  }
+
+  // Unlike hipDeviceSynchronize, this leaves alone a capture that nobody knows of.
+  bool wait_like_free(const WaitPass& /*pass*/, int device) override {
+    const Relaxed scope(runtime_, device);
+    std::atomic<void*>& left = decoys_[static_cast<std::size_t>(device)];
+    void* decoy = left.exchange(nullptr);
+    if (decoy == nullptr &&
+        !runtime_.call_unless(hipErrorOutOfMemory, &Api::allocate, &decoy, std::size_t{1})) {
+      return false;
+    }
+    absl::Cleanup keep = [&] { left = decoy; };
+    runtime_.call(&Api::free, decoy);
+    std::move(keep).Cancel();
+    return true;
   }
 
   Sharing* sharing() override { return &sharing_; }
 
  private:
+  bool captures(Stream stream) {
+    hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+    return !runtime_.call_unless(hipErrorStreamCaptureImplicit, &Api::is_capturing, native(stream),
+                                 &status) ||
+           status != hipStreamCaptureStatusNone;
+  }
+
   PageHandle create(int device, Bytes size, bool exportable) {
     const Relaxed scope(runtime_, device);
     const PageProperties wanted{
@@ -237,6 +277,10 @@ class HipBackend final : public Backend {
   Runtime runtime_;
   HipEvents events_{runtime_};
   HipSharing sharing_{runtime_};
+  const std::optional<gpu::ReplacedMalloc> replaced_ =
+      gpu::ReplacedMalloc::find("hip", "libamdhip64");
+  // Those that the runtime has refused to free.
+  std::vector<std::atomic<void*>> decoys_{static_cast<std::size_t>(runtime_.device_count())};
   std::vector<std::atomic<bool>> exportable_ =
       std::vector<std::atomic<bool>>(static_cast<std::size_t>(runtime_.device_count()));
 };

@@ -29,7 +29,7 @@ Address HipSharing::open_segment(int device, std::string_view handle) {
   return reinterpret_cast<Address>(base);
 }
 
-void HipSharing::close_segment(int device, Address base) {
+void HipSharing::close_segment(const WaitPass& /*pass*/, int device, Address base) {
   const Runtime::Relaxed scope(runtime_, device);
   runtime_.call(&Api::close_segment, pointer_to(base));
 }

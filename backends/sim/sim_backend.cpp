@@ -94,9 +94,25 @@ void SimBackend::finish_all() {
   }
 }
 
-void SimBackend::set_capturing(int device, Stream stream, bool capturing) {
+std::vector<std::shared_ptr<void>> SimBackend::set_capturing(int device, Stream stream,
+                                                             bool capturing) {
   const MutexLock lock(mutex_);
-  queues_[queue_of(device, stream)].capturing = capturing;
+  Queue& queue = queues_[queue_of(device, stream)];
+  queue.capturing = capturing;
+  queue.capture = capturing ? next_handle_++ : 0;
+  return std::exchange(queue.graph, {});
+}
+
+std::uint64_t SimBackend::capture_id(int device, Stream stream) {
+  const MutexLock lock(mutex_);
+  return queues_[queue_of(device, stream)].capture;
+}
+
+bool SimBackend::tie_to_graph(int device, Stream stream, const std::shared_ptr<void>& token) {
+  const MutexLock lock(mutex_);
+  Queue& queue = queues_[queue_of(device, stream)];
+  if (queue.capturing) queue.graph.push_back(token);
+  return queue.capturing;
 }
 
 void SimBackend::destroy_stream(int device, Stream stream) {
@@ -146,7 +162,7 @@ Address SimBackend::allocate_segment(int device, Bytes size) {
   return add_segment(size, held);
 }
 
-void SimBackend::free_segment(int device, Address base) {
+void SimBackend::free_segment(const WaitPass& /*pass*/, int device, Address base) {
   const MutexLock lock(mutex_);
   remove_segment(device, base);
 }
@@ -156,8 +172,8 @@ Address SimBackend::allocate_pinned(int /*device*/, Bytes size) {
   return add_segment(size, 0);
 }
 
-void SimBackend::free_pinned(int device, Address base) {
-  free_segment(device, base);
+void SimBackend::free_pinned(const WaitPass& pass, int device, Address base) {
+  free_segment(pass, device, base);
 }
 
 Address SimBackend::reserve(int /*device*/, Bytes size) {
@@ -206,7 +222,8 @@ Bytes SimBackend::available_on_host() {
   return excess(options_.host_memory, meter_.on_host);
 }
 
-void SimBackend::copy(int /*device*/, Address to, Address from, Bytes size, Direction direction) {
+void SimBackend::copy(const DevicePass& /*pass*/, int /*device*/, Address to, Address from,
+                      Bytes size, Direction direction) {
   const MutexLock lock(mutex_);
   const auto require_mapped = [&](Address start) {
     for (Address at = start; at < start + size;) {
@@ -277,7 +294,13 @@ StreamKind SimBackend::stream_kind(Stream stream) const noexcept {
   return stream == Stream::kDefault ? StreamKind::kDefault : StreamKind::kCreated;
 }
 
-StreamInfo SimBackend::describe_stream(int device, Stream stream) {
+bool SimBackend::is_capturing(int device, Stream stream) {
+  const MutexLock lock(mutex_);
+  charge(Call::kStreamIdentify);
+  return queues_[queue_of(device, stream)].capturing && stream != Stream::kDefault;
+}
+
+StreamInfo SimBackend::describe_stream(const StreamPass& /*pass*/, int device, Stream stream) {
   const MutexLock lock(mutex_);
   charge(Call::kStreamIdentify);
   const std::size_t queue = queue_of(device, stream);
@@ -291,7 +314,7 @@ int SimBackend::stream_device(int device, Stream stream) {
   return queues_[queue_of(device, stream)].device;
 }
 
-bool SimBackend::is_idle(int device, Stream stream) {
+bool SimBackend::is_idle(const StreamPass& /*pass*/, int device, Stream stream) {
   const MutexLock lock(mutex_);
   charge(Call::kStreamQuery);
   return reached(live_tail(device, stream));
@@ -321,7 +344,7 @@ bool SimBackend::is_done(int /*device*/, Event event) {
   return reached(entry(events_, event));
 }
 
-void SimBackend::wait(int /*device*/, Event event) {
+void SimBackend::wait(const WaitPass& /*pass*/, int /*device*/, Event event) {
   const MutexLock lock(mutex_);
   charge(Call::kEventWait);
   wait_for(entry(events_, event));
@@ -369,12 +392,19 @@ Address SimBackend::add_segment(Bytes size, Bytes held) {
   return base;
 }
 
-void SimBackend::synchronize(int device) {
+void SimBackend::synchronize(const DevicePass& /*pass*/, int device) {
   const MutexLock lock(mutex_);
   for (const Queue& queue : queues_) {
     require(queue.device != device || !queue.capturing, "a capturing device cannot be waited for");
   }
   wait_for_device(device);
+}
+
+bool SimBackend::wait_like_free(const WaitPass& /*pass*/, int device) {
+  const MutexLock lock(mutex_);
+  wait_for_device(device);
+  meter_.driver_time += cost(Call::kMalloc) + cost(Call::kFree);
+  return true;
 }
 
 void SimBackend::wait_for_device(int device) {

@@ -48,7 +48,8 @@ class SimBackend final : public Backend {
   bool finished(const Work& work) const;
   void finish(int device, Stream stream);
   void finish_all();
-  void set_capturing(int device, Stream stream, bool capturing);
+  /// At the end of a capture, gives its graph, which lives as long as the result is held.
+  std::vector<std::shared_ptr<void>> set_capturing(int device, Stream stream, bool capturing);
   /// Queued work goes on, and the handle next names a new stream.
   void destroy_stream(int device, Stream stream);
 
@@ -65,9 +66,9 @@ class SimBackend final : public Backend {
   Bytes free_memory(int device) override;
   void enable_peer(int device, int peer) override;
   Address allocate_segment(int device, Bytes size) override;
-  void free_segment(int device, Address base) override;
+  void free_segment(const WaitPass& pass, int device, Address base) override;
   Address allocate_pinned(int device, Bytes size) override;
-  void free_pinned(int device, Address base) override;
+  void free_pinned(const WaitPass& pass, int device, Address base) override;
   Address reserve(int device, Bytes size) override;
   void unreserve(int device, Address base, Bytes size) override;
   PageHandle create_page(int device, Bytes size) override;
@@ -75,21 +76,26 @@ class SimBackend final : public Backend {
   void map(int device, Address address, Bytes size, PageHandle page) override;
   void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
   void unmap(int device, Address address, Bytes size, PageHandle page) override;
-  std::string try_host_pages(int /*device*/) override { return ""; }
+  std::string try_host_pages(const DevicePass& /*pass*/, int /*device*/) override { return ""; }
   PageHandle create_host_page(int device, Bytes size) override;
   Bytes available_on_host() override;
   /// Takes no time: the simulation has no model of the bus.
-  void copy(int device, Address to, Address from, Bytes size, Direction direction) override;
+  void copy(const DevicePass& pass, int device, Address to, Address from, Bytes size,
+            Direction direction) override;
   StreamKind stream_kind(Stream stream) const noexcept override;
-  StreamInfo describe_stream(int device, Stream stream) override;
+  bool is_capturing(int device, Stream stream) override;
+  StreamInfo describe_stream(const StreamPass& pass, int device, Stream stream) override;
   int stream_device(int device, Stream stream) override;
-  bool is_idle(int device, Stream stream) override;
+  bool is_idle(const StreamPass& pass, int device, Stream stream) override;
   Event create_event(int device) override;
   void destroy_event(int device, Event event) override;
   void record(int device, Event event, Stream stream) override;
   bool is_done(int device, Event event) override;
-  void wait(int device, Event event) override;
-  void synchronize(int device) override;
+  void wait(const WaitPass& pass, int device, Event event) override;
+  void synchronize(const DevicePass& pass, int device) override;
+  bool wait_like_free(const WaitPass& pass, int device) override;
+  std::uint64_t capture_id(int device, Stream stream) override;
+  bool tie_to_graph(int device, Stream stream, const std::shared_ptr<void>& token) override;
   Nanos now() override;
   Nanos stopwatch() override;
   void sleep(Nanos duration) override;
@@ -101,6 +107,8 @@ class SimBackend final : public Backend {
     Nanos due{};
     bool capturing = false;
     std::uint64_t id = 0;
+    std::uint64_t capture = 0;
+    std::vector<std::shared_ptr<void>> graph;
   };
   struct Page {
     Bytes size = 0;

@@ -50,7 +50,7 @@ Finding move_under_work(const Subject& subject, bool overlaps) {
     const std::uint64_t before = gpu.tally().pages_moved;
     Block joined = gpu.allocate(queue, 2 * kBlock);
     gpu.fill(queue, joined);
-    if (!gpu.backend().is_idle(queue.device, queue.stream)) {
+    if (!gpu.backend().is_idle(Gate::to_ask_own(), queue.device, queue.stream)) {
       moved_under_work += gpu.tally().pages_moved - before;
     }
     gpu.read(queue, joined, "a block made of moved pages");
@@ -284,7 +284,9 @@ Finding check_overflow(const Subject& subject) {
   Fixture gpu(subject.device, subject.settings);
   Allocator& allocator = gpu.allocator();
   if (!allocator.mode(gpu.device()).pages()) return skip("overflow needs pages");
-  if (std::string fault = gpu.backend().try_host_pages(gpu.device().index); !fault.empty()) {
+  if (std::string fault = gpu.backend().try_host_pages(
+          gpu.backend().demand_pass(gpu.device().index), gpu.device().index);
+      !fault.empty()) {
     return skip(std::move(fault));
   }
   allocator.configure(concat("limit=", 2 * kBlock, ",overflow=", 2 * kBlock));

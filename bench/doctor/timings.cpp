@@ -60,11 +60,13 @@ Json time_driver_calls(Backend& backend, int device, bool pages) {
   for (int sample = 0; sample < kSamples; ++sample) {
     Address base = 0;
     watch.time(Call::kMalloc, [&] { base = backend.allocate_segment(device, 2 * kMiB); });
-    watch.time(Call::kFree, [&] { backend.free_segment(device, base); });
+    const DevicePass pass = backend.demand_pass(device);
+    watch.time(Call::kFree, [&] { backend.free_segment(pass, device, base); });
     watch.time(Call::kEventRecord, [&] { backend.record(device, event, Stream::kDefault); });
-    backend.wait(device, event);
+    backend.wait(pass, device, event);
     watch.time(Call::kEventQuery, [&] { backend.is_done(device, event); });
-    watch.time(Call::kStreamQuery, [&] { backend.is_idle(device, Stream::kDefault); });
+    watch.time(Call::kStreamQuery,
+               [&] { backend.is_idle(Gate::to_ask_own(), device, Stream::kDefault); });
   }
   backend.destroy_event(device, event);
   return watch.medians();

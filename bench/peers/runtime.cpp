@@ -128,7 +128,7 @@ void Runtime::free(Address address) {
     vacant_.erase({segment.device, it->second, it->first});
     it = slots_.erase(it);
   }
-  backend.free_segment(segment.device, base);
+  backend.free_segment(backend.demand_pass(segment.device), segment.device, base);
   held_[segment.device] -= segment.size;
   tails_.erase({segment.device, kChunk - segment.used, base});
   segments_.erase(base);
@@ -228,7 +228,10 @@ int cudaEventQuery(Event event) {
 }
 
 int cudaEventSynchronize(Event event) {
-  return serve(__func__, [=](Runtime& it) { it.backend.wait(it.device, event); }, event);
+  return serve(
+      __func__,
+      [=](Runtime& it) { it.backend.wait(it.backend.demand_pass(it.device), it.device, event); },
+      event);
 }
 
 // A replay's streams run nothing that depends on this order.
@@ -238,7 +241,7 @@ int cudaStreamWaitEvent(Stream stream, Event event, unsigned flags) {
 
 int cudaStreamQuery(Stream stream) {
   const auto body = [=](Runtime& it) {
-    return tally::query(it.backend.is_idle(it.device, stream));
+    return tally::query(it.backend.is_idle(tally::Gate::to_ask_own(), it.device, stream));
   };
   return serve(__func__, body, stream);
 }
@@ -247,7 +250,7 @@ int cudaStreamSynchronize(Stream stream) {
   const auto body = [=](Runtime& it) {
     const Event event = it.backend.create_event(it.device);
     it.backend.record(it.device, event, stream);
-    it.backend.wait(it.device, event);
+    it.backend.wait(it.backend.demand_pass(it.device), it.device, event);
     it.backend.destroy_event(it.device, event);
   };
   return serve(__func__, body, stream);

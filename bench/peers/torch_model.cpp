@@ -215,7 +215,7 @@ class TorchDevice {
   }
 
   void free_segment(At piece) {
-    backend_.free_segment(device_, piece->first);
+    backend_.free_segment(backend_.demand_pass(device_), device_, piece->first);
     if (simulated_) order_.give_back(rank(piece), piece->second.size);
     reserved_ -= piece->second.size;
     unlist(piece);
@@ -314,7 +314,7 @@ class TorchDevice {
     const Address to = base + (piece->first + piece->second.size - base) / page * page;
     if (from >= to) return;
     const Event marker = record(piece->second.block_pool->stream);
-    backend_.wait(device_, marker);
+    backend_.wait(backend_.demand_pass(device_), device_, marker);
     spare_events_.push_back(marker);
     for (Address at = from; at < to; at += page) {
       const PageHandle handle = pages_.extract(at).mapped();
@@ -346,7 +346,7 @@ class TorchDevice {
     for (auto& [stream, queue] : events_) {
       for (; !queue.empty(); queue.pop_front()) {
         const auto [event, address] = queue.front();
-        if (wait) backend_.wait(device_, event);
+        if (wait) backend_.wait(backend_.demand_pass(device_), device_, event);
         if (!wait && !backend_.is_done(device_, event)) break;
         spare_events_.push_back(event);
         std::set<Stream>& waiting = uses_[address];

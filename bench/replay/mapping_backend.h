@@ -27,8 +27,8 @@ class MappingBackend final : public MeteredBackend {
     return base;
   }
 
-  void free_segment(int device, Address base) override {
-    MeteredBackend::free_segment(device, base);
+  void free_segment(const WaitPass& pass, int device, Address base) override {
+    MeteredBackend::free_segment(pass, device, base);
     holdings_.remove(Holding(*holdings_.first_in(static_cast<std::uint8_t>(device), base)));
   }
 

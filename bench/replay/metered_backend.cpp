@@ -35,8 +35,8 @@ Address MeteredBackend::allocate_segment(int device, Bytes size) {
   return base;
 }
 
-void MeteredBackend::free_segment(int device, Address base) {
-  metered(Call::kFree, [&] { inner_->free_segment(device, base); });
+void MeteredBackend::free_segment(const WaitPass& pass, int device, Address base) {
+  metered(Call::kFree, [&] { inner_->free_segment(pass, device, base); });
   const Guard guard(mutex_);
   meter_.held -= segments_.extract(base).mapped();
 }
@@ -45,8 +45,8 @@ Address MeteredBackend::allocate_pinned(int device, Bytes size) {
   return metered(Call::kMalloc, [&] { return inner_->allocate_pinned(device, size); });
 }
 
-void MeteredBackend::free_pinned(int device, Address base) {
-  metered(Call::kFree, [&] { inner_->free_pinned(device, base); });
+void MeteredBackend::free_pinned(const WaitPass& pass, int device, Address base) {
+  metered(Call::kFree, [&] { inner_->free_pinned(pass, device, base); });
 }
 
 Address MeteredBackend::reserve(int device, Bytes size) {
@@ -94,12 +94,17 @@ void MeteredBackend::unmap(int device, Address address, Bytes size, PageHandle p
   metered(Call::kUnmap, [&] { inner_->unmap(device, address, size, page); });
 }
 
-StreamInfo MeteredBackend::describe_stream(int device, Stream stream) {
-  return metered(Call::kStreamIdentify, [&] { return inner_->describe_stream(device, stream); });
+bool MeteredBackend::is_capturing(int device, Stream stream) {
+  return metered(Call::kStreamIdentify, [&] { return inner_->is_capturing(device, stream); });
 }
 
-bool MeteredBackend::is_idle(int device, Stream stream) {
-  return metered(Call::kStreamQuery, [&] { return inner_->is_idle(device, stream); });
+StreamInfo MeteredBackend::describe_stream(const StreamPass& pass, int device, Stream stream) {
+  return metered(Call::kStreamIdentify,
+                 [&] { return inner_->describe_stream(pass, device, stream); });
+}
+
+bool MeteredBackend::is_idle(const StreamPass& pass, int device, Stream stream) {
+  return metered(Call::kStreamQuery, [&] { return inner_->is_idle(pass, device, stream); });
 }
 
 void MeteredBackend::record(int device, Event event, Stream stream) {
@@ -110,16 +115,20 @@ bool MeteredBackend::is_done(int device, Event event) {
   return metered(Call::kEventQuery, [&] { return inner_->is_done(device, event); });
 }
 
-void MeteredBackend::wait(int device, Event event) {
-  metered(Call::kEventWait, [&] { inner_->wait(device, event); });
+void MeteredBackend::wait(const WaitPass& pass, int device, Event event) {
+  metered(Call::kEventWait, [&] { inner_->wait(pass, device, event); });
 }
 
-void MeteredBackend::synchronize(int device) {
-  metered(Call::kEventWait, [&] { inner_->synchronize(device); });
+void MeteredBackend::synchronize(const DevicePass& pass, int device) {
+  metered(Call::kEventWait, [&] { inner_->synchronize(pass, device); });
 }
 
-bool MeteredBackend::record_device(int device, Event event) {
-  return metered(Call::kEventRecord, [&] { return inner_->record_device(device, event); });
+bool MeteredBackend::wait_like_free(const WaitPass& pass, int device) {
+  return metered(Call::kEventWait, [&] { return inner_->wait_like_free(pass, device); });
+}
+
+void MeteredBackend::record_device(const DevicePass& pass, int device, Event event) {
+  metered(Call::kEventRecord, [&] { inner_->record_device(pass, device, event); });
 }
 
 void MeteredBackend::sleep(Nanos duration) {

@@ -13,7 +13,8 @@ namespace tally {
 
 class MeteredBackend : public Backend {
  public:
-  explicit MeteredBackend(std::shared_ptr<Backend> inner) : inner_(std::move(inner)) {}
+  explicit MeteredBackend(std::shared_ptr<Backend> inner)
+      : Backend(inner->gate()), inner_(std::move(inner)) {}
 
   /// Pinned memory is not counted as held.
   Meter meter() const;
@@ -25,10 +26,13 @@ class MeteredBackend : public Backend {
   Paging open(int device) override { return inner_->open(device); }
   Bytes free_memory(int device) override { return inner_->free_memory(device); }
   void enable_peer(int device, int peer) override { inner_->enable_peer(device, peer); }
+  std::uint64_t peers_in_use(int device) override { return inner_->peers_in_use(device); }
+  void check_context(int device) override { inner_->check_context(device); }
+  std::string malloc_replaced_by() const override { return inner_->malloc_replaced_by(); }
   Address allocate_segment(int device, Bytes size) override;
-  void free_segment(int device, Address base) override;
+  void free_segment(const WaitPass& pass, int device, Address base) override;
   Address allocate_pinned(int device, Bytes size) override;
-  void free_pinned(int device, Address base) override;
+  void free_pinned(const WaitPass& pass, int device, Address base) override;
   Address reserve(int device, Bytes size) override;
   void unreserve(int device, Address base, Bytes size) override;
   PageHandle create_page(int device, Bytes size) override;
@@ -36,27 +40,42 @@ class MeteredBackend : public Backend {
   void map(int device, Address address, Bytes size, PageHandle page) override;
   void grant(int device, Address address, Bytes size, std::span<const int> accessors) override;
   void unmap(int device, Address address, Bytes size, PageHandle page) override;
-  std::string try_host_pages(int device) override { return inner_->try_host_pages(device); }
+  std::string try_host_pages(const DevicePass& pass, int device) override {
+    return inner_->try_host_pages(pass, device);
+  }
   PageHandle create_host_page(int device, Bytes size) override;
   Bytes available_on_host() override { return inner_->available_on_host(); }
-  void copy(int device, Address to, Address from, Bytes size, Direction direction) override {
-    inner_->copy(device, to, from, size, direction);
+  void copy(const DevicePass& pass, int device, Address to, Address from, Bytes size,
+            Direction direction) override {
+    inner_->copy(pass, device, to, from, size, direction);
   }
   StreamKind stream_kind(Stream stream) const noexcept override {
     return inner_->stream_kind(stream);
   }
-  StreamInfo describe_stream(int device, Stream stream) override;
+  bool is_capturing(int device, Stream stream) override;
+  StreamInfo describe_stream(const StreamPass& pass, int device, Stream stream) override;
   int stream_device(int device, Stream stream) override {
     return inner_->stream_device(device, stream);
   }
-  bool is_idle(int device, Stream stream) override;
+  bool is_idle(const StreamPass& pass, int device, Stream stream) override;
+  void end_overlap(int device, Stream stream) override { inner_->end_overlap(device, stream); }
   Event create_event(int device) override { return inner_->create_event(device); }
   void destroy_event(int device, Event event) override { inner_->destroy_event(device, event); }
   void record(int device, Event event, Stream stream) override;
   bool is_done(int device, Event event) override;
-  void wait(int device, Event event) override;
-  void synchronize(int device) override;
-  bool record_device(int device, Event event) override;
+  void wait(const WaitPass& pass, int device, Event event) override;
+  void synchronize(const DevicePass& pass, int device) override;
+  bool wait_like_free(const WaitPass& pass, int device) override;
+  std::uint64_t capture_id(int device, Stream stream) override {
+    return inner_->capture_id(device, stream);
+  }
+  bool tie_to_graph(int device, Stream stream, const std::shared_ptr<void>& token) override {
+    return inner_->tie_to_graph(device, stream, token);
+  }
+  bool needs_device_event(int device, Stream stream) override {
+    return inner_->needs_device_event(device, stream);
+  }
+  void record_device(const DevicePass& pass, int device, Event event) override;
   bool in_green_context(int device) override { return inner_->in_green_context(device); }
   bool has_green_contexts(int device) const noexcept override {
     return inner_->has_green_contexts(device);

@@ -42,7 +42,7 @@ Verifier::Verifier(Backend& backend, Executor& executor)
 
 Verifier::~Verifier() {
   attempt([this] { check(); });
-  attempt([this] { backend_.free_pinned(0, staging_); });
+  attempt([this] { backend_.free_pinned(backend_.demand_pass(0), 0, staging_); });
 }
 
 void Verifier::write(const Block& block) {

@@ -55,12 +55,14 @@ std::atomic<PyObject*> release_listener = nullptr;
 
 void tell_of_release(const Release& release) {
   if (release_listener == nullptr) return;
-  const nb::gil_scoped_acquire gil;
+  const GilHeld gil;
   // A tensor may be freed while an exception is on its way.
   const nb::error_scope pending;
   const nb::handle listener(release_listener);
   try {
-    if (listener) listener(to_string(release.device), release.returned, release.reserved);
+    if (!listener) return;
+    const nb::object device = nb::cast(to_string(release.device));
+    park_if_python_ends([&] { listener(device, release.returned, release.reserved); });
   } catch (nb::python_error& error) {
     error.discard_as_unraisable("a tallyalloc.on_release callback");
   }
@@ -102,7 +104,7 @@ nb::dict figures_of(const Tally& tally) {
 nb::list live_blocks(Device device, const std::function<void()>& meanwhile) {
   std::vector<SegmentView> segments;
   {
-    const nb::gil_scoped_release unlocked;
+    const GilReleased unlocked;
     segments = bridge().layout(device, meanwhile);
   }
   nb::list blocks;

@@ -1,10 +1,13 @@
 // Finds the line of the user's own code that a thread is allocating for, and what grows from step
 // to step.
+#include <absl/cleanup/cleanup.h>
+#include <pthread.h>
 #include <algorithm>
 #include <atomic>
 #include <bit>
 #include <filesystem>
 #include <map>
+#include <thread>
 #include <tuple>
 
 #include "python/native/frames.h"
@@ -213,7 +216,15 @@ class Memo {
   std::array<KnownSite, 1 << kSlotBits> sites_;
 };
 
+/// Python frees the frames of daemon threads as it shuts down, after lines have been switched off.
+/// So that waits for the threads which are reading theirs.
+std::atomic<bool> may_read = false;
+std::atomic<int> readers = 0;
+
 Site find_site() {
+  ++readers;
+  const absl::Cleanup done = [] { --readers; };
+  if (!may_read) return nullptr;
   thread_local Memo memo;
   const PyThreadState* const thread = PyGILState_GetThisThreadState();
   const Site own = thread != nullptr ? memo.site_of(Stack(innermost_frame(*thread))) : nullptr;
@@ -223,7 +234,11 @@ Site find_site() {
 void set_lines(bool on, const std::vector<std::string>& runtime,
                const std::vector<std::string>& roots) {
   if (folders == nullptr) folders = new Folders{runtime, roots};
+  static const int registered [[maybe_unused]] =
+      pthread_atfork(nullptr, nullptr, [] { readers = 0; });
+  may_read = on;
   bridge().set_site_finder(on ? find_site : nullptr);
+  while (!on && readers > 0) std::this_thread::yield();
 }
 
 void set_in_backward(bool inside) {

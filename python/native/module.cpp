@@ -34,7 +34,7 @@ nb::bytes configure(const nb::bytes& settings) {
   const std::string_view text(settings.c_str(), settings.size());
   std::string before;
   {
-    const nb::gil_scoped_release unlocked;
+    const GilReleased unlocked;
     before = bridge().configure(text);
   }
   return as_bytes(before);
@@ -86,7 +86,14 @@ NB_MODULE(_core, module) {
         bridge().review_torch_settings(text, pinned);
       },
       nb::arg("text").none(), nb::arg("pinned"), WithoutGil());
-  module.def("assume_nccl_version", [](int version) { bridge().assume_nccl_version(version); });
+  module.def(
+      "meet_stream",
+      [](int device, std::uintptr_t stream) {
+        bridge().meet_stream(device, tally::Stream{stream});
+      },
+      WithoutGil());
+  module.def("expect_transport", [] { bridge().expect_transport(); });
+  module.def("review_transports", [] { bridge().review_transports(); }, WithoutGil());
   module.def(
       "notice_green_context",
       [](int device) { bridge().in_green_context({tally::DeviceType::kCuda, device}); },

@@ -13,11 +13,12 @@
 
 #include "adapters/bookkeeping.h"
 #include "adapters/bridge.h"
+#include "python/native/gil.h"
 
 namespace tally::python {
 
 namespace nb = nanobind;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using WithoutGil = nb::call_guard<GilReleased>;
 
 /// Throws if the process has loaded another build of the library.
 Bridge& bridge();

@@ -14,7 +14,7 @@ nb::list runs_off_device() {
     if (tally.paused + tally.overflowed == 0) continue;
     std::vector<SegmentView> segments;
     {
-      const nb::gil_scoped_release unlocked;
+      const GilReleased unlocked;
       segments = bridge().layout(device, {});
     }
     for (const SegmentView& run : segments) {
@@ -43,8 +43,6 @@ void bind_regions(nb::module_& module) {
       },
       nb::arg("type").none(), nb::arg("index"), WithoutGil());
   module.def("push_region", [](const std::string& it) { bridge().push_region(it); });
-  module.def("push_no_region", [] { bridge().push_no_region(); });
-  module.def("set_default_region", [](const std::string& it) { bridge().set_default_region(it); });
   module.def(
       "pause",
       [](const Name& region, bool keep) {
@@ -55,7 +53,6 @@ void bind_regions(nb::module_& module) {
   module.def(
       "resume", [](const Name& region) { return bridge().resume(region); }, name, WithoutGil());
   module.def("bring_back", [] { return bridge().bring_back(); }, WithoutGil());
-  module.def("host_copy_of", [](Address it) { return bridge().host_copy_of(it); }, WithoutGil());
   module.def("runs_off_device", runs_off_device);
 }
 

@@ -63,7 +63,7 @@ class Stacks {
   static void take() {
     taken() = 0;
     if (Py_IsInitialized() == 0 || PyGILState_GetThisThreadState() == nullptr) return;
-    const nb::gil_scoped_acquire gil;
+    const GilHeld gil;
     const nb::error_scope pending;
     Frames frames;
     nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));

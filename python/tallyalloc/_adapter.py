@@ -121,9 +121,11 @@ def _label_of(path: Path) -> Target | None:
 
 @contextlib.contextmanager
 def _exclusive(path: Path) -> Iterator[None]:
-    """Saves ranks from compiling side by side. Where a file system has no locks, that is all that is lost."""
-    with open(path, "ab") as file:
+    """Saves ranks from compiling side by side. That is all that is lost with no locks, or a link in the way."""
+    with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
+            file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+            stack.callback(os.close, file)
             fcntl.flock(file, fcntl.LOCK_EX)
         yield
 

@@ -51,19 +51,6 @@ class region(tag):
         return False
 
 
-class no_region(tag):
-    """Ordinary memory, inside a region."""
-
-    def __init__(self) -> None:
-        super().__init__("")
-
-    def _push(self) -> None:
-        _core.push_no_region()
-
-    def _is_skipped(self) -> bool:
-        return False
-
-
 def _checked(name: str | None) -> str | None:
     if not isinstance(name, str | None):
         raise TypeError(f"a region's name is a str, not {type(name).__name__}")

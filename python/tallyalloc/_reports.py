@@ -5,6 +5,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -25,20 +26,25 @@ def explain(traces: Sequence[bytes]) -> None:
         page = trace.with_suffix(".html")
         print(f"tallyalloc: a process ran out of memory. Its trace is {trace}", file=sys.stderr, flush=True)
         try:
-            # The job's settings and preloaded libraries are not for the simulation.
-            done = subprocess.run(
-                [NATIVE, "explain", "--html", page, trace],
-                env={
-                    name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")
-                },
-                stdout=2,
-                timeout=_PATIENCE,
-            )
+            written = _write_page(trace, page)
         except (OSError, subprocess.TimeoutExpired) as error:
             print(f"tallyalloc: cannot explain it: {error}", file=sys.stderr)
         else:
-            if done.returncode == 0:
+            if written:
                 print(f"tallyalloc: the report is {page}", file=sys.stderr, flush=True)
+
+
+def _write_page(trace: Path, page: Path) -> bool:
+    """Nobody has asked for a file of this name, so a link that has it is replaced and not followed."""
+    # The job's settings and preloaded libraries are not for the simulation.
+    variables = {name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")}
+    with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=page.parent) as folder:
+        unfinished = Path(folder, page.name)
+        command = [NATIVE, "explain", "--html", unfinished, trace]
+        if subprocess.run([str(it) for it in command], env=variables, stdout=2, timeout=_PATIENCE).returncode != 0:
+            return False
+        unfinished.replace(page)
+    return True
 
 
 @functools.cache

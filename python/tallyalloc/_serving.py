@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from . import _adapter, _core, _lines, _memory_saver, _reports, _settings, _torch_hooks
+from . import _adapter, _core, _lines, _reports, _settings, _torch_hooks
 from ._errors import InstallError
 from ._served import served, serves
 from ._toolchain import Torch
@@ -33,9 +33,6 @@ def start(route: Route | None, cpu: bool | None, pinned: bool, settings: Mapping
                 "Move the call to just after `import torch`, ahead of any CUDA tensor, torch.cuda.set_device() or "
                 "torch.cuda.current_device(), and of any import that makes one; or start the job with `tallyalloc run`"
             )
-        # PyTorch destroys none of its own streams, but only the adapter can tell them from others.
-        if "pluggable" in wanted and "streams" not in settings and not _settings.environment_names("streams"):
-            text += ",streams=durable"
         _settings.apply(text)
         _serve(torch, build, wanted)
         _lines.follow_setting()
@@ -89,8 +86,8 @@ def _serve(torch: Any, build: Torch, wanted: set[str]) -> None:
     if wanted & {"adapter", "pluggable"}:
         _torch_hooks.follow_settings(torch, lambda: "pinned" in served)
         _torch_hooks.follow_green_contexts(torch)
-        _torch_hooks.name_nccl(torch)
-        _memory_saver.serve()
+        _torch_hooks.follow_external_streams(torch)
+        _torch_hooks.follow_transports()
     if "adapter" in wanted:
         _torch_hooks.add_to_snapshots(torch)
     if "adapter" in wanted and build.release < (2, 11):

@@ -1,7 +1,6 @@
 """Settings as Python values, and the text that the library reads."""
 
 import os
-import re
 from collections.abc import Mapping
 
 from . import _core
@@ -33,7 +32,3 @@ def apply(text: str) -> dict[str, str]:
     """Changes all the settings in `text`, or raises ValueError and changes none. Gives every earlier value."""
     before = os.fsdecode(_core.configure(os.fsencode(text)))
     return dict(entry.split("=", 1) for entry in before.split(","))
-
-
-def environment_names(key: str) -> bool:
-    return re.search(rf"(^|,)\s*{key}\s*[=:]", os.environ.get("TALLYALLOC_CONF", ""), re.IGNORECASE) is not None

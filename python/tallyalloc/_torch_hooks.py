@@ -1,6 +1,5 @@
 """Tells the library of things that PyTorch does without calling its allocator."""
 
-import contextlib
 import functools
 import os
 import re
@@ -8,9 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _core
+from ._startup.tallyalloc_import_watcher import after_importing
 
 #: The names that the function for changing the allocator's settings has had.
 _SETTERS = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")
+#: The modules that load or start UCX or Mooncake as they are imported.
+_TRANSPORTS = ("mpi4py.MPI", "nixl", "ucp", "ucxx", "mooncake.engine", "mooncake.store")
 _BACKEND = re.compile(r"(^|,)\s*backend\s*:\s*(native|cudaMallocAsync|hipMallocAsync|tallyalloc)\s*(?=,|$)")
 
 
@@ -73,11 +75,32 @@ def add_to_snapshots(torch: Any) -> None:
     torch._C._cuda_memorySnapshot = take_snapshot
 
 
-def name_nccl(torch: Any) -> None:
-    """For an NCCL that is linked into torch, and so is no library that could be asked."""
-    with contextlib.suppress(AttributeError):
-        major, minor, patch = torch.cuda.nccl.version()[:3]
-        _core.assume_nccl_version(major * 10000 + minor * 100 + patch)
+def follow_external_streams(torch: Any) -> None:
+    """Such a stream may use any tensor without ever allocating one."""
+    wrap = torch.cuda.ExternalStream.__new__
+
+    @functools.wraps(wrap)
+    def external_stream(*args: object, **kwargs: object) -> Any:
+        stream = wrap(*args, **kwargs)
+        _core.meet_stream(stream.device_index, stream.cuda_stream)
+        return stream
+
+    torch.cuda.ExternalStream.__new__ = staticmethod(external_stream)
+    original = torch._C._cuda_getStreamFromExternal
+
+    @functools.wraps(original)
+    def from_external(handle: int, device: int) -> tuple[int, int, int]:
+        parts: tuple[int, int, int] = original(handle, device)
+        _core.meet_stream(parts[1], handle)
+        return parts
+
+    torch._C._cuda_getStreamFromExternal = from_external
+
+
+def follow_transports() -> None:
+    """Has a network library count from its import on, even if the requests after that are served from the cache."""
+    for name in _TRANSPORTS:
+        after_importing(name, _core.review_transports, before=_core.expect_transport)
 
 
 def keep_pool_plugins_alive(torch: Any) -> None:

@@ -110,8 +110,13 @@ TEST_F(PagedPools, ADroppedOneWhoseGraphMayStillRunGoesOnlyAfterAWaitForTheDevic
     sim->queue_work(0, kThird);  // a replay, on a stream that the allocator has never seen
     allocator->release_pool(kGpu, pool);
     for (int call = 0; call < 100; ++call) allocator->deallocate(allocator->allocate({1, kGpu}));
-    EXPECT_EQ(held(), 2 * kMiB);
-    EXPECT_EQ(waited() > Nanos{}, !outlasts_launches);
+    EXPECT_EQ(held(), (outlasts_launches ? 2 : 66) * kMiB);
+    EXPECT_EQ(waited(), Nanos{});
+    if (outlasts_launches) continue;
+
+    allocator->release();
+    EXPECT_EQ(held(), 0);
+    EXPECT_GT(waited(), Nanos{});
   }
 }
 

@@ -53,13 +53,14 @@ TEST_F(Pause, RepeatedCallsMoveOnlyWhatIsNew) {
   const Address first = in(&kWeights, 3 * kMiB);
   allocator->pause(&kWeights, true);
   EXPECT_EQ(allocator->pause(&kWeights, false).moved, 0);
-  EXPECT_NE(allocator->host_copy_of(first), 0);
+  EXPECT_EQ(sim->meter().count(Call::kMalloc), 1);
+  EXPECT_EQ(sim->meter().count(Call::kFree), 0) << "the first copy is kept";
 
   const Address second = in(&kWeights, 1536 * kKiB);
   EXPECT_EQ(place_of(second), Place::kDevice);
   EXPECT_GE(second, first + 4 * kMiB) << "it is not in the rest of a paused page";
   EXPECT_EQ(allocator->pause(&kWeights, false).moved, 1536 * kKiB);
-  EXPECT_EQ(allocator->host_copy_of(second), 0);
+  EXPECT_EQ(sim->meter().count(Call::kMalloc), 1) << "the second gets none";
   EXPECT_EQ(allocator->resume(&kCache), 0);
   EXPECT_EQ(allocator->resume(&kWeights), 3 * kMiB + 1536 * kKiB);
   EXPECT_EQ(allocator->resume(&kWeights), 0);

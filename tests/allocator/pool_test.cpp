@@ -67,6 +67,8 @@ TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
   allocator->release();
   EXPECT_EQ(held(), 4 * kMiB);
   allocator->deallocate(live);
+  EXPECT_EQ(held(), 4 * kMiB) << "a free does not wait for the device";
+  allocator->release();
   EXPECT_EQ(held(), 0);
 }
 
@@ -117,6 +119,7 @@ TEST_F(Pool, OutlastsARequestThatWasRoutedToItAsItWasReleased) {
   EXPECT_THAT([&] { named_pools.release(kGpu, name); },
               fails_with(Errc::kInvalidArgument, "released"));
   allocator->deallocate(block);
+  allocator->release();
   EXPECT_EQ(held(), 0);
 }
 
@@ -129,7 +132,7 @@ TEST_F(Pool, AThreadsRouteIsItsOwn) {
   EXPECT_TRUE(allocator->locate(named_pools.allocate({1, kGpu}))->pooled);
 }
 
-TEST_F(Pool, KeepsABlockFreedInACaptureUntilItsStreamsEarlierWorkCanBeFenced) {
+TEST_F(Pool, ABlockFreedInACaptureGoesBackOnlyAfterItsStreamsEarlierWork) {
   start("", {.work_time = std::chrono::hours(1)});
   const PoolId pool = allocator->create_pool(kGpu);
   const Address block = use(8 * kMiB, kSide, pool);
@@ -139,11 +142,8 @@ TEST_F(Pool, KeepsABlockFreedInACaptureUntilItsStreamsEarlierWorkCanBeFenced) {
   sim->set_time(std::chrono::minutes(1));
   allocator->release_pool(kGpu, pool);
   allocator->release();
-  EXPECT_EQ(held(), 8 * kMiB);
-
-  use_and_free(512, kSide);
-  allocator->release();
   EXPECT_EQ(held(), 0);
+  EXPECT_GT(waited(), std::chrono::minutes(50));
 }
 
 TEST_F(Pool, TakesItsMemoryFromAUsersAllocatorWithNoLockHeld) {

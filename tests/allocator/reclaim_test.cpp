@@ -51,7 +51,7 @@ class ReleaseStep : public testing::Test {
   void use_and_free(Bytes size) TALLY_REQUIRES(device_lock) {
     StreamState& stream = streams.default_stream();
     FreeList& free_list = pools.free_list_for(stream, band_of(size), PoolId::kNone);
-    Range* const block = segments.allocate({free_list, size, 512});
+    Range* const block = segments.allocate({free_list, graph_memory, size, 512});
     journal.count_allocation({free_list.band, size, size});
     sim.queue_work(0, Stream::kDefault);
     journal.count_free({free_list.band, size, size});
@@ -66,16 +66,18 @@ class ReleaseStep : public testing::Test {
   Journal journal{kDevice, account};
   Heap heap{journal};
   StreamTable streams{sim, 0, true};
-  Captures captures{sim, streams};
+  Captures captures{sim, mutex, streams};
+  GraphMemory graph_memory{*sim.gate(), 0};
   Fences fences{sim, mutex, streams, captures};
   PendingBlocks pending{sim, heap, journal, streams, captures, fences};
-  IdleStreams idle{heap, streams, fences};
+  IdleStreams idle{heap, graph_memory, streams, fences};
   Budget budget{sim, journal, 16 * kGiB, [](Bytes, Nanos) {}};
-  Pools pools{kDevice, mutex, journal};
+  std::atomic<std::uint64_t> last_pool = 0;
+  Pools pools{kDevice, mutex, journal, last_pool};
   Pager pager{sim, 0, mutex, heap, journal, budget, pools, streams, fences};
   Segments segments{sim, kDevice, mutex, heap, journal.tally(), budget, pools, fences};
-  Reclaimer reclaimer{sim,     mutex, mapping, heap,  journal,  captures, fences,
-                      pending, idle,  pools,   pager, segments, schedule};
+  Reclaimer reclaimer{sim,    mutex,   mapping, heap,  graph_memory, streams,  journal, captures,
+                      fences, pending, idle,    pools, pager,        segments, schedule};
   Releases releases{kDevice, sim, mapping, journal, captures, fences, reclaimer, schedule};
 };
 

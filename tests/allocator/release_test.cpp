@@ -209,7 +209,7 @@ TEST_F(Release, AdaptiveAlsoServesAJobThatNeverCrossesTheThresholdAgain) {
   EXPECT_LE(held(), 32 * kMiB);
 }
 
-TEST_F(Release, AdaptiveFreesASegmentOnlyWhenAllStreamsAreIdle) {
+TEST_F(Release, AdaptiveFreesNoSegmentAsThatWouldWaitForStreamsThatItDoesNotKnow) {
   start("mode=segments");
   const Address large = use(40 * kGiB);
   use_and_free(kGiB);
@@ -223,7 +223,7 @@ TEST_F(Release, AdaptiveFreesASegmentOnlyWhenAllStreamsAreIdle) {
     sim->finish_all();
     use_and_free(kGiB);
   }
-  EXPECT_EQ(held(), kGiB);
+  EXPECT_EQ(held(), 41 * kGiB);
   EXPECT_EQ(waited(), Nanos{});
 }
 

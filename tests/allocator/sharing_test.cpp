@@ -186,8 +186,13 @@ TEST_P(Sharing, AnExpectedCaptureThatNeverComesLapses) {
 
   allocator->expect_capture(kGpu, {}, Lifetime::kUnknown);
   EXPECT_TRUE(allocator->capturing(kGpu));
-  sim->set_time(std::chrono::seconds(6));
-  EXPECT_FALSE(allocator->capturing(kGpu));
+  sim->set_time(std::chrono::hours(1));
+  EXPECT_TRUE(allocator->capturing(kGpu)) << "a capture may take any time";
+  sim->set_capturing(0, kSide, true);
+  allocator->deallocate(
+      allocator->allocate({1, kGpu, kSide, 0, PoolId::kNone, Lifetime::kDurable}));
+  sim->set_capturing(0, kSide, false);
+  EXPECT_FALSE(allocator->capturing(kGpu)) << "its stream has become known";
 }
 
 }  // namespace

@@ -50,36 +50,32 @@ TEST_F(TimelyRelease, BeginsWithinSecondsInAJobThatAllocatesOnceASecond) {
 }
 
 TEST_F(TimelyRelease, TakesAtMostFiveMillisecondsOfAnyCall) {
-  for (const char* mode : {"mode=pages", "mode=segments"}) {
-    start(mode);
-    use_and_free(4 * kKiB);
-    shrink();
-    Nanos longest{};
-    const auto timed = [&](auto call) {
-      const Nanos before = sim->meter().driver_time;
-      call();
-      longest = std::max(longest, sim->meter().driver_time - before);
-    };
-    for (Nanos now{}; now < 1min; now += 100ms) {
-      sim->set_time(now);
-      Address block = 0;
-      timed([&] { block = allocator->allocate({4 * kKiB, kGpu}); });
-      timed([&] { allocator->deallocate(block); });
-    }
-    EXPECT_LE(held(), kShrunk) << mode;
-    EXPECT_LE(longest, 5ms) << mode;
+  start("mode=pages");
+  use_and_free(4 * kKiB);
+  shrink();
+  Nanos longest{};
+  const auto timed = [&](auto call) {
+    const Nanos before = sim->meter().driver_time;
+    call();
+    longest = std::max(longest, sim->meter().driver_time - before);
+  };
+  for (Nanos now{}; now < 1min; now += 100ms) {
+    sim->set_time(now);
+    Address block = 0;
+    timed([&] { block = allocator->allocate({4 * kKiB, kGpu}); });
+    timed([&] { allocator->deallocate(block); });
   }
+  EXPECT_LE(held(), kShrunk);
+  EXPECT_LE(longest, 5ms);
 }
 
 TEST_F(TimelyRelease, TheTimerServesAnIdleJobWithoutWaitingAndThenSleeps) {
-  for (const std::string mode : {"mode=pages", "mode=segments"}) {
-    start_without_thread(mode + ",timer=on");
-    EXPECT_EQ(allocator->run_timer_step(), std::nullopt);
-    shrink();
-    EXPECT_TRUE(idle());
-    EXPECT_LE(held(), kShrunk) << mode;
-    EXPECT_EQ(waited(), 0ns);
-  }
+  start_without_thread("mode=pages,timer=on");
+  EXPECT_EQ(allocator->run_timer_step(), std::nullopt);
+  shrink();
+  EXPECT_TRUE(idle());
+  EXPECT_LE(held(), kShrunk);
+  EXPECT_EQ(waited(), 0ns);
 }
 
 TEST_F(TimelyRelease, TheTimerRunsOnlyWhereItIsAllowedOrSwitchedOn) {

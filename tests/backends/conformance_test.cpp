@@ -46,8 +46,8 @@ TEST_P(Conformance, SegmentsAreAlignedDistinctAndUsable) {
   EXPECT_TRUE(first + 2 * kMiB <= second || second + 2 * kMiB <= first);
   write_and_read(first, 2 * kMiB);
   write_and_read(second, 2 * kMiB);
-  backend->free_segment(0, first);
-  backend->free_pinned(0, second);
+  backend->free_segment(backend->demand_pass(0), 0, first);
+  backend->free_pinned(backend->demand_pass(0), 0, second);
 }
 
 TEST_P(Conformance, MoreThanTheDeviceHasIsOutOfMemoryAndChangesNothing) {
@@ -97,42 +97,42 @@ TEST_P(Conformance, AnEventIsDoneExactlyWhenTheWorkBeforeItIs) {
   const Event event = backend->create_event(0);
   EXPECT_TRUE(backend->is_done(0, event));
   for (const Stream stream : {kDefault, rig->create_stream(0)}) {
-    EXPECT_TRUE(backend->is_idle(0, stream));
+    EXPECT_TRUE(backend->is_idle(Gate::to_ask_own(), 0, stream));
     rig->touch(0, stream, memory, 64);
     backend->record(0, event, stream);
     EXPECT_EQ(backend->is_done(0, event), !rig->is_gpu());
-    EXPECT_EQ(backend->is_idle(0, stream), !rig->is_gpu());
-    backend->wait(0, event);
+    EXPECT_EQ(backend->is_idle(Gate::to_ask_own(), 0, stream), !rig->is_gpu());
+    backend->wait(backend->demand_pass(0), 0, event);
     EXPECT_TRUE(backend->is_done(0, event));
-    EXPECT_TRUE(backend->is_idle(0, stream));
+    EXPECT_TRUE(backend->is_idle(Gate::to_ask_own(), 0, stream));
   }
   backend->destroy_event(0, event);
-  backend->free_segment(0, memory);
+  backend->free_segment(backend->demand_pass(0), 0, memory);
 }
 
 TEST_P(Conformance, StreamsKeepTheirIdentityApartFromTheirHandles) {
   EXPECT_EQ(backend->stream_kind(kDefault), StreamKind::kDefault);
-  EXPECT_FALSE(backend->describe_stream(0, kDefault).capturing);
+  EXPECT_FALSE(backend->describe_stream(Gate::to_ask_own(), 0, kDefault).capturing);
   if (!rig->is_gpu()) return;
   const Stream stream = rig->create_stream(1);
   EXPECT_EQ(backend->stream_kind(stream), StreamKind::kCreated);
   EXPECT_EQ(backend->stream_device(1, stream), 1);
-  const std::uint64_t id = backend->describe_stream(1, stream).id;
+  const std::uint64_t id = backend->describe_stream(Gate::to_ask_own(), 1, stream).id;
 
   rig->begin_capture(1, stream);
-  EXPECT_TRUE(backend->describe_stream(1, stream).capturing);
+  EXPECT_TRUE(backend->describe_stream(Gate::to_ask_own(), 1, stream).capturing);
   rig->end_capture(1, stream);
-  EXPECT_EQ(backend->describe_stream(1, stream).id, id);
+  EXPECT_EQ(backend->describe_stream(Gate::to_ask_own(), 1, stream).id, id);
 
   rig->destroy_stream(1, stream);
   ASSERT_EQ(rig->create_stream(1), stream);
-  const StreamInfo successor = backend->describe_stream(1, stream);
+  const StreamInfo successor = backend->describe_stream(Gate::to_ask_own(), 1, stream);
   EXPECT_EQ(successor.anonymous, !rig->has_stream_ids());
   EXPECT_TRUE(successor.id != id || successor.anonymous);
 
   rig->destroy_stream(1, stream);
   ASSERT_EQ(rig->create_stream(0), stream);
-  EXPECT_NE(backend->describe_stream(0, stream).id, successor.id);
+  EXPECT_NE(backend->describe_stream(Gate::to_ask_own(), 0, stream).id, successor.id);
 }
 
 TEST_P(Conformance, PeerAccessMayBeEnabledTwice) {

@@ -230,7 +230,7 @@ TEST_F(Hip, TakesTheLegacyHandleOnReleasesThatDoNotKnowIt) {
   const Event event = backend->create_event(0);
   const Address block = use(kBlock);
   backend->record(0, event, Stream{1});
-  EXPECT_FALSE(backend->is_idle(0, Stream{1}));
+  EXPECT_FALSE(backend->is_idle(Gate::to_ask_own(), 0, Stream{1}));
   allocator->deallocate(block, Stream{1});
   EXPECT_EQ(use(kBlock), block);
 }
@@ -265,7 +265,7 @@ TEST_F(Hip, LeavesNoErrorOfItsOwnForTheProgramToFind) {
   for (const int version : {kWithoutIds, 700}) {
     start("", {.devices = 2, .version = version});
     use(kBlock);
-    EXPECT_FALSE(backend->is_idle(0, Stream::kDefault));
+    EXPECT_FALSE(backend->is_idle(Gate::to_ask_own(), 0, Stream::kDefault));
     EXPECT_EQ(hipGetLastError(), hipSuccess);
     EXPECT_THAT([&] { backend->allocate_segment(0, 2 * kGiB); }, fails_with(Errc::kOutOfMemory));
     EXPECT_EQ(hipGetLastError(), hipSuccess);
@@ -274,7 +274,7 @@ TEST_F(Hip, LeavesNoErrorOfItsOwnForTheProgramToFind) {
   }
   void* none = nullptr;
   EXPECT_EQ(hipMalloc(&none, 2 * kGiB), hipErrorOutOfMemory);
-  EXPECT_FALSE(backend->is_idle(0, Stream::kDefault));
+  EXPECT_FALSE(backend->is_idle(Gate::to_ask_own(), 0, Stream::kDefault));
   EXPECT_EQ(hipGetLastError(), hipErrorOutOfMemory);
 }
 
@@ -343,8 +343,8 @@ TEST_F(Hip, ImportsAPageInTheWayOfEachRelease) {
     backend->grant(0, base, 2 * size, std::array{0});
     gpu::launch_fill(nullptr, base, size, 9);
     gpu::launch_check(nullptr, base + size, size, 9);
-    backend->synchronize(0);
-    EXPECT_TRUE(backend->is_idle(0, Stream::kDefault));
+    backend->synchronize(backend->demand_pass(0), 0);
+    EXPECT_TRUE(backend->is_idle(Gate::to_ask_own(), 0, Stream::kDefault));
   }
 }
 
@@ -371,8 +371,8 @@ TEST_F(Hip, OpensASegmentOfAnotherProcessWithTheFlagOfEachRelease) {
       start("", {.version = version});
       const Address base = backend->sharing()->open_segment(0, handle);
       gpu::launch_check(nullptr, base, kBlock, 9);
-      backend->synchronize(0);
-      backend->sharing()->close_segment(0, base);
+      backend->synchronize(backend->demand_pass(0), 0);
+      backend->sharing()->close_segment(backend->demand_pass(0), 0, base);
       if (!gpu::take_violations().empty()) std::exit(1);
     }
     std::exit(0);

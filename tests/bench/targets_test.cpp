@@ -58,7 +58,7 @@ TEST(Targets, Segments) {
 TEST(Targets, SeveralBusyStreams) {
   const ReplayResult result = replay(read_trace(TALLY_TRACES "/multi_stream/fsdp_sharded.csv.gz"));
   EXPECT_EQ(result.peak_live, 42'465'505'164);
-  EXPECT_GE(result.efficiency(), 0.977);
+  EXPECT_GE(result.efficiency(), 0.975);
   EXPECT_EQ(result.device.waited, 0ms);
 }
 

@@ -100,9 +100,10 @@ class EveryFailure : public OnCuda {
     const bool struck = armed && fault.countdown <= 0;
     if (struck) {
       allocator->validate();
-      EXPECT_EQ(tally().reserved - pinned_reserved(), stand_in::held_bytes(0));
+      EXPECT_EQ(tally().reserved - pinned_reserved(), held_by_cache());
       if (!uses_host_) {
-        EXPECT_EQ(pinned_reserved(), stand_in::pinned_bytes());
+        // Less than a segment is left for the words that a move fills.
+        EXPECT_EQ(pinned_reserved(), round_down(stand_in::pinned_bytes(), kMiB));
       }
     }
     if (worked) return;
@@ -239,7 +240,7 @@ class EveryFailure : public OnCuda {
     EXPECT_EQ(named_pools_->references(kCuda0, kName), 1);
     call([&] { named_pools_->release(kCuda0, kName); });
     give(blocks[1]);
-    call([&] { allocator->return_pools(); });
+    call([&] { allocator->return_pools({}, {}); });
   }
 
   void share() {

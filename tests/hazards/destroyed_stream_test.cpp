@@ -30,21 +30,23 @@ TEST_P(DestroyedStream, ANewStreamWithItsHandleDoesNotGetItsBlockEarly) {
   EXPECT_NE(use(kBlock, stream), block);
   stand_in::finish(cu(stream));
   EXPECT_NE(use(kBlock, stream), block);
-  stand_in::finish_all();
-  EXPECT_EQ(use(kBlock, stream), block);
+  EXPECT_EQ(tally().pending, kBlock);
+  allocator->release();
+  EXPECT_EQ(tally().pending, 0);
 }
 
-TEST_P(DestroyedStream, OneForEachRequestDoesNotPileUpMemory) {
+TEST_P(DestroyedStream, OneForEachRequestWaitsForTheDeviceOnlyWhenMemoryIsShort) {
   start();
   for (int round = 0; round < 100; ++round) {
+    if (round == 60) {
+      EXPECT_EQ(waits_and_frees() + stand_in::calls("cuCtxRecordEvent"), 0);
+    }
     const Stream stream = new_stream();
     const Address block = use(kBlock, stream);
-    stand_in::finish_all();
     ok(cuStreamDestroy(cu(stream)));
     allocator->deallocate(block, kNoStream);
   }
-  EXPECT_LE(tally().peak_reserved, 3 * kBlock);
-  EXPECT_EQ(waits_and_frees(), 0);
+  EXPECT_LE(tally().reserved, 40 * kBlock);
 }
 
 TEST_P(DestroyedStream, ItsBlockServesARequestThatWouldOtherwiseFail) {

@@ -31,8 +31,8 @@ TEST_P(DriverFailure, AtAnyCallOfAMissRollsBackInFull) {
       allocator->deallocate(blocks[0]);
       allocator->deallocate(blocks[2]);
       const Tally before = tally();
-      const stand_in::Outstanding outstanding = stand_in::outstanding();
-
+      stand_in::Outstanding outstanding = stand_in::outstanding();
+      outstanding.segments += pages() ? 1 : 0;  // the word that the first move fills
       stand_in::fail_call(call, k, CUDA_ERROR_UNKNOWN);
       Address large = 0;
       const bool failed = !attempt([&] { large = use(3 * kBlock); });
@@ -67,7 +67,7 @@ TEST_P(DriverFailure, AtAnyCallOfAFreeOrAReleaseLosesNothing) {
       attempt([&] { allocator->release(); });
       reached = !stand_in::failure_armed();
       stand_in::clear_failures();
-      EXPECT_EQ(tally().reserved, stand_in::held_bytes(0));
+      EXPECT_EQ(tally().reserved, held_by_cache());
       use_and_free(512, side);
       expect_everything_returns();
     }

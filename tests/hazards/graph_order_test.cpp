@@ -55,7 +55,7 @@ class ReuseInGraph : public OnCuda {
   }
 };
 
-// H32
+// H39
 TEST_P(ReuseInGraph, ComesOnlyAfterTheStreamsHaveJoinedAndOnlyIfAskedFor) {
   EXPECT_EQ(reuses(true), std::pair(false, true));
   EXPECT_EQ(reuses(false), std::pair(false, false));

@@ -13,7 +13,7 @@ TEST_P(RefusedPages, TheCacheIsFlushedAndPagesAreTriedAgain) {
   allocator->deallocate(cached);
   use(3 * kBlock);
   EXPECT_EQ(stand_in::held_bytes(0), 4 * kBlock);
-  EXPECT_EQ(stand_in::calls("cuMemAlloc"), 0);
+  EXPECT_EQ(stand_in::outstanding().segments, 0);
 }
 
 TEST_P(RefusedPages, SegmentsServeInsteadAndThatIsSaidOnce) {

@@ -3,6 +3,7 @@
 
 #include "bench/replay/metered_backend.h"
 #include "tests/support/cuda_fixture.h"
+#include "tests/support/errors.h"
 
 namespace tally::test {
 namespace {
@@ -21,13 +22,15 @@ class Hurried final : public MeteredBackend {
 
 class TimerThread : public OnCuda {
  protected:
-  /// On the second of two devices, with work still queued on the freed block.
+  /// On the second of two devices, with work still queued on the freed block. Segments go back only
+  /// under a setting that allows a wait.
   Stream shrink() {
     stand_in::reset({.devices = 2});
     allocator.emplace(
         std::make_shared<Hurried>(),
-        Settings{}.with(concat("mode=", GetParam(), ",timer=on,release_policy=adaptive,",
-                               "release_threshold=64MiB")));
+        Settings{}.with(concat("mode=", GetParam(),
+                               ",timer=on,release_policy=adaptive,release_threshold=64MiB",
+                               pages() ? "" : ",cache_limit=0")));
     use_device(1);
     const Stream stream = new_stream();
     allocator->deallocate(use(128 * kMiB, stream, kCuda1), stream);
@@ -42,7 +45,7 @@ class TimerThread : public OnCuda {
   }
 };
 
-// H29
+// H35
 TEST_P(TimerThread, WaitsForQueuedWorkAndOpensNoContext) {
   shrink();
   std::this_thread::sleep_for(1500ms);
@@ -52,7 +55,7 @@ TEST_P(TimerThread, WaitsForQueuedWorkAndOpensNoContext) {
   EXPECT_FALSE(stand_in::ever_had_context(0));
 }
 
-// H30
+// H36
 TEST_P(TimerThread, ACaptureBeginsOnlyAfterItsStepAndIsThenLeftAlone) {
   const Stream stream = shrink();
   std::atomic<int> stage = 0;
@@ -65,7 +68,9 @@ TEST_P(TimerThread, ACaptureBeginsOnlyAfterItsStepAndIsThenLeftAlone) {
   stand_in::finish_all();
   while (stage == 0) std::this_thread::sleep_for(1ms);
   allocator->begin_capture(kCuda1, stream);
-  EXPECT_EQ(stage, 2);
+  EXPECT_EQ(stage, pages() ? 1 : 2) << "unmapping does a capture no harm, and is not waited for";
+  while (stage == 1) std::this_thread::sleep_for(1ms);
+  std::this_thread::sleep_for(300ms);
   ok(cuStreamBeginCapture(cu(stream), CU_STREAM_CAPTURE_MODE_GLOBAL));
   const std::uint64_t calls = stand_in::total_calls();
   std::this_thread::sleep_for(600ms);
@@ -76,7 +81,7 @@ TEST_P(TimerThread, ACaptureBeginsOnlyAfterItsStepAndIsThenLeftAlone) {
   stop();
 }
 
-// H31
+// H37
 TEST_P(TimerThread, MakesNoCallOnceTheProcessIsExiting) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto exit_with_a_release_owed = [this] {
@@ -90,6 +95,20 @@ TEST_P(TimerThread, MakesNoCallOnceTheProcessIsExiting) {
     std::exit(2);  // NOLINT(concurrency-mt-unsafe)
   };
   EXPECT_EXIT(exit_with_a_release_owed(), testing::ExitedWithCode(0), "");
+}
+
+// H38
+TEST_P(TimerThread, TouchesNothingThatAResetHasDestroyed) {
+  for (const bool used_again : {false, true}) {
+    shrink();
+    std::this_thread::sleep_for(100ms);
+    ok(cuDevicePrimaryCtxReset(1));
+    if (used_again) use_device(1);
+    std::this_thread::sleep_for(700ms);
+    EXPECT_THAT([&] { allocator->allocate({kGiB / 2, kCuda1}); },
+                fails_with(Errc::kDriver, "has been reset"));
+    stop();
+  }
 }
 
 TALLY_IN_EACH_MODE(TimerThread);

@@ -183,6 +183,8 @@ void Job::audit() {
 
 // With nothing live and no release, ordinary calls alone have to bring each cache under its limit.
 void Job::check_cache_limit() {
+  // A graph whose end the driver cannot report keeps memory until a release.
+  if (witness_->gate()->newest_graph(0) + witness_->gate()->newest_graph(1) > 0) return;
   const Bytes limit = below(3) * 16 * kMiB;
   allocator().configure(concat("release_threshold=off,cache_limit=", limit));
   // The page or segment that the calls themselves use, and what is too coarse to go back in part.

@@ -73,6 +73,7 @@ class Job {
     std::uint64_t serial = 0;
     Region region = nullptr;
     bool paused = false;
+    bool for_library = false;  // made in a capture, with no pool named
   };
 
   struct Capture {

@@ -28,6 +28,7 @@ void Job::allocate() {
              chance(capturing(stream) ? 0.9 : 0.15)) {
     request.pool = pick(pools_);
   }
+  if (announces_all_ && capturing(stream) && request.pool == PoolId::kNone) return;
   if (!promised_ && stream.handle != Stream::kDefault && chance(0.002)) promised_ = stream.id;
   if (!pinned && promised_ == stream.id) request.lifetime = Lifetime::kDurable;
   if (!calm && chance(0.05)) request.address = last_freed_;
@@ -36,14 +37,14 @@ void Job::allocate() {
 }
 
 void Job::serve(const Request& request, const JobStream& stream) {
-  const bool refused = capturing(stream) && request.pool == PoolId::kNone;
-  const Errc usual = refused ? Errc::kCapturing : Errc::kOutOfMemory;
+  const bool for_library = capturing(stream) && request.pool == PoolId::kNone;
+  const Errc usual = Errc::kOutOfMemory;
   Address address = 0;
   if (failure_of([&] { address = concurrently([&] { return allocator().allocate(request); }); },
                  {usual, request.address != 0 ? Errc::kInvalidArgument : usual})) {
     return;
   }
-  EXPECT_FALSE(refused);
+  if (for_library) ++coverage_["blocks in a capture without a pool"];
   EXPECT_EQ(address % std::max(request.alignment, unit()), 0);
   if (request.lifetime == Lifetime::kDurable) {
     known_durable_ = stream.id;
@@ -64,13 +65,15 @@ void Job::serve(const Request& request, const JobStream& stream) {
          .device = request.device,
          .stream = stream,
          .pool = request.pool,
-         .region = region});
+         .region = region,
+         .for_library = for_library});
 }
 
 void Job::adopt(Block block) {
   const JobStream& stream = block.stream;
   witness_->block_given(block.address, block.size,
-                        block.device == kPinnedHost ? Witness::kNoStream : stream.id);
+                        block.device == kPinnedHost ? Witness::kNoStream : stream.id,
+                        block.for_library);
   if (capturing(stream)) stop_shrinking(block.pool);
   if (block.pool != PoolId::kNone && !shrinking_.contains(block.pool)) {
     witness_->keep(static_cast<std::int64_t>(block.pool), block.address, block.size, true);
@@ -158,7 +161,8 @@ void Job::look_up() {
     const BlockView found = allocator().locate(inside).value_or(Placement{}).block;
     EXPECT_EQ(std::pair(found.address, found.requested), std::pair(block.address, block.size));
     std::ptrdiff_t listed = 0;
-    for (const SegmentView& segment : allocator().layout(block.device, block.pool)) {
+    for (const SegmentView& segment : allocator().layout(
+             block.device, block.for_library ? std::nullopt : std::optional(block.pool))) {
       listed += std::ranges::count(segment.blocks, block.address, &BlockView::address);
     }
     EXPECT_EQ(listed, 1);
@@ -180,8 +184,8 @@ void Job::free(const Block& block) {
                          can_read(block, other) && chance(calm_sizes_.empty() ? 0.3 : 0.02);
   // As PyTorch programs do: a last use on a side stream with no record_stream, and a wait for
   // that stream only after the free. The fence alone keeps a third stream away.
-  const bool unrecorded =
-      use_other && block.pool == PoolId::kNone && is_durable(other) && chance(0.6);
+  const bool unrecorded = use_other && block.pool == PoolId::kNone && !block.for_library &&
+                          is_durable(other) && chance(0.6);
   if (can_read(block, own)) visit_pattern(block, own, &Rig::check);
   if (use_other) {
     order(other, own);
@@ -193,7 +197,7 @@ void Job::free(const Block& block) {
   witness_->block_freed(block.address);
   if (capturing(own) && !block.paused && block.pool == PoolId::kNone &&
       block.device != kPinnedHost) {
-    witness_->keep(kCapture, block.address, block.size, false);
+    witness_->keep(kCapture, block.address, block.size, block.for_library);
   }
   count_free(block.device, block.size);
   if (block.paused) ++coverage_["blocks freed while paused"];

@@ -62,7 +62,12 @@ void Job::import_block() {
 void Job::read_import() {
   Block alias = shared_->block;
   alias.address = shared_->imported;
-  if (can_read(alias, alias.stream)) visit_pattern(alias, alias.stream, &Rig::check);
+  if (!can_read(alias, alias.stream)) return;
+  // These are the same pages at a second address, as they would be in no real job.
+  const auto end_overlap = [&] { witness_->end_overlap(alias.stream.device, alias.stream.handle); };
+  end_overlap();
+  visit_pattern(alias, alias.stream, &Rig::check);
+  end_overlap();
 }
 
 void Job::drop_import() {

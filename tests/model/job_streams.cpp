@@ -48,7 +48,7 @@ void Job::end_capture() {
   rig_->end_capture(capture.stream.device, capture.stream.handle);
   witness_->let_go(kCapture);
   const Device device = device_of(capture.stream.device);
-  if (capture.expected && chance(0.5)) allocator().end_expected_captures(device);
+  if (capture.expected && chance(0.5)) allocator().end_expected_capture(device);
   if (capture.announced && !capture.expected)
     allocator().end_capture(device, capture.stream.handle);
 }

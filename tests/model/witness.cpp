@@ -44,7 +44,7 @@ void Witness::expect_reusable(Span addresses, StreamId stream) const {
   }
 }
 
-void Witness::block_given(Address address, Bytes size, StreamId stream) {
+void Witness::block_given(Address address, Bytes size, StreamId stream, bool in_capture) {
   const Guard guard(mutex_);
   const Span block{address, address + size};
   EXPECT_FALSE(any_live(block)) << "two live blocks share an address";
@@ -60,7 +60,7 @@ void Witness::block_given(Address address, Bytes size, StreamId stream) {
     }
   });
   EXPECT_TRUE(std::ranges::none_of(kept_, [&](const Kept& it) {
-    return !it.reusable && it.addresses.overlaps(block);
+    return !it.reusable && !in_capture && it.addresses.overlaps(block);
   })) << "a block freed in a capture was reused before the capture ended";
 }
 
@@ -183,10 +183,10 @@ Address Witness::allocate_segment(int device, Bytes size) {
   return add_segment({type(), device}, MeteredBackend::allocate_segment(device, size), size);
 }
 
-void Witness::free_segment(int device, Address base) {
+void Witness::free_segment(const WaitPass& pass, int device, Address base) {
   const Guard guard = enter();
   expect_unused({base, base + mappings_.at(base).size});
-  MeteredBackend::free_segment(device, base);
+  MeteredBackend::free_segment(pass, device, base);
   remove_segment({type(), device}, base);
 }
 
@@ -198,15 +198,15 @@ Address Witness::allocate_pinned(int device, Bytes size) {
   return base;
 }
 
-void Witness::free_pinned(int device, Address base) {
+void Witness::free_pinned(const WaitPass& pass, int device, Address base) {
   const Guard guard = enter();
   if (host_copies_.contains(base)) {
-    MeteredBackend::free_pinned(device, base);
+    MeteredBackend::free_pinned(pass, device, base);
     addresses_ -= host_copies_.extract(base).mapped();
     return;
   }
   expect_unused({base, base + mappings_.at(base).size});
-  MeteredBackend::free_pinned(device, base);
+  MeteredBackend::free_pinned(pass, device, base);
   remove_segment(kPinnedHost, base);
 }
 
@@ -301,8 +301,8 @@ Address Witness::open_segment(int device, std::string_view handle) {
   return real_sharing_->open_segment(device, handle);
 }
 
-void Witness::close_segment(int device, Address base) {
-  real_sharing_->close_segment(device, base);
+void Witness::close_segment(const WaitPass& pass, int device, Address base) {
+  real_sharing_->close_segment(pass, device, base);
 }
 
 Descriptor Witness::export_page(int device, PageHandle page) {

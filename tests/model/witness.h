@@ -38,7 +38,8 @@ class Witness final : public MeteredBackend, private Sharing {
   Witness(Rig& rig, std::uint32_t seed);
 
   /// `stream` is the one whose earlier work may still be on this memory.
-  void block_given(Address address, Bytes size, StreamId stream);
+  /// A block that is made `in_capture` may have what the same capture has freed.
+  void block_given(Address address, Bytes size, StreamId stream, bool in_capture);
   void block_freed(Address address);
   /// Until `ticket` is done, this memory stays mapped and may go only to the streams in `ordered`.
   void work_queued(Address address, Bytes size, std::array<StreamId, 2> ordered,
@@ -66,9 +67,9 @@ class Witness final : public MeteredBackend, private Sharing {
   std::atomic<std::uint64_t> failures = 0;
 
   Address allocate_segment(int device, Bytes size) override;
-  void free_segment(int device, Address base) override;
+  void free_segment(const WaitPass& pass, int device, Address base) override;
   Address allocate_pinned(int device, Bytes size) override;
-  void free_pinned(int device, Address base) override;
+  void free_pinned(const WaitPass& pass, int device, Address base) override;
   Address reserve(int device, Bytes size) override;
   void unreserve(int device, Address base, Bytes size) override;
   PageHandle create_page(int device, Bytes size) override;
@@ -119,7 +120,7 @@ class Witness final : public MeteredBackend, private Sharing {
 
   std::string export_segment(int device, Address base) override;
   Address open_segment(int device, std::string_view handle) override;
-  void close_segment(int device, Address base) override;
+  void close_segment(const WaitPass& pass, int device, Address base) override;
   Descriptor export_page(int device, PageHandle page) override;
   PageHandle import_page(int device, const Descriptor& file) override;
 

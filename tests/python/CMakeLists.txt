@@ -2,7 +2,8 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 
 # The tests that pytest runs, in groups that can go side by side.
 foreach(group
-    python/under_torch python/real_jobs python/cmake/test_examples.py python/cmake/test_routes.py
+    python/under_torch python/real_jobs python/differential
+    python/cmake/test_examples.py python/cmake/test_routes.py
     python/cmake/test_runtimes.py
     python/package/test_adapter_cache.py python/package/test_distribution.py
     python/package/test_jobs.py python/package/test_pausing.py

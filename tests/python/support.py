@@ -32,6 +32,15 @@ def use_this_build():
     os.environ["PYTHONPATH"] = str(BUILD / "package")
 
 
+def install_as_run_does(**arguments):
+    """In this process, with the settings that `tallyalloc run` starts from. Reports go to the build folder."""
+    import tallyalloc
+    from tallyalloc import _launcher
+
+    defaults = dict(it.split("=") for it in _launcher._DEFAULTS.split(","))
+    tallyalloc.install(**defaults | {"oom_reports": str(BUILD / "test-reports")} | arguments)
+
+
 def run(command, *, status=0, cwd=None, **variables):
     """Runs a command with more variables, or without those that are None, and checks its status."""
     environment = {name: str(value) for name, value in {**os.environ, **variables}.items() if value is not None}

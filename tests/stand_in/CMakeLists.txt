@@ -28,6 +28,15 @@ set_target_properties(stand_in_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/nccl)
 target_link_libraries(stand_in_nccl PRIVATE stand_in_cuda)
 
+add_library(stand_in_ucx SHARED ucx.cpp)
+set_target_properties(stand_in_ucx PROPERTIES OUTPUT_NAME uct_cuda SOVERSION 0
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/ucx)
+target_link_libraries(stand_in_ucx PRIVATE stand_in_cuda)
+
+add_library(stand_in_clock SHARED clock.cpp)
+set_target_properties(stand_in_clock PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in)
+
 add_executable(stand_in_test
   fixture.cpp memory_test.cpp ordering_test.cpp process_test.cpp sharing_test.cpp)
 target_compile_options(stand_in_test PRIVATE -O0)

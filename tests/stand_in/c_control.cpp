@@ -50,6 +50,10 @@ uint64_t stand_in_total_calls() {
   return stand_in::total_calls();
 }
 
+uint64_t stand_in_blocking_calls() {
+  return stand_in::blocking_calls();
+}
+
 void stand_in_shut_down() {
   stand_in::shut_down();
 }

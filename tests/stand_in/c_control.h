@@ -24,6 +24,7 @@ int64_t stand_in_calls(const char* name);
 // Returns 0 once the failure is armed, and -1 also if nth is below 1.
 int stand_in_fail_call(const char* name, int nth, int error);
 uint64_t stand_in_total_calls(void);
+uint64_t stand_in_blocking_calls(void);
 void stand_in_shut_down(void);
 
 uint64_t stand_in_held_bytes(int device);

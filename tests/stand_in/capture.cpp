@@ -155,7 +155,10 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     require(capture->timeline.all_before(origin.captured), "capture", "a fork was not joined",
             CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
     *graph = capture->graph;
-    state().graphs[*graph] = std::make_shared<Timeline>(std::move(capture->timeline));
+    // Its executables and its launches share it, and so its user objects.
+    const auto whole = std::make_shared<std::pair<Timeline, std::vector<std::shared_ptr<void>>>>(
+        std::move(capture->timeline), std::move(capture->user_objects));
+    state().graphs[*graph] = {whole, &whole->first};
   });
 }
 
@@ -222,7 +225,39 @@ CUresult cuGraphLaunch(CUgraphExec exec, CUstream stream) {
                describe(was.address, was.size) + " are not the memory that was captured");
       }
     }
+    steps.push_back({{}, [graph = state().executables.at(exec)](const auto&) {}});
     submit(on, std::move(steps));
+  });
+}
+
+// An object has one reference here, which can only be moved to a graph that is being captured.
+CUresult cuUserObjectCreate(CUuserObject* object_out, void* ptr, CUhostFn destroy,
+                            unsigned int initialRefcount, unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(
+        destroy != nullptr && initialRefcount == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC,
+        "argument", "needs a destructor, one reference and its one flag");
+    deref(object_out) = fresh_handle<CUuserObject>();
+    state().user_objects[*object_out] = {
+        ptr, [destroy](void* it) { run_host_function([=] { destroy(it); }); }};
+  });
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned int count) {
+  return enter(__func__, Needs::kGpu, [&] {
+    require(count == 1, "argument", "the object has one reference");
+    destroy(state().user_objects, object);
+  });
+}
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned int count,
+                                 unsigned int flags) {
+  return enter(__func__, Needs::kGpu, [&] {
+    const auto owner = std::ranges::find(state().captures, graph, &Capture::graph);
+    refuse_if(owner == state().captures.end() || count != 1 || flags != CU_GRAPH_USER_OBJECT_MOVE,
+              CUDA_ERROR_NOT_SUPPORTED);
+    (*owner)->user_objects.push_back(live(state().user_objects, object));
+    state().user_objects.erase(object);
   });
 }
 

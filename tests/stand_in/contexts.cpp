@@ -23,7 +23,7 @@ Context current_context() {
   const std::vector<Context>& stack = this_thread().contexts;
   require(!stack.empty(), "context", "no context is current", CUDA_ERROR_INVALID_CONTEXT);
   const Context context = stack.back();
-  require(device_at(context.device).retains > 0 &&
+  require(device_at(context.device).context_id != 0 &&
               (context.green == nullptr || !state().greens.at(context.green).destroyed),
           "dead-handle", "the current context was destroyed", CUDA_ERROR_CONTEXT_IS_DESTROYED);
   return context;
@@ -55,7 +55,15 @@ int device_of(CUcontext context) {
 void retain_context(int ordinal) {
   Device& device = device_at(ordinal);
   if (device.context == nullptr) device.context = fresh_handle<CUcontext>();
-  if (device.retains++ == 0) device.legacy = {fresh_id(), ordinal, StreamKind::kLegacy, {}, {}, {}};
+  ++device.retains;
+  revive_context(ordinal);
+}
+
+void revive_context(int ordinal) {
+  Device& device = device_at(ordinal);
+  if (device.context_id != 0) return;
+  device.context_id = fresh_id();
+  device.legacy = {fresh_id(), ordinal, StreamKind::kLegacy, {}, {}, {}};
 }
 
 namespace {
@@ -63,6 +71,7 @@ namespace {
 void destroy_context(int ordinal) {
   State& all = state();
   all.timeline.finish(device_at(ordinal).all_work);
+  device_at(ordinal).context_id = 0;
   const auto owned = [ordinal](const auto& entry) { return entry.second.device == ordinal; };
   std::erase_if(all.streams, owned);
   all.abandoned.events += std::erase_if(all.events, owned);
@@ -239,9 +248,21 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice dev) {
   });
 }
 
+// Those who have retained the context keep their references and its handle.
+CUresult cuDevicePrimaryCtxReset(CUdevice dev) {
+  return enter(__func__, Needs::kInit, [&] { destroy_context(dev); });
+}
+
+CUresult cuCtxGetId(CUcontext ctx, unsigned long long* ctxId) {
+  return enter(__func__, Needs::kInit, [&] {
+    deref(ctxId) = device_at(device_of(ctx)).context_id;
+    refuse_if(*ctxId == 0, CUDA_ERROR_CONTEXT_IS_DESTROYED);
+  });
+}
+
 CUresult cuDevicePrimaryCtxGetState(CUdevice dev, unsigned int* flags, int* active) {
   return enter(__func__, Needs::kInit, [&] {
-    deref(active) = device_at(dev).retains > 0 ? 1 : 0;
+    deref(active) = device_at(dev).context_id != 0 ? 1 : 0;
     deref(flags) = 0;
   });
 }

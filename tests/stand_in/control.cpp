@@ -111,6 +111,11 @@ std::uint64_t calls(std::string_view name) {
   return control(__func__, [&] { return record_of(name).count; });
 }
 
+std::uint64_t blocking_calls() {
+  const auto held = lock(__func__);
+  return state().blocking_calls;
+}
+
 std::uint64_t total_calls() {
   return control(__func__, [] {
     std::uint64_t total = 0;
@@ -148,6 +153,12 @@ std::optional<Physical> physical(CUdeviceptr address) {
     if (mapping == nullptr) return std::nullopt;
     return Physical{mapping->allocation->id, address - mapping->address};
   });
+}
+
+bool is_page(CUdeviceptr address) {
+  const auto held = lock(__func__);
+  const Mapping* const mapping = state().memory.mapping_at(address);
+  return mapping != nullptr && mapping->allocation->kind == Kind::kVirtual;
 }
 
 bool can_access(int device, CUdeviceptr address, std::size_t bytes) {

@@ -12,6 +12,8 @@
 //   access       work touches memory that is unmapped, or that its device has no right to, or one
 //                buffer spans pages on the device and on the host, which no document allows
 //   race         work overlaps another stream's unfinished, unordered work, and one of them writes
+//   alias        a kernel may start before an earlier one of its stream has ended, and the two use
+//                one page at different addresses
 //   data         launch_check found other bytes than it expected
 //   in-use       memory is unmapped or freed under unfinished work
 //   graph        memory is unmapped or freed under a graph, or a graph is launched on such memory
@@ -74,6 +76,12 @@ struct Config {
   std::uint64_t most_resident = std::numeric_limits<std::uint64_t>::max();
   int driver_version = CUDA_VERSION;
   int compute_major = 9;
+  // From compute capability 9 on, the kernels below act as if started by programmatic dependent
+  // launch: each may overlap those just before it on its stream, back to the last fill or copy.
+  bool kernels_overlap = true;
+  // cuMemFree has been measured to wait for the device, which its header does not promise. By
+  // default, unfinished work in the freed memory is therefore reported.
+  bool free_protects_work = false;
   // A real graph keeps addresses, and runs on whichever pages are there at its launch. Unless a job
   // pauses, other pages there mean a bug, so by default the stand-in holds it to its first ones.
   bool graphs_keep_pages = true;
@@ -85,8 +93,8 @@ struct Config {
 // Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
 // Until the first reset, the environment overrides the defaults: STAND_IN_DEVICES=n,
 // STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1, STAND_IN_NO_VIRTUAL_MEMORY=1,
-// STAND_IN_COMPUTE_MAJOR=n, and STAND_IN_BROKEN=aliases and so on. graphs_keep_pages is then
-// true only with STAND_IN_GRAPHS_KEEP_PAGES=1.
+// STAND_IN_COMPUTE_MAJOR=n, STAND_IN_FREE_PROTECTS_WORK=1, and STAND_IN_BROKEN=aliases and so on.
+// graphs_keep_pages is then true only with STAND_IN_GRAPHS_KEEP_PAGES=1.
 void reset(const Config& config = {});
 void set_waits_block(bool block);
 int blocked_threads();
@@ -124,6 +132,8 @@ void before_call(std::string_view name, std::function<void()> hook);
 
 std::uint64_t calls(std::string_view name);
 std::uint64_t total_calls();
+// Those that have met unfinished work, and so would have blocked on a real device.
+std::uint64_t blocking_calls();
 // Records, queries, waits and launches, but not cuStreamIsCapturing.
 std::uint64_t legacy_stream_uses();
 // Memory counts in the process that created it, until no process has it or a descriptor for it.
@@ -138,6 +148,7 @@ struct Physical {
   bool operator==(const Physical&) const = default;
 };
 std::optional<Physical> physical(CUdeviceptr address);
+bool is_page(CUdeviceptr address);
 bool can_access(int device, CUdeviceptr address, std::size_t bytes);
 
 struct Outstanding {

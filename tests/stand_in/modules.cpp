@@ -79,10 +79,11 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction f, void** ker
     const auto from = argument<CUdeviceptr>(kernelParams, 1);
     const std::uint64_t size = std::uint64_t{4} * argument<std::uint32_t>(kernelParams, 2);
     const Claim to{device, argument<CUdeviceptr>(kernelParams, 0), size, true};
+    const Launch kind = overlaps ? Launch::kOverlapping : Launch::kKernel;
     if (from == 0) {
-      launch(stream, {to}, count_from(argument<std::uint32_t>(kernelParams, 3)), overlaps);
+      launch(stream, {to}, count_from(argument<std::uint32_t>(kernelParams, 3)), kind);
     } else {
-      launch(stream, {{device, from, size, false}, to}, copy_first_to_second, overlaps);
+      launch(stream, {{device, from, size, false}, to}, copy_first_to_second, kind);
     }
   });
 }

@@ -63,10 +63,24 @@ TEST_F(Streams, RacesAreSeenThroughAliases) {
   const auto handle = new_handle();
   const CUdeviceptr alias = map_page(handle);
   launch_touch(a, map_page(handle), 8);
-  launch_touch(a, alias, 8);
-  expect_violations("");
   launch_touch(b, alias, 8);
   expect_violations("race");
+}
+
+// H33
+TEST_F(Streams, KernelsOfOneStreamOverlapUntilAFillComesBetweenThem) {
+  const auto handle = new_handle();
+  const CUdeviceptr first = map_page(handle);
+  const CUdeviceptr alias = map_page(handle);
+  const CUdeviceptr other = map_page(new_handle());
+  launch_touch(a, first, 8);
+  launch_touch(a, other, 8);
+  launch_touch(a, alias, 8);
+  expect_violations("alias");
+
+  EXPECT_EQ(cuMemsetD32Async(other, 0, 1, a), CUDA_SUCCESS);
+  launch_touch(a, first, 8);
+  expect_violations("");
 }
 
 TEST_F(Streams, AWaitOrdersWhatCameBeforeTheRecordAndCarriesOn) {

@@ -13,6 +13,7 @@ namespace {
 CUcontext retain_once(int ordinal) {
   Device& device = device_at(ordinal);
   if (!std::exchange(device.retained_by_runtime, true)) retain_context(ordinal);
+  revive_context(ordinal);
   return device.context;
 }
 

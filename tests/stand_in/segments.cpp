@@ -50,7 +50,7 @@ void free_segment(Kind kind, CUdeviceptr address) {
   };
   // Checked before the wait, because no caller may count on the driver to wait.
   const std::size_t known = state().violations.size();
-  check_unused(segment());
+  if (!state().config.free_protects_work) check_unused(segment());
   const bool reported = state().violations.size() != known;
   wait_for(device_at(segment().allocation->device).all_work);
   if (!reported) check_unused(segment());

@@ -38,6 +38,7 @@ struct Capture {
   std::uint64_t id = fresh_id();
   // Each node that has been captured, with those that it depends on.
   std::map<CUgraphNode, std::vector<CUgraphNode>> nodes{};
+  std::vector<std::shared_ptr<void>> user_objects{};
   CUgraph graph = fresh_handle<CUgraph>();  // alive once the capture has ended well
 };
 
@@ -53,6 +54,7 @@ struct Stream {
   int priority = 0;
   CUcontext green = nullptr;        // the green context that it belongs to, if any
   std::vector<CUgraphNode> tail{};  // the nodes that its next captured work depends on
+  std::uint64_t overlap_from = 0;   // its next kernel may overlap the work from this number on
 };
 
 struct Event {
@@ -81,7 +83,8 @@ struct Module {
 
 // A device and its primary context.
 struct Device {
-  CUcontext context = nullptr;  // null until first retained
+  CUcontext context = nullptr;   // null until first retained
+  std::uint64_t context_id = 0;  // 0 while there is no context
   int retains = 0;
   bool retained_by_runtime = false;
   std::set<int> peers;  // whose segments this device may touch
@@ -114,6 +117,7 @@ struct State {
   std::map<std::string, CallRecord> calls;
   std::function<CUresult(std::string_view)> decide;
   std::uint64_t legacy_uses = 0;
+  std::uint64_t blocking_calls = 0;
   std::list<std::function<bool()>> blocked;  // for each blocked call, whether it may go on
 
   std::vector<Device> devices;
@@ -129,6 +133,7 @@ struct State {
   std::vector<CUstream> spare_stream_handles;
   std::map<CUevent, Event> events;
   std::vector<std::shared_ptr<Capture>> captures;
+  std::map<CUuserObject, std::shared_ptr<void>> user_objects;  // that the program holds
   std::map<CUgraph, std::shared_ptr<const Timeline>> graphs;
   std::map<CUgraphExec, std::shared_ptr<const Timeline>> executables;
 };
@@ -148,13 +153,15 @@ CUcontext handle_of(const Context& context);
 Context context_of(CUcontext handle);
 int device_of(CUcontext context);
 void retain_context(int ordinal);
+// Makes the primary context again if it has been reset.
+void revive_context(int ordinal);
 
 // streams.cpp
 void create_stream(CUstream& handle, const Context& context, unsigned int flags, int priority);
 Stream& find_stream(CUstream handle);
 // For a record, query, wait or launch, which on the legacy stream is counted and may be illegal.
 Stream& use_stream(CUstream handle);
-void submit(Stream& stream, std::vector<Step> steps);
+void submit(Stream& stream, std::vector<Step> steps, bool is_kernel = false);
 void wait_for(const Clock& clock);
 
 // capture.cpp

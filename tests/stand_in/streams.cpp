@@ -126,19 +126,21 @@ Stream& use_stream(CUstream handle) {
   return stream;
 }
 
-void submit(Stream& stream, std::vector<Step> steps) {
+void submit(Stream& stream, std::vector<Step> steps, bool is_kernel) {
   if (Capture* capture = active_capture(stream)) {
     capture->timeline.add(stream.id, stream.captured, std::move(steps));
     auto* const node = fresh_handle<CUgraphNode>();
     capture->nodes[node] = std::exchange(stream.tail, {node});
   } else {
     enqueue(stream, [&] { state().timeline.add(stream.id, stream.clock, std::move(steps)); });
+    if (!is_kernel) stream.overlap_from = fresh_id();
   }
 }
 
 void wait_for(const Clock& clock) {
   // A copy, since the original moves on, or goes away, while the lock is given up.
   const Clock target = clock;  // NOLINT(performance-unnecessary-copy-initialization)
+  if (!state().timeline.reached(target)) ++state().blocking_calls;
   block_until([&] { return !state().config.waits_block || state().timeline.reached(target); });
   state().timeline.finish(target);
 }

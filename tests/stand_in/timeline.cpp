@@ -113,6 +113,19 @@ bool Timeline::uses_alias_of(const Buffer& buffer) const {
   });
 }
 
+bool Timeline::conflicts_through_alias(const Buffer& buffer, std::uint64_t stream,
+                                       std::uint64_t from) const {
+  return std::ranges::any_of(buffer.extents, [&](const Extent& extent) {
+    const auto found = uses_.find(extent.allocation->id);
+    return found != uses_.end() && std::ranges::any_of(found->second, [&](const Use& use) {
+             return use.stream == stream && use.work >= from && (use.writes || buffer.writes) &&
+                    use.address - use.offset != extent.address - extent.offset &&
+                    use.offset < extent.offset + extent.size &&
+                    extent.offset < use.offset + use.size;
+           });
+  });
+}
+
 bool Timeline::all_before(const Clock& clock) const {
   return std::all_of(pending_.begin(), pending_.end(), [&](const auto& entry) {
     return entry.first <= last_of(clock, entry.second.stream);

@@ -40,6 +40,9 @@ class Timeline {
   bool uses(const Mapping& mapping) const;
   // Whether work uses the buffer's memory at another address.
   bool uses_alias_of(const Buffer& buffer) const;
+  // Whether the stream's work from that number on does, and one of the two writes.
+  bool conflicts_through_alias(const Buffer& buffer, std::uint64_t stream,
+                               std::uint64_t from) const;
   bool all_before(const Clock& clock) const;
   std::vector<Step> steps() const;
 

@@ -9,8 +9,11 @@
 
 namespace stand_in::detail {
 
-void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, bool overlaps) {
+void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, Launch kind) {
+  const bool overlaps = kind == Launch::kOverlapping && state().config.compute_major >= 9;
   const bool incoherent = is_broken(Broken::kAliases) || (overlaps && is_broken(Broken::kOverlap));
+  // A kernel that waits for those before it ends their overlap too.
+  if (!overlaps) stream.overlap_from = fresh_id();
   Step step{{}, std::move(effect)};
   for (const Claim& claim : claims) {
     auto buffer = state().memory.resolve(claim.device, claim.address, claim.size, claim.writes);
@@ -18,6 +21,11 @@ void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, 
       misuse(CUDA_ERROR_INVALID_VALUE, "access",
              describe(claim.address, claim.size) + " are unmapped or closed to device " +
                  std::to_string(claim.device));
+    }
+    if (overlaps && active_capture(stream) == nullptr &&
+        state().timeline.conflicts_through_alias(*buffer, stream.id, stream.overlap_from)) {
+      violation("alias", describe(claim.address, claim.size) +
+                             " have a page that an overlapping kernel uses at another address");
     }
     if (incoherent && claim.writes && state().timeline.uses_alias_of(*buffer))
       step.effect = nullptr;
@@ -29,7 +37,7 @@ void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect, 
   }
   std::vector<Step> steps;
   steps.push_back(std::move(step));
-  submit(stream, std::move(steps));
+  submit(stream, std::move(steps), kind != Launch::kOther);
 }
 
 namespace {
@@ -38,6 +46,13 @@ void launch_on(CUstream handle, CUdeviceptr address, std::uint64_t size, bool wr
                Effect effect) {
   Stream& stream = use_stream(handle);
   launch(stream, {{stream.device, address, size, writes}}, std::move(effect));
+}
+
+void launch_kernel(CUstream handle, CUdeviceptr address, std::uint64_t size, bool writes,
+                   Effect effect) {
+  Stream& stream = use_stream(handle);
+  launch(stream, {{stream.device, address, size, writes}}, std::move(effect),
+         state().config.kernels_overlap ? Launch::kOverlapping : Launch::kKernel);
 }
 
 Effect fill_with(std::uint32_t word) {
@@ -82,20 +97,21 @@ using namespace stand_in::detail;
 void stand_in::launch_fill(CUstream stream, CUdeviceptr address, std::size_t bytes,
                            std::uint8_t value) {
   enter(__func__, Needs::kGpu,
-        [&] { launch_on(stream, address, bytes, true, fill_with(value * 0x01010101U)); });
+        [&] { launch_kernel(stream, address, bytes, true, fill_with(value * 0x01010101U)); });
 }
 
 void stand_in::launch_check(CUstream stream, CUdeviceptr address, std::size_t bytes,
                             std::uint8_t value) {
-  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, false, check_for(value)); });
+  enter(__func__, Needs::kGpu,
+        [&] { launch_kernel(stream, address, bytes, false, check_for(value)); });
 }
 
 void stand_in::launch_touch(CUstream stream, CUdeviceptr address, std::size_t bytes) {
-  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, true, nullptr); });
+  enter(__func__, Needs::kGpu, [&] { launch_kernel(stream, address, bytes, true, nullptr); });
 }
 
 void stand_in::launch_read(CUstream stream, CUdeviceptr address, std::size_t bytes) {
-  enter(__func__, Needs::kGpu, [&] { launch_on(stream, address, bytes, false, nullptr); });
+  enter(__func__, Needs::kGpu, [&] { launch_kernel(stream, address, bytes, false, nullptr); });
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char uc, size_t n, CUstream stream) {
@@ -149,7 +165,8 @@ CUresult cuLaunchKernel(CUfunction f, unsigned int, unsigned int, unsigned int, 
     Stream& on = use_stream(stream);
     require(on.device == device, "context", "the stream is not of the current context",
             CUDA_ERROR_INVALID_HANDLE);
-    launch(on, {}, nullptr);
+    launch(on, {}, nullptr,
+           state().config.kernels_overlap ? Launch::kOverlapping : Launch::kKernel);
   });
 }
 

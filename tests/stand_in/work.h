@@ -20,9 +20,12 @@ struct Claim {
   bool writes;
 };
 
-// `overlaps` is for a kernel that may start before the one ahead of it has ended.
+// Only a kernel can let the next one start before it has ended, and only kOverlapping does start
+// so.
+enum class Launch { kOther, kKernel, kOverlapping };
+
 void launch(Stream& stream, std::initializer_list<Claim> claims, Effect effect,
-            bool overlaps = false);
+            Launch kind = Launch::kOther);
 
 void copy_first_to_second(const Buffers& buffers);
 

@@ -74,6 +74,10 @@ class OnCuda : public testing::TestWithParam<const char*> {
            stand_in::calls("cuStreamSynchronize") + stand_in::calls("cuCtxSynchronize");
   }
 
+  /// What the allocator holds of a device. A wait for the device allocates and frees one byte,
+  /// which stays until the next wait if the driver fails that free.
+  static Bytes held_by_cache(int device = 0) { return stand_in::held_bytes(device) & ~Bytes{1}; }
+
   static bool pages() { return std::string_view(GetParam()) == "pages"; }
   Tally tally() { return allocator->ledger().snapshot().sum(); }
 

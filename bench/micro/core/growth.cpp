@@ -65,7 +65,7 @@ double release_among_pools(Allocator& allocator, std::uint64_t count) {
   }
   return time_each(kTimedCalls / 2, [&](std::uint64_t i) {
     allocator.release_pool(kFirstGpu, pools[i]);
-    allocator.return_pools(kFirstGpu);
+    allocator.return_pools(kFirstGpu, {});
   });
 }
 

@@ -26,13 +26,6 @@ def _install() -> None:
     importlib.import_module("tallyalloc._launcher").install_in_this_process()
 
 
-def _take_over_memory_saver() -> None:
-    """If that package was the first to import torch, it was only half loaded when tallyalloc was installed."""
-    served = sys.modules.get("tallyalloc._served")
-    if served is not None and served.serves("cuda"):
-        sys.modules["tallyalloc._memory_saver"].take_over()
-
-
 def _run_the_hidden_sitecustomize() -> None:
     ours = sys.modules.pop(__name__)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _FOLDER]
@@ -51,5 +44,4 @@ if __name__ == "sitecustomize":
         watcher = __import__("tallyalloc_import_watcher")
         del sys.modules[watcher.__name__]
         watcher.after_importing("torch", _install)
-        watcher.after_importing("torch_memory_saver", _take_over_memory_saver)
     _run_the_hidden_sitecustomize()

@@ -15,9 +15,10 @@ if TYPE_CHECKING:
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[], None], before: Callable[[], None] | None) -> None:
         self._name = name
         self._action = action
+        self._before = before
 
     # Libraries look a module up without importing it, so being asked is not yet the moment.
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -31,6 +32,8 @@ class _Watcher:
         execute = spec.loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
+            if self._before is not None:
+                self._before()
             execute(module)
             if module.__name__ == self._name and self in sys.meta_path:
                 sys.meta_path.remove(self)
@@ -40,8 +43,8 @@ class _Watcher:
         return spec
 
 
-def after_importing(name: str, action: Callable[[], None]) -> None:
+def after_importing(name: str, action: Callable[[], None], before: Callable[[], None] | None = None) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _Watcher(name, action, before))

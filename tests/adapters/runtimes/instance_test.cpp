@@ -335,13 +335,14 @@ TEST_F(Capture, AnotherThreadsOwnWorkStaysOutOfThePool) {
   EXPECT_EQ(stand_in::held_bytes(0), 0);
 }
 
-TEST_F(Capture, WithoutAScopeIsRefusedAndStaysValid) {
+TEST_F(Capture, IsServedWithoutAScopeToo) {
   tally::CachingDeviceAllocator cache;
   const GraphPool pool(kGpu, cache.allocator());
   void* block = nullptr;
   launch_and_destroy(capture([&] {
-    EXPECT_EQ(cache.DeviceAllocate(&block, kBlock, stream), cudaErrorStreamCaptureUnsupported);
-    EXPECT_THAT(tally_last_error(), testing::HasSubstr("private pool"));
+    ok(cache.DeviceAllocate(&block, kBlock, stream));
+    touch(stream, block);
+    ok(cache.DeviceFree(block));
   }));
   const CaptureScope scope(pool, stream);
   launch_and_destroy(capture([&] {

@@ -1,6 +1,7 @@
 """Runs each test in a process of its own, forked from one that has imported torch and never starts CUDA.
 
-A test marked `everywhere` or `ours` finds its allocator installed. `setup` gives arguments for
+A test marked `everywhere` or `ours` finds its allocator installed, with the settings of `tallyalloc run`: as they are
+for "pages", and with mode=segments for "segments". `setup` gives arguments for
 install(), and with `env` variables for the stand-in.
 """
 
@@ -17,7 +18,7 @@ import pytest
 pytest.register_assert_rewrite("rig")
 
 import rig  # noqa: E402
-from support import ON_A_GPU, REAL_GPU  # noqa: E402
+from support import ON_A_GPU, REAL_GPU, install_as_run_does  # noqa: E402
 
 
 def pytest_configure(config):
@@ -31,9 +32,7 @@ def allocator(request):
 
 @pytest.fixture(scope="session", autouse=True)
 def adapter():
-    from tallyalloc import _adapter, _toolchain
-
-    _adapter.build_ahead(_toolchain.Torch.of(rig.torch), None)
+    rig.load_adapter()
 
 
 @pytest.fixture(scope="session")
@@ -42,15 +41,12 @@ def probe(tmp_path_factory):
 
 
 def _run_here(item):
-    import tallyalloc
-
     marker = item.get_closest_marker("setup")
     arguments = dict(marker.kwargs) if marker else {}
     os.environ.update(ON_A_GPU | {"STAND_IN_DEVICES": "2"} | arguments.pop("env", {}))
     chosen = item.funcargs["allocator"]
     if chosen in ("pages", "segments"):
-        # The timer's thread could give memory back between two readings that a test compares.
-        tallyalloc.install(mode=chosen, **{"timer": "off"} | arguments)
+        install_as_run_does(**({"mode": "segments"} if chosen == "segments" else {}) | arguments)
     item.obj(**{name: item.funcargs[name] for name in inspect.signature(item.obj).parameters})
     if not REAL_GPU:
         assert rig.driver.take_violations() == b""

@@ -10,13 +10,16 @@ from pathlib import Path
 import pytest
 from support import REAL_GPU, STAND_IN
 
+# Loaded first, they are what tallyalloc and torch get when they ask for these functions and libraries.
+skip_seconds = ctypes.CDLL(str(STAND_IN / "libstand_in_clock.so"), ctypes.RTLD_GLOBAL).stand_in_skip_seconds
 if not REAL_GPU:
-    # Loaded first, they are what torch gets when it asks for libraries of these names.
     _library = ctypes.CDLL(str(STAND_IN / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(STAND_IN / "libcudart.so.13"), ctypes.RTLD_GLOBAL)
 
 import torch  # noqa: E402
 
+#: CUDA's runtime, as an extension of torch would call it.
+runtime = ctypes.CDLL(f"libcudart.so.{torch.version.cuda.split('.')[0]}")
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
 everywhere = pytest.mark.parametrize("allocator", ["native", "pages", "segments"], indirect=True)
@@ -42,6 +45,15 @@ class _Driver:
 
 
 driver = _Driver()
+
+
+def load_adapter():
+    """So that the processes which are forked from this one need not."""
+    from tallyalloc import _adapter, _toolchain
+
+    build = _toolchain.Torch.of(torch)
+    _adapter.build_ahead(build, None)
+    _adapter._load(build, "cuda")
 
 
 def block(size, device="cuda"):

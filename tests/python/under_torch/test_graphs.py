@@ -314,7 +314,7 @@ def test_graphs_captured_from_small_to_large_hold_what_the_largest_needs():
 
 @ours
 @pytest.mark.parametrize("wanted", [False, True])
-def test_a_block_of_two_streams_is_reused_after_they_join_if_that_is_asked_for(wanted):  # H32
+def test_a_block_of_two_streams_is_reused_after_they_join_if_that_is_asked_for(wanted):  # H39
     torch._C._accelerator_setAllocatorSettings(f"graph_capture_record_stream_reuse:{wanted}")
     source, target, side = pattern(16 * MIB).cuda(), block(16 * MIB), torch.cuda.Stream()
     graph = torch.cuda.CUDAGraph()

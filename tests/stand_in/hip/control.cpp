@@ -63,7 +63,8 @@ void reset(const Config& config) {
                    .memory = config.memory,
                    .granularity = stand_in::hip::granularity(),
                    .virtual_memory = config.virtual_memory,
-                   .peers = config.peers});
+                   .peers = config.peers,
+                   .kernels_overlap = false});
   const auto held = stand_in::detail::lock(__func__);
   stand_in::hip::layer() = {.config = config};
 }

@@ -1,0 +1,183 @@
+"""What a generated program is written in: `from prelude import *` starts CUDA and gives these names.
+
+On the stand-in, work stays queued until something waits for it or the program says that it has made progress. On a
+GPU, kernels write and read the bytes, and those on other streams than the tensor's start late.
+"""
+
+import contextlib
+import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+from rig import block, driver, runtime, skip_seconds, torch
+from support import MIB, REAL_GPU
+
+main = torch.cuda.current_stream()
+side, other_side, copier, replayer, network = (torch.cuda.Stream() for _ in range(5))
+
+_RELAXED = 2
+_SAMPLE = 64
+_inbox, _landing = block(MIB), block(512)
+_helper = ThreadPoolExecutor(1)
+#: On a GPU: copies of the samples that were checked, and for each the value that it should have.
+_seen = torch.zeros(1 << 14, _SAMPLE, dtype=torch.uint8, pin_memory=REAL_GPU)
+_expected = []
+
+
+def _samples(tensor):
+    """Any two tensors that share a page have a sample in common."""
+    start, size = tensor.data_ptr(), tensor.nbytes
+    marks = range(-start % MIB, size - _SAMPLE, MIB)
+    return [(0, size)] if size <= MIB else [(at, _SAMPLE) for at in (0, *marks, size - _SAMPLE)]
+
+
+def _handle(stream):
+    return ctypes.c_void_p(stream.cuda_stream)
+
+
+def fill(tensor, value, stream):
+    with torch.cuda.stream(stream):
+        if REAL_GPU:
+            tensor.fill_(value)
+            return
+        driver.launch_touch(stream.cuda_stream, tensor.data_ptr(), tensor.nbytes)
+        for at, size in _samples(tensor):
+            driver.launch_fill(stream.cuda_stream, tensor.data_ptr() + at, size, value)
+
+
+def check(tensor, value, stream):
+    """Reads it. With a value of None, any bytes will do."""
+    with torch.cuda.stream(stream):
+        if not REAL_GPU:
+            driver.launch_read(stream.cuda_stream, tensor.data_ptr(), tensor.nbytes)
+        elif stream != main:
+            torch.cuda._sleep(2_000_000)
+        for at, size in _samples(tensor) if REAL_GPU or value is not None else ():
+            if not REAL_GPU:
+                driver.launch_check(stream.cuda_stream, tensor.data_ptr() + at, size, value)
+                continue
+            row, size = _seen[len(_expected)], min(size, _SAMPLE)
+            _expected.append((value, size, torch.cuda.is_current_stream_capturing()))
+            # PyTorch's own copy would order itself after the streams of the tensor's device.
+            pointers = (ctypes.c_void_p(row.data_ptr()), ctypes.c_void_p(tensor.data_ptr() + at))
+            assert runtime.cudaMemcpyAsync(*pointers, ctypes.c_size_t(size), 4, _handle(stream)) == 0
+
+
+def wrong_bytes():
+    """On a GPU, once all work has ended. A graph that was never replayed has left its samples at 0."""
+    return sum(
+        value is not None and not (row[:size] == value).all() and not (captured and not row.any())
+        for row, (value, size, captured) in zip(_seen, _expected, strict=False)
+    )
+
+
+def make(size, value, stream, pool=None):
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool) if pool else contextlib.nullcontext():
+        tensor = block(size)
+    fill(tensor, value, stream)
+    return tensor
+
+
+def in_thread(function, *arguments):
+    return _helper.submit(function, *arguments).result()
+
+
+def free_in_thread(name):
+    in_thread(sys._getframe(1).f_globals.__delitem__, name)
+
+
+def progress(stream):
+    if not REAL_GPU:
+        driver.finish(stream.cuda_stream)
+
+
+def synchronize():
+    for device in range(torch.cuda.device_count()):
+        if torch._C._cuda_hasPrimaryContext(device):
+            torch.cuda.synchronize(device)
+
+
+def receive():
+    """Work that ends only when another rank has sent. That rank may be waiting for this one."""
+    network.wait_stream(main)
+    fill(_inbox, 1, network)
+
+
+def spike():
+    """Frees enough to pass the release threshold."""
+    tensors = [block(140 * MIB) for _ in range(8)]
+    del tensors
+
+
+def idle():
+    """Half a minute with little to do, in which the cache may be released."""
+    for _ in range(8):
+        skip_seconds(4)
+        progress(main)
+        for _ in range(40):
+            block(512)
+
+
+def external_stream():
+    handle = ctypes.c_void_p()
+    assert runtime.cudaStreamCreateWithFlags(ctypes.byref(handle), 1) == 0
+    return torch.cuda.ExternalStream(handle.value)
+
+
+def peer_stream(*, by_extension):
+    """Otherwise a copy has PyTorch enable the access. With one GPU, this is just another stream."""
+    if torch.cuda.device_count() < 2 or not torch.cuda.can_device_access_peer(1, 0):
+        return torch.cuda.Stream()
+    with torch.cuda.device(1):
+        there = block(512)
+        if by_extension:
+            assert runtime.cudaDeviceEnablePeerAccess(0, 0) == 0
+        else:
+            _landing.copy_(there)
+        return torch.cuda.Stream()
+
+
+@contextlib.contextmanager
+def capture(stream, pool=None, *, empties):
+    graph = torch.cuda.CUDAGraph()
+    if empties:
+        with torch.cuda.graph(graph, pool, stream, "thread_local"):
+            yield graph
+        return
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool, "thread_local")
+        yield graph
+        graph.capture_end()
+
+
+class _LibraryGraph:
+    def __init__(self):
+        self.runnable = ctypes.c_void_p()
+
+    def replay(self):
+        assert runtime.cudaGraphLaunch(self.runnable, _handle(torch.cuda.current_stream())) == 0
+
+    def __del__(self):
+        if self.runnable:
+            runtime.cudaGraphExecDestroy(self.runnable)
+
+
+@contextlib.contextmanager
+def library_capture(stream):
+    made, graph = _LibraryGraph(), ctypes.c_void_p()
+    assert runtime.cudaStreamBeginCapture(_handle(stream), _RELAXED) == 0
+    yield made
+    assert runtime.cudaStreamEndCapture(_handle(stream), ctypes.byref(graph)) == 0, "the capture was broken"
+    assert runtime.cudaGraphInstantiateWithFlags(ctypes.byref(made.runnable), graph, ctypes.c_uint64(0)) == 0
+    assert runtime.cudaGraphDestroy(graph) == 0
+
+
+def library_body(size, stream):
+    """As for the body of a conditional node, inside another capture."""
+    with library_capture(stream):
+        make(size, 1, stream)
+
+
+def replay(graph, stream):
+    with torch.cuda.stream(stream):
+        graph.replay()
