@@ -214,7 +214,7 @@ void Reclaimer::return_all(Caller caller, Wait wait, Cause cause) {
   if (wait != Wait::kNever) journal_.count_wait_for_all_streams();
   if (wait == Wait::kUntilDone) {
     fences_.wait_for_destroyed();
-    if (streams_.device()) holding_back.emplace(fences_);
+    holding_back.emplace(fences_);
   }
   // The second round is for blocks that were pending in the first.
   for (int round = 0; round < 2; ++round) {
@@ -310,8 +310,7 @@ void Reclaimer::return_pools(PoolName name) {
     return false;
   };
   Slice endless(backend_, std::nullopt);
-  std::optional<Fences::UntilDeviceWait> holding_back;
-  if (streams_.device()) holding_back.emplace(fences_);
+  const Fences::UntilDeviceWait holding_back(fences_);
   // The second round is for memory that had pending blocks in the first.
   for (int round = 0; round < 2 && !captures_.under_way(Gate::Look::kEverywhere); ++round) {
     bool any_released = false;

@@ -207,8 +207,16 @@ bool Fences::is_unreachable(const StreamState& stream) const {
 }
 
 bool Fences::wait_for_device() {
-  const std::optional<int> device = streams_.device();
-  return device && wait_for(*device);
+  const Epoch covered = streams_.epoch();
+  std::set<int> devices{streams_.device() ? *streams_.device() : backend_.current_device()};
+  for (const StreamState& it : streams_) {
+    if (!streams_.device() && !streams_.stands_for_host(it)) devices.insert(it.device_);
+  }
+  for (const int device : devices) {
+    if (!wait_for(device)) return false;
+  }
+  raise_to(waited_for_, covered);
+  return true;
 }
 
 bool Fences::wait_for(int device) {
@@ -219,7 +227,7 @@ bool Fences::wait_for(int device) {
     const DeviceUnlock waiting(mutex_);
     if (!backend_.gate()->wait_for_device(backend_, device)) return false;
   }
-  if (device == streams_.device()) raise_to(waited_for_, covered);
+
   for (StreamState& it : streams_) {
     if (it.device_ != device || it.owed_from_ > covered || !is_unreachable(it)) continue;
     it.owed_from_ = it.owed_until_ > covered ? covered + 1 : kNoEpoch;

@@ -67,7 +67,8 @@ class Fences {
   void fence_and_wait(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
-  /// Waits for all the work on the device, on known streams or not. False if there is a capture.
+  /// Waits for all the work on the device, on known streams or not. For pinned memory that is each
+  /// GPU known to use it. False if there is a capture.
   bool wait_for_device() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   /// The same for certain, and for the other devices that have a known stream or a bit in `peers`.
   void synchronize(const DevicePass& pass, std::uint64_t peers) TALLY_REQUIRES(device_lock)

@@ -6,7 +6,8 @@ foreach(group
     python/cmake/test_examples.py python/cmake/test_routes.py
     python/cmake/test_runtimes.py
     python/package/test_adapter_cache.py python/package/test_distribution.py
-    python/package/test_jobs.py python/package/test_pausing.py
+    python/package/test_jobs.py python/package/test_memory_saver.py python/package/test_pausing.py
+    python/package/test_process.py
     python/package/test_recipes.py python/package/test_rocm.py python/package/test_run.py
     python/package/test_shapes.py python/package/test_speed_benchmarks.py
     python/package/test_watching.py python/package/test_workloads.py scripts)

@@ -24,49 +24,7 @@ def unchanged_job(imports, body):
     )
 
 
-def test_the_calls_that_sglang_makes_are_served_though_the_package_is_the_first_to_import_torch():
-    body = """
-        assert saver.enabled
-        with saver.region("weights", enable_cpu_backup=True):
-            weights = pattern(8 * MIB, 1).cuda()
-            with saver.disable():
-                target = pattern(8 * MIB, 2).cuda()
-        with saver.region("weights"):
-            scratch = pattern(4 * MIB, 3).cuda()
-        with saver.region(tag="kv_cache"):
-            cache = pattern(16 * MIB, 4).cuda()
-        graph = torch.cuda.CUDAGraph()
-        with saver.cuda_graph(graph, tag="cuda_graph"):
-            target.copy_(torch.empty_like(weights).copy_(weights))
-        assert saver.get_cpu_backup(weights) is None
-
-        start = used()
-        saver.pause("kv_cache")
-        assert start - used() == 16
-        saver.pause()
-        saver.pause("never_used")
-        assert start - used() == 16 + 8 + 4 + 8
-        assert torch.equal(target.cpu(), pattern(8 * MIB, 2)) and saver.get_cpu_backup(scratch) is None
-        part = weights.view(torch.int16).view(4, -1)[1:]
-        for zero_copy in (False, True):
-            backup = saver.get_cpu_backup(part, zero_copy=zero_copy)
-            assert torch.equal(backup, pattern(8 * MIB, 1).view(torch.int16).view(4, -1)[1:])
-        saver.resume("weights")
-        saver.resume()
-        graph.replay()
-        assert used() == start and torch.equal(target.cpu(), pattern(8 * MIB, 1))
-
-        for unserved in ("saver.memory_margin_bytes = 1", "saver.region(enable_disk_backup=True).__enter__()"):
-            try:
-                exec(unserved)
-            except NotImplementedError as error:
-                print(error)
-    """
-    printed = unchanged_job("from torch_memory_saver import torch_memory_saver as saver; import torch", body).stdout
-    assert re.findall(r"cannot serve (\w+)", printed) == ["memory_margin_bytes", "enable_disk_backup"]
-
-
-def test_a_child_of_configure_subprocess_can_start_inside_a_region(tmp_path):
+def test_a_child_of_configure_subprocess_is_paused_by_the_package_itself(tmp_path):
     child = """
         import threading
         from torch_memory_saver import torch_memory_saver as saver

@@ -41,8 +41,7 @@ def probe(tmp_path_factory):
 
 
 def _run_here(item):
-    marker = item.get_closest_marker("setup")
-    arguments = dict(marker.kwargs) if marker else {}
+    arguments = {name: value for marker in item.iter_markers("setup") for name, value in marker.kwargs.items()}
     os.environ.update(ON_A_GPU | {"STAND_IN_DEVICES": "2"} | arguments.pop("env", {}))
     chosen = item.funcargs["allocator"]
     if chosen in ("pages", "segments"):

@@ -110,7 +110,8 @@ def test_only_an_external_stream_costs_an_event_and_it_may_die():
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(20):
             block(MIB)
-    assert driver.calls(b"cuEventRecord") == 0
+    # Only a fence has recorded any, once on each of PyTorch's streams.
+    assert (fenced := driver.calls(b"cuEventRecord")) in (0, 128)
 
     handle, library = ctypes.c_void_p(), ctypes.CDLL("libcuda.so.1")
     assert library.cuStreamCreate(ctypes.byref(handle), 1) == 0
@@ -118,7 +119,7 @@ def test_only_an_external_stream_costs_an_event_and_it_may_die():
         for _ in range(2):
             keep_busy(torch.cuda.current_stream(), block(8 * MIB))
     # A free leaves the handle alone, so its event is recorded at the stream's next request.
-    assert driver.calls(b"cuEventRecord") == 1
+    assert driver.calls(b"cuEventRecord") == fenced + 1
     assert library.cuStreamDestroy_v2(handle) == 0
     torch.cuda.empty_cache()
     assert driver.held_bytes(0) == 0

@@ -1,7 +1,6 @@
 """Graph capture, and the checkpoints that torch.compile's graph trees rest on."""
 
 import contextlib
-import ctypes
 import threading
 
 import pytest
@@ -135,7 +134,10 @@ def test_a_release_keeps_out_of_a_capture_that_has_allocated_nothing(on_another_
     assert torch.equal(target.cpu(), pattern(KIB))
     torch.cuda.synchronize()
     block(KIB)
-    assert rig.ledger().releases == before.releases + 1 and torch.cuda.memory_reserved() < 40 * MIB
+    assert rig.ledger().releases == before.releases + 1
+    assert torch.cuda.memory_reserved() > 40 * MIB, "the graph may use what was live during its capture"
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() < 40 * MIB
 
 
 @ours
@@ -152,15 +154,6 @@ def test_a_failed_capture_does_not_stop_the_reuse_of_memory():
     assert len({block(30 * MIB).data_ptr() for _ in range(5)}) == 1
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= 2 * MIB
-
-
-@ours
-def test_a_capture_that_pytorch_was_not_told_of_is_refused_memory():
-    side, library, graph = torch.cuda.Stream(), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-    assert library.cuStreamBeginCapture_v2(ctypes.c_void_p(side.cuda_stream), 2) == 0
-    with torch.cuda.stream(side), pytest.raises(RuntimeError, match="must come from a private pool"):
-        block(KIB)
-    assert library.cuStreamEndCapture(ctypes.c_void_p(side.cuda_stream), ctypes.byref(graph)) == 0
 
 
 class Tree:

@@ -128,6 +128,7 @@ def test_a_tag_need_not_nest_with_pytorchs_profiler():
 
 
 @pages
+@pytest.mark.setup(lines=False)
 def test_out_of_memory_names_the_largest_holders_whatever_their_names():
     tensors = [block(KIB)]
     for size, name in enumerate(["a", "b", "c", "x" * 79 + "é" * 9, "two\nlines"], 2):
@@ -148,6 +149,7 @@ def test_out_of_memory_names_the_largest_holders_whatever_their_names():
 
 
 @pages
+@pytest.mark.setup(lines=False)
 def test_a_breakdown_gives_roles_and_dtypes_and_adds_up():
     with tag("<model>"):
         model = torch.nn.Sequential(torch.nn.Linear(100, 100, bias=False), torch.nn.BatchNorm1d(100, affine=False))

@@ -38,7 +38,7 @@ def test_a_block_has_the_innermost_line_that_is_not_a_librarys():
 
 
 @pages
-@pytest.mark.setup(cpu=True)
+@pytest.mark.setup(lines=False, cpu=True)
 def test_lines_are_off_unless_asked_for_and_can_be_switched_at_any_time():
     _first = gpu_block(MIB)
     with tallyalloc.flags(lines=True):

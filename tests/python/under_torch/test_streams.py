@@ -28,6 +28,7 @@ def outlive_a_stream():
 @everywhere
 def test_a_tensor_may_outlive_its_stream():
     block(1)
+    rig.allow(20 * 32 * MIB / 2)
     for _ in range(20):
         outlive_a_stream()
     assert torch.cuda.max_memory_reserved() <= 20 * 32 * MIB / 2 and torch.cuda.memory_allocated() == 0
