@@ -52,8 +52,9 @@ bench: build-tests
 shapes: build
 	@python3 bench/shapes/judge.py
 
-soak: configure-tests
+soak: build-tests
 	@scripts/soak
+	@$(PYTHON) tests/python/differential/run.py --programs 2000
 
 gpu-bundle: build-tests
 	@PYTHON=$(PYTHON) scripts/make-gpu-bundle build/release build/gpu-bundle

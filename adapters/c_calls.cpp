@@ -105,8 +105,7 @@ Selection selection_of(int type, int index) {
 
 void copy_figures(const Tally& tally, tally_figures* figures, std::size_t size) {
   const tally_figures known = figures_of(tally);
-  std::memset(not_null(figures, "figures"), 0, size);
-  std::memcpy(figures, &known, std::min(size, sizeof known));
+  std::memcpy(not_null(figures, "figures"), &known, std::min(size, sizeof known));
 }
 
 }  // namespace tally

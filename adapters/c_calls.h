@@ -74,7 +74,8 @@ inline Stream stream_of(void* stream) {
   return Stream{reinterpret_cast<std::uintptr_t>(stream)};
 }
 
-/// Fills a caller's tally_figures of `size` bytes, which may be an older or a newer version's.
+/// Fills a caller's tally_figures of `size` bytes, which a binding such as ctypes may declare in
+/// part.
 void copy_figures(const Tally& tally, tally_figures* figures, std::size_t size);
 
 }  // namespace tally

@@ -14,7 +14,8 @@ target_link_libraries(tally_bench PUBLIC tally::allocator PRIVATE ZLIB::ZLIB nlo
 # It shares memory with another process by the same code as the library does.
 tally_layer(doctor
   doctor/checks.cpp doctor/child.cpp doctor/doctor.cpp doctor/fixture.cpp doctor/report_text.cpp
-  doctor/timings.cpp ../adapters/ipc/handles.cpp ../adapters/ipc/page_channel.cpp)
+  doctor/timings.cpp doctor/unknown_work.cpp
+  ../adapters/ipc/handles.cpp ../adapters/ipc/page_channel.cpp)
 target_compile_definitions(tally_doctor PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
 # It waits for the GPU nearly all the time, and builds in half the time so.
 target_compile_options(tally_doctor PRIVATE -O1)

@@ -5,30 +5,14 @@
 #include "adapters/ipc/handles.h"
 #include "base/text.h"
 #include "bench/doctor/fixture.h"
+#include "bench/doctor/unknown_work.h"
 
 namespace tally::doctor {
 namespace {
 
-constexpr Bytes kBlock = 16 * kMiB;
-/// Work stays queued for this long, which is ample for the host to move or hand on its memory.
-constexpr Nanos kBusy = std::chrono::milliseconds(60);
-
 Finding skip(std::string why) {
   return {std::move(why), true};
 }
-
-/// Two blocks, each followed by one that stays. Once they are freed, a request for their sum fits
-/// only if their pages move.
-struct Gaps {
-  Gaps(Fixture& gpu, const Queue& queue) {
-    for (Block* const block : {&first, &between, &second, &after}) {
-      *block = gpu.allocate(queue, kBlock);
-      gpu.fill(queue, *block);
-    }
-  }
-
-  Block first, between, second, after;
-};
 
 Finding move_under_work(const Subject& subject, bool overlaps) {
   Fixture gpu(subject.device, subject.settings);
@@ -50,7 +34,7 @@ Finding move_under_work(const Subject& subject, bool overlaps) {
     const std::uint64_t before = gpu.tally().pages_moved;
     Block joined = gpu.allocate(queue, 2 * kBlock);
     gpu.fill(queue, joined);
-    if (!gpu.backend().is_idle(Gate::to_ask_own(), queue.device, queue.stream)) {
+    if (!gpu.is_idle(queue)) {
       moved_under_work += gpu.tally().pages_moved - before;
     }
     gpu.read(queue, joined, "a block made of moved pages");
@@ -221,7 +205,10 @@ Finding check_peers(const Subject& subject) {
   for (int peer = 0; peer < gpu.backend().device_count(); ++peer) {
     if (peer == own.device) continue;
     try {
-      gpu.allocator().enable_peer({gpu.device().type, peer}, gpu.device());
+      // On CUDA as an extension does it, with no word to the allocator. The next miss finds out.
+      gpu.device().type == DeviceType::kCuda
+          ? gpu.backend().enable_peer(peer, own.device)
+          : gpu.allocator().enable_peer({gpu.device().type, peer}, gpu.device());
       peers.push_back(gpu.new_queue(peer));
     } catch (const Error& error) {
       if (error.code() != Errc::kInvalidArgument) throw;
@@ -308,15 +295,18 @@ Finding check_overflow(const Subject& subject) {
 }  // namespace
 
 std::span<const Check> all_checks() {
-  static constexpr std::array<Check, 9> kChecks{{{"moves", check_moves},
-                                                 {"overlap", check_overlap},
-                                                 {"streams", check_streams},
-                                                 {"release", check_release},
-                                                 {"graphs", check_graphs},
-                                                 {"processes", check_processes},
-                                                 {"peers", check_peers},
-                                                 {"pause", check_pause},
-                                                 {"overflow", check_overflow}}};
+  static constexpr std::array<Check, 12> kChecks{{{"moves", check_moves},
+                                                  {"overlap", check_overlap},
+                                                  {"streams", check_streams},
+                                                  {"release", check_release},
+                                                  {"waits", check_waits},
+                                                  {"receive", check_receive},
+                                                  {"graphs", check_graphs},
+                                                  {"library", check_library},
+                                                  {"processes", check_processes},
+                                                  {"peers", check_peers},
+                                                  {"pause", check_pause},
+                                                  {"overflow", check_overflow}}};
   return kChecks;
 }
 

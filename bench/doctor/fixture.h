@@ -14,6 +14,10 @@ namespace tally::doctor {
 
 std::shared_ptr<Backend> make_gpu_backend(DeviceType type);
 
+constexpr Bytes kBlock = 16 * kMiB;
+/// Work stays queued for this long, which is ample for the host to move or hand on its memory.
+constexpr Nanos kBusy = std::chrono::milliseconds(60);
+
 /// Some bytes of device memory, and the seed of the pattern that they were last given.
 struct Block {
   Address address = 0;
@@ -42,6 +46,10 @@ class Fixture {
   Queue new_queue(int device);
   Queue new_queue() { return new_queue(device_.index); }
   void synchronize(const Queue& queue) { executor_->synchronize(queue.device, queue.stream); }
+
+  bool is_idle(const Queue& queue) const {
+    return backend_->is_idle(Gate::to_ask_own(), queue.device, queue.stream);
+  }
 
   Block allocate(const Queue& queue, Bytes size, PoolId pool = PoolId::kNone,
                  Region region = nullptr);
@@ -73,6 +81,19 @@ class Fixture {
   Bytes staged_ = 0;
   std::vector<Read> reads_;
   std::uint32_t fills_ = 0;
+};
+
+/// Two blocks, each followed by one that stays. Once they are freed, a request for their sum fits
+/// only if their pages move.
+struct Gaps {
+  Gaps(Fixture& gpu, const Queue& queue) {
+    for (Block* const block : {&first, &between, &second, &after}) {
+      *block = gpu.allocate(queue, kBlock);
+      gpu.fill(queue, *block);
+    }
+  }
+
+  Block first, between, second, after;
 };
 
 }  // namespace tally::doctor

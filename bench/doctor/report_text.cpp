@@ -53,7 +53,14 @@ std::string verdict_text(const Json& report) {
 
 std::string report_text(const Json& report, bool colour) {
   if (report["verdict"] == "no_gpu") {
-    return concat("Verdict: there is no GPU to check: ", text_of(report["reason"]), "\n");
+    return concat("Verdict: there is no GPU to check: ", text_of(report["reason"]),
+                  "\n\nWithout one you can still:\n"
+                  "  tallyalloc compare SNAPSHOT   see what a job would hold, from a memory "
+                  "snapshot of PyTorch's\n"
+                  "  tallyalloc explain SNAPSHOT   tell its fragmentation from its real demand\n"
+                  "  tallyalloc run -- COMMAND     serve and count a job's CPU tensors\n"
+                  "  make demo, make test          in a checkout: simulated jobs, and all tests on "
+                  "stand-in drivers\n");
   }
   return concat(report["device"].is_null() ? "" : device_text(report["device"]),
                 checks_text(report["checks"], colour), calls_text(report["driver_calls"], colour),

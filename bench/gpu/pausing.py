@@ -1,4 +1,4 @@
-"""Times a pause and a resume beside torch_memory_saver, and a training step that overflows.
+"""Times a pause and a resume beside torch_memory_saver if that is installed, and a training step that overflows.
 
 Each measurement runs this file in a process of its own, which prints its figures as JSON.
 """
@@ -27,19 +27,27 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def time_pauses() -> dict[str, Any]:
-    """Through torch_memory_saver's calls, which tallyalloc serves if it is installed."""
+def time_pauses(ours: bool) -> dict[str, Any]:
     import torch
 
-    saver = importlib.import_module("torch_memory_saver").torch_memory_saver
+    pauser = importlib.import_module("tallyalloc" if ours else "torch_memory_saver")
+    pauser = pauser if ours else pauser.torch_memory_saver
     figures: dict[str, Any] = {"bytes": TENSORS * TENSOR_BYTES}
     for tag, keep in (("kept", True), ("dropped", False)):
-        with saver.region(tag, enable_cpu_backup=keep):
+        with pauser.region(tag, **{} if ours else {"enable_cpu_backup": keep}):
             tensors = [torch.full([TENSOR_BYTES], it, dtype=torch.uint8, device="cuda") for it in range(TENSORS)]
-        rounds = [[seconds(functools.partial(call, tag)) for call in (saver.pause, saver.resume)] for _ in range(3)]
+        pause = functools.partial(pauser.pause, tag, **{"keep": keep} if ours else {})
+        rounds, freed = [], []
+        for _ in range(3):
+            free = torch.cuda.mem_get_info()[0]
+            paused = seconds(pause)
+            freed.append(torch.cuda.mem_get_info()[0] - free)
+            rounds.append([paused, seconds(functools.partial(pauser.resume, tag))])
+        figures[f"{tag}_freed_bytes"] = max(freed)
         figures[f"{tag}_pause_s"], figures[f"{tag}_resume_s"] = map(statistics.median, zip(*rounds, strict=True))
         if keep:
             figures["right"] = all(int(it.min()) == int(it.max()) == value for value, it in enumerate(tensors))
+        figures["right"] &= max(freed) >= 0.99 * figures["bytes"]
     return figures
 
 
@@ -71,16 +79,14 @@ def measure(deadline: float) -> dict[str, Any]:
         done = subprocess.run(command, capture_output=True, text=True, timeout=deadline - time.monotonic())
         return json.loads(done.stdout) if done.returncode == 0 else {"right": False, "error": done.stderr[-4000:]}
 
-    runs = {"overflow": apart("overflow", "ours")}
-    if importlib.util.find_spec("torch_memory_saver") is None:
-        return {"passed": runs["overflow"]["right"], "skipped": "pauses: torch_memory_saver is missing", **runs}
-    runs["tallyalloc"] = apart("pauses", "ours")
-    with importlib.import_module("torch_memory_saver").configure_subprocess():
-        runs["torch_memory_saver"] = apart("pauses")
+    runs = {"overflow": apart("overflow", "ours"), "tallyalloc": apart("pauses", "ours")}
+    if importlib.util.find_spec("torch_memory_saver") is not None:
+        with importlib.import_module("torch_memory_saver").configure_subprocess():
+            runs["torch_memory_saver"] = apart("pauses")
     return {"passed": all(it["right"] for it in runs.values()), **runs}
 
 
 if __name__ == "__main__":
     if "ours" in sys.argv:
         importlib.import_module("tallyalloc").install()
-    print(json.dumps(time_pauses() if sys.argv[1] == "pauses" else time_overflow()))
+    print(json.dumps(time_pauses("ours" in sys.argv) if sys.argv[1] == "pauses" else time_overflow()))

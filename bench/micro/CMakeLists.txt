@@ -8,6 +8,10 @@ set_target_properties(null_driver PROPERTIES
 target_include_directories(null_driver PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(null_driver SYSTEM PUBLIC ${cub_include} ${crt_include})
 target_link_libraries(null_driver PUBLIC tally_cuda_headers)
+add_library(null_runtime SHARED null_runtime.cpp)
+set_target_properties(null_runtime PROPERTIES
+  OUTPUT_NAME cudart_null LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/null_driver)
+target_link_libraries(null_runtime PUBLIC null_driver)
 
 add_executable(tallyalloc_bench
   attribution.cpp cub_hits.cpp core/growth.cpp host.cpp main.cpp rmm_hits.cpp scaling.cpp script.cpp
@@ -16,9 +20,9 @@ add_executable(tallyalloc_bench
 set_property(SOURCE core/growth.cpp PROPERTY SKIP_UNITY_BUILD_INCLUSION ON)
 target_compile_definitions(tallyalloc_bench PRIVATE TALLY_STAMP="${TALLY_STAMP}")
 target_include_directories(tallyalloc_bench SYSTEM PRIVATE ${torch}/include)
-# The null driver comes first, so that torch finds its functions before those of the real runtime.
+# The null runtime comes first, so that torch finds its functions before those of the real runtime.
 target_link_libraries(tallyalloc_bench PRIVATE
-  null_driver tally::tallyalloc tally::bench benchmark::benchmark
+    null_runtime tally::tallyalloc tally::bench benchmark::benchmark
   ${torch}/lib/libc10_cuda.so ${torch}/lib/libc10.so ${CMAKE_DL_LIBS})
 
 # scripts/python-env puts these headers beside the packages, as a later RMM is among those.

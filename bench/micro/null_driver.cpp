@@ -1,42 +1,20 @@
-// A CUDA driver and runtime in one library, in which every call succeeds at once. Its two devices
-// have addresses and no memory, and never run out. It has only what the allocators ask for.
+// A CUDA driver in which every call succeeds at once. Its two devices have addresses and no memory,
+// and never run out. It has only what the allocators ask for.
 #include "bench/micro/null_driver.h"
 
+#include <array>
 #include <chrono>
 #include <cstring>
 #include <thread>
 
-#pragma GCC visibility push(default)
-#include <cuda.h>
-#include <cuda_runtime_api.h>
-#pragma GCC visibility pop
+#include "bench/micro/null_state.h"
+
+using namespace tally::micro::null;
 
 namespace {
 
-constexpr std::size_t kDeviceMemory = std::size_t{256} << 30;
-constexpr std::size_t kGranule = std::size_t{2} << 20;
-
 tally::micro::NullDriver driver;
-std::atomic<std::uint64_t> next_address = std::uint64_t{1} << 47;
-std::atomic<std::uintptr_t> next_handle = 0x100;
-
-struct ThreadState {
-  int device = 0;
-  int pushed = -1;
-};
-[[gnu::tls_model("initial-exec")]] thread_local ThreadState this_thread;
-
-std::uint64_t take_addresses(std::size_t size) {
-  return next_address.fetch_add((size + kGranule - 1) / kGranule * kGranule);
-}
-
-template <typename Handle>
-Handle new_handle() {
-  // Two threads may get the same one, which is cheaper than an atomic step and harms nothing here.
-  const std::uintptr_t handle = next_handle.load(std::memory_order_relaxed);
-  next_handle.store(handle + 0x10, std::memory_order_relaxed);
-  return reinterpret_cast<Handle>(handle);
-}
+std::array<std::atomic<bool>, 2> in_use;
 
 int context_device() {
   return this_thread.pushed >= 0 ? this_thread.pushed : this_thread.device;
@@ -58,17 +36,6 @@ CUresult progress() {
   return driver.stall ? CUDA_ERROR_NOT_READY : CUDA_SUCCESS;
 }
 
-struct Success {
-  operator CUresult() const { return CUDA_SUCCESS; }
-  operator cudaError_t() const { return cudaSuccess; }
-};
-
-template <typename Result, typename Value>
-Success answer(Result* result, Value value) {
-  *result = value;
-  return {};
-}
-
 }  // namespace
 
 tally::micro::NullDriver& tally::micro::null_driver() {
@@ -82,16 +49,33 @@ CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION)
 CUresult cuDeviceGetCount(int* count) { return answer(count, 2); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return answer(device, index); }
 CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return answer(size, kDeviceMemory); }
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute, CUdevice) { return answer(value, 1); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* it, CUdevice at) { return answer(it, context_of(at)); }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 1);
+}
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice, CUdevice) { return answer(can, 0); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* it, CUdevice device) {
+  in_use.at(static_cast<std::size_t>(device)) = true;
+  return answer(it, context_of(device));
+}
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return Success(); }
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned*, int* active) {
+  return answer(active, in_use.at(static_cast<std::size_t>(device)).load());
+}
+CUresult cuCtxGetId(CUcontext it, unsigned long long* id) {
+  return answer(id, reinterpret_cast<std::uintptr_t>(it));
+}
 CUresult cuCtxGetCurrent(CUcontext* it) { return answer(it, context_of(context_device())); }
 CUresult cuCtxGetDevice(CUdevice* device) { return answer(device, context_device()); }
 CUresult cuCtxPushCurrent(CUcontext it) { return answer(&this_thread.pushed, it != context_of(0)); }
 CUresult cuCtxPopCurrent(CUcontext*) { return answer(&this_thread.pushed, -1); }
 CUresult cuCtxSynchronize() { return Success(); }
 CUresult cuMemAlloc(CUdeviceptr* base, size_t size) { return answer(base, take_addresses(size)); }
-CUresult cuMemFree(CUdeviceptr) { return Success(); }
+CUresult cuMemFree(CUdeviceptr) { return stall(); }
+CUresult cuMemHostAlloc(void** base, size_t size, unsigned) {
+  return answer(base, reinterpret_cast<void*>(take_addresses(size)));
+}
+CUresult cuMemFreeHost(void*) { return Success(); }
+CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream) { return Success(); }
 CUresult cuMemGetAllocationGranularity(size_t* size, const CUmemAllocationProp*,
                                        CUmemAllocationGranularity_flags) {
   return answer(size, kGranule);
@@ -126,38 +110,5 @@ CUresult cuEventDestroy(CUevent) { return Success(); }
 CUresult cuEventRecord(CUevent, CUstream) { return Success(); }
 CUresult cuEventQuery(CUevent) { return progress(); }
 CUresult cuEventSynchronize(CUevent) { return stall(); }
-
-cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
-cudaError_t cudaGetLastError() { return Success(); }
-cudaError_t cudaPeekAtLastError() { return Success(); }
-cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 2); }
-cudaError_t cudaGetDevice(int* device) { return answer(device, this_thread.device); }
-cudaError_t cudaSetDevice(int device) { return answer(&this_thread.device, device); }
-cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {};
-  return answer(&properties->totalGlobalMem, kDeviceMemory);
-}
-cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* most) { return answer(least, *most = 0); }
-cudaError_t cudaMemGetInfo(size_t* free, size_t* total) { return answer(free, *total = kDeviceMemory); }
-cudaError_t cudaMalloc(void** base, size_t size) {
-  return answer(base, reinterpret_cast<void*>(take_addresses(size)));
-}
-cudaError_t cudaFree(void*) { return Success(); }
-cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  return answer(stream, new_handle<cudaStream_t>());
-}
-cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
-  return answer(status, cudaStreamCaptureStatusNone);
-}
-cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return Success(); }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return answer(event, new_handle<cudaEvent_t>());
-}
-cudaError_t cudaEventDestroy(cudaEvent_t) { return Success(); }
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return Success(); }
-cudaError_t cudaEventQuery(cudaEvent_t) { return Success(); }
-cudaError_t cudaEventSynchronize(cudaEvent_t) { return Success(); }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, unsigned) { return Success(); }
-const char* cudaGetErrorString(cudaError_t) { return "an error of the null driver"; }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)
 // clang-format on

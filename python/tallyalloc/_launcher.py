@@ -53,7 +53,7 @@ def _claim_rank() -> None:
 
 
 def install_in_this_process() -> None:
-    choices = set(filter(None, os.environ["TALLYALLOC_INSTALL"].split(",")))
+    choices = set(filter(None, os.environ.get("TALLYALLOC_INSTALL", "").split(",")))
     if unknown := choices.difference(_CHOICES):
         raise ValueError(f"TALLYALLOC_INSTALL takes {', '.join(_CHOICES)}, not {', '.join(sorted(unknown))}")
     if not choices:

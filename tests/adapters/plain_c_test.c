@@ -45,7 +45,7 @@ int main(void) {
 
   CHECK(tally_reset_peaks(TALLY_ALL, TALLY_ALL) == TALLY_OK);
   CHECK(tally_reset_totals(TALLY_CPU, 0) == TALLY_OK);
-  /* A caller built against a shorter structure gets only its part. */
+  /* A binding that declares only the first fields gets only those. */
   CHECK(tally_get_figures(TALLY_ALL, TALLY_ALL, &figures, offsetof(tally_figures, releases)) ==
         TALLY_OK);
   CHECK(figures.peak_requested == 0 && figures.freed_ever == 0 && figures.releases == 1);

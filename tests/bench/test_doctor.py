@@ -10,7 +10,20 @@ import ptx
 import pytest
 from command import BUILD, MIB, refusal, run
 
-CHECKS = ["moves", "overlap", "streams", "release", "graphs", "processes", "peers", "pause", "overflow"]
+CHECKS = [
+    "moves",
+    "overlap",
+    "streams",
+    "release",
+    "waits",
+    "receive",
+    "graphs",
+    "library",
+    "processes",
+    "peers",
+    "pause",
+    "overflow",
+]
 ON_CUDA = {"LD_LIBRARY_PATH": BUILD / "stand_in", "STAND_IN_DEVICES": 2}
 ON_HIP = {"LD_LIBRARY_PATH": BUILD / "stand_in/hip", "STAND_IN_DEVICES": 2}
 PTXAS = Path(sysconfig.get_path("purelib")) / "nvidia/cu13/bin/ptxas"
@@ -98,6 +111,9 @@ def test_what_a_machine_lacks_is_skipped_and_the_rest_passes(arguments, machine,
         ("overlap", "overlap", "a block made of moved pages has", "moves=completed"),
         ("queries", "streams", "freed under its stream's work has", None),
         ("release", "release", "free memory rose by 0", "mode=segments"),
+        ("free", "waits", "did not wait for a stream", None),
+        ("access", "receive", "waited for another stream", "mode=segments"),
+        ("objects", "library", "calls a living graph destroyed", None),
         ("graphs", "graphs", "a block of a graph's pool has", "mode=segments"),
         ("imports", "processes", "a block from another process has", "mode=segments"),
         ("peers", "peers", "cuLaunchKernelEx failed", "mode=segments"),

@@ -1,4 +1,4 @@
-"""Clang refuses code that breaks the locking rules, so the annotations are known to be in force."""
+"""Clang refuses code that breaks the rules of the locks or the gate, so they are known to be in force."""
 
 import shutil
 import subprocess
@@ -12,14 +12,17 @@ CLANG = shutil.which("clang++-19")
 BODIES = {
     "const DeviceLock lock(device); ++guarded; const MappingLock both(mapping.lock_in_order());": None,
     "const MappingLock first(mapping.lock()); backend.unmap(0, 0, 0, {}); const DeviceLock second(device);": None,
-    "const DeviceLock lock(device); { const DeviceUnlock waiting(device); backend.wait(0, {}); } ++guarded;": None,
+    "const DeviceLock lock(device); { const DeviceUnlock gap(device); backend.wait(pass, 0, {}); } ++guarded;": None,
     "++guarded;": "requires holding mutex 'device_lock'",
     "const MappingLock lock(mapping.lock()); ++guarded;": "requires holding mutex 'device_lock'",
     "const DeviceLock lock(device); const DeviceUnlock gap(device); ++guarded;": "requires holding mutex 'device_lock'",
     "const DeviceLock lock(device); const MappingLock late(mapping.lock());": "while mutex 'device_lock' is held",
     "const DeviceLock lock(device); backend.create_page(0, 0);": "while mutex 'device_lock' is held",
-    "const MappingLock lock(mapping.lock()); backend.wait(0, {});": "while mutex 'mapping_lock' is held",
+    "const MappingLock lock(mapping.lock()); backend.wait(pass, 0, {});": "while mutex 'mapping_lock' is held",
     "const DeviceLock lock(mapping);": "no matching constructor",
+    "backend.wait(0, {});": "too few arguments",
+    "const WaitPass forged(*backend.gate(), count);": "protected constructor",
+    "const DeviceLock lock(device); backend.gate()->wait_for_device(backend, 0);": "'device_lock' is held",
 }
 
 
@@ -29,8 +32,9 @@ def test_only_correct_locking_compiles(body, complaint):
     source = f"""
         #include "backends/backend.h"
         using namespace tally;
+        std::atomic<int> count;
         int guarded TALLY_GUARDED_BY(device_lock);
-        void step(DeviceMutex& device, MappingMutex& mapping, Backend& backend) {{ {body} }}"""
+        void step(DeviceMutex& device, MappingMutex& mapping, Backend& backend, const WaitPass& pass) {{ {body} }}"""
     command = [CLANG, "-x", "c++", "-std=c++20", "-fsyntax-only", "-Werror=thread-safety", f"-I{ROOT}", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert done.returncode == bool(complaint), done.stderr

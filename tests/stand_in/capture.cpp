@@ -155,6 +155,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
     require(capture->timeline.all_before(origin.captured), "capture", "a fork was not joined",
             CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
     *graph = capture->graph;
+    if (is_broken(stand_in::Broken::kObjects)) capture->user_objects.clear();
     // Its executables and its launches share it, and so its user objects.
     const auto whole = std::make_shared<std::pair<Timeline, std::vector<std::shared_ptr<void>>>>(
         std::move(capture->timeline), std::move(capture->user_objects));

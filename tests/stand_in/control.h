@@ -57,6 +57,9 @@ enum class Broken {
   kPeers,      // a peer is not given the access to pages that it was granted
   kCopies,     // a copy into pages is lost
   kHostPages,  // a write to pages in host memory is lost
+  kFree,       // cuMemFree does not wait
+  kAccess,     // cuMemSetAccess waits for the device
+  kObjects,    // a user object ends with its capture
 };
 
 struct Config {

@@ -25,9 +25,9 @@ bool switched_on(const char* variable) {
 }
 
 Broken broken_named(std::string_view name) {
-  constexpr std::array<std::string_view, 10> kNames{"",        "aliases",   "overlap", "queries",
-                                                    "release", "graphs",    "imports", "peers",
-                                                    "copies",  "host_pages"};
+  constexpr std::array<std::string_view, 13> kNames{
+      "",      "aliases", "overlap",    "queries", "release", "graphs", "imports",
+      "peers", "copies",  "host_pages", "free",    "access",  "objects"};
   const auto* const found = std::ranges::find(kNames, name);
   if (found == kNames.end()) throw std::invalid_argument("STAND_IN_BROKEN names no fault");
   return static_cast<Broken>(found - kNames.begin());

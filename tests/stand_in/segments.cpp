@@ -52,7 +52,7 @@ void free_segment(Kind kind, CUdeviceptr address) {
   const std::size_t known = state().violations.size();
   if (!state().config.free_protects_work) check_unused(segment());
   const bool reported = state().violations.size() != known;
-  wait_for(device_at(segment().allocation->device).all_work);
+  if (!is_broken(Broken::kFree)) wait_for(device_at(segment().allocation->device).all_work);
   if (!reported) check_unused(segment());
   const Allocation& allocation = *segment().allocation;
   if (allocation.label && allocation.arena->held_elsewhere(*allocation.label)) {

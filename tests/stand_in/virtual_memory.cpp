@@ -186,6 +186,7 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
 CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* desc, size_t count) {
   return enter_virtual(__func__, 0, [&](Memory&) {
     require(count > 0, "argument", "there is no descriptor");
+    if (is_broken(stand_in::Broken::kAccess)) wait_for(device_at(current_device()).all_work);
     const std::span grants{&deref(desc), count};
     const std::vector<Mapping*> mappings = whole_mappings(ptr, size);
     for (const Mapping* mapping : mappings) {

@@ -21,6 +21,7 @@
 #endif
 
 namespace tally {
+// This keeps the public classes apart from the library's own of the same names.
 inline namespace v1 {
 
 /// A request did not fit. The message says what was held.

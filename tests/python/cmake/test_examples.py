@@ -10,28 +10,27 @@ import pytest
 from support import ROOT, STAND_IN, run
 
 TOOLKIT = Path(sysconfig.get_path("purelib"), "nvidia/cu13")
-#: Programs that were compiled against any of these have to run on today's library.
-RELEASES = ["4b6c12e"]
+#: The source of a program that was written for this commit has to go on working.
+RELEASE = "926d623"
 
 
-def as_released(commit, prefix, folder):
-    """Gives that commit's examples, and an installation with its headers around today's library."""
+def as_released(commit, folder):
     if subprocess.run(["git", "cat-file", "-e", commit], cwd=ROOT, capture_output=True).returncode != 0:
         pytest.skip(f"needs a git checkout that has the commit {commit}")
-    run(["git", "archive", "-o", folder / "release.tar", commit, "examples", "adapters/include"], cwd=ROOT)
+    if subprocess.run(["git", "diff", "--quiet", commit, "--", "examples"], cwd=ROOT).returncode == 0:
+        pytest.skip("the release's examples are today's")
+    run(["git", "archive", "-o", folder / "release.tar", commit, "examples"], cwd=ROOT)
     run(["tar", "-xf", "release.tar"], cwd=folder)
-    mixed = shutil.copytree(prefix, folder / "prefix", symlinks=True, ignore=shutil.ignore_patterns("include"))
-    (folder / "adapters/include").rename(mixed / "include")
-    return folder / "examples", mixed
+    return folder / "examples"
 
 
-@pytest.fixture(scope="module", params=["today", *RELEASES])
+@pytest.fixture(scope="module", params=["today", RELEASE])
 def result(request, prefix, tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples")
     if request.param == "today":
         source = shutil.copytree(ROOT / "examples", folder / "source")
     else:
-        source, prefix = as_released(request.param, prefix, folder)
+        source = as_released(request.param, folder)
     warnings = "-Wall -Wextra -Werror"
     # The headers are held to these too. Code for no particular GPU is the quickest to make.
     options = ["-DCMAKE_NO_SYSTEM_FROM_IMPORTED=ON", f"-DCMAKE_C_FLAGS={warnings}", f"-DCMAKE_CXX_FLAGS={warnings}"]

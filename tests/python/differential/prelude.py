@@ -105,7 +105,7 @@ def receive():
 
 def spike():
     """Frees enough to pass the release threshold."""
-    tensors = [block(140 * MIB) for _ in range(8)]
+    tensors = [block(torch.cuda.get_device_properties(0).total_memory // 22) for _ in range(8)]
     del tensors
 
 

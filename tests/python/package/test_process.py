@@ -77,3 +77,14 @@ def test_daemon_threads_inside_our_calls_do_not_abort_the_exit(tmp_path):
     """
     for _ in range(2):
         run(python(job), cwd=tmp_path)
+
+
+def test_a_job_that_drops_the_launchers_variables_runs_on_pytorchs_allocator(tmp_path):
+    job = """
+    import os
+    for name in [it for it in os.environ if it.startswith("TALLYALLOC")]:
+        del os.environ[name]
+    import torch
+    print(torch.cuda.get_allocator_backend())
+    """
+    assert run([*RUN, *python(job)], cwd=tmp_path, **ON_A_GPU).stdout == "native\n"

@@ -149,3 +149,16 @@ def test_fsdp(tmp_path):
     job = program(tmp_path, "FSDP", setup, LEAVE_GLOO)
     printed = run([*RUN, *TORCHRUN, job], cwd=tmp_path, GLOO_SOCKET_IFNAME="lo").stdout
     assert len(re.findall(r"parameters .* 2\.00 MiB", printed)) == 1 and "32.00 MiB" in printed
+
+
+def test_regions(tmp_path):
+    setup = """\
+        import torch, tallyalloc
+        expected = torch.arange(8 << 20)
+        def load_weights(): return expected.cuda()
+        def make_cache(): return torch.empty(8 << 20, device="cuda")
+        def train(): print(torch.cuda.mem_get_info()[1] - torch.cuda.mem_get_info()[0])
+    """
+    check = "print(torch.equal(weights.cpu(), expected))"
+    job = program(tmp_path, "Regions in place of torch_memory_saver", setup, check)
+    assert run([*TALLYALLOC, "run", "--", sys.executable, job], cwd=tmp_path, **ON_A_GPU).stdout == "0\nTrue\n"

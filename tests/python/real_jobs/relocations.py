@@ -19,7 +19,7 @@ def train(how, memory_mib):
     os.environ.update(support.ON_A_GPU, STAND_IN_MEMORY_MIB=str(memory_mib))
     torch.set_num_threads(1)
     if how != "pytorch":
-        tallyalloc.install(overflow="1GiB" if how == "overflow" else "off")
+        support.install_as_run_does(overflow="1GiB" if how == "overflow" else "off")
     region = tallyalloc.region if how == "paused" else contextlib.nullcontext
     outcome = {"losses": [], "moved": 0, "held_in_pauses": 0}
     with host_kernels.HostKernels(), contextlib.suppress(torch.OutOfMemoryError):

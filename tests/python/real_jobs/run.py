@@ -10,7 +10,9 @@ import hashlib
 import math
 import multiprocessing
 import os
+import pickle
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
@@ -20,7 +22,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import support  # noqa: E402
 from support import MIB  # noqa: E402
 
-support.use_this_build()
+if "--launched" not in sys.argv:
+    support.use_this_build()
+
 
 import host_kernels  # noqa: E402, I001
 import jobs  # noqa: E402
@@ -29,6 +33,8 @@ import torch  # noqa: E402
 from tallyalloc import _adapter, _toolchain  # noqa: E402
 
 MODES = ("pages", "segments")
+#: In place of settings: the launcher has installed tallyalloc, and was given no option.
+LAUNCHED = {"mode": "tallyalloc run"}
 #: This one also runs twice under the adaptive policy, and is idle in between.
 IDLING_JOB = "offloaded_training"
 
@@ -44,10 +50,12 @@ def returned_while_idle():
 
 
 def run_here(job, settings):
-    """`settings` are for tallyalloc, or None for PyTorch's allocator."""
+    """`settings` are for tallyalloc, on top of those of `tallyalloc run`, or None for PyTorch's allocator."""
     torch.set_num_threads(1)
-    if settings is not None:
-        tallyalloc.install(pinned=True, **settings)
+    if settings == LAUNCHED:
+        assert torch.cuda.get_allocator_backend() == "tallyalloc"
+    elif settings is not None:
+        support.install_as_run_does(pinned=True, **settings)
     outcome = {"job": job, "settings": settings, "values": None}
     try:
         with host_kernels.HostKernels():
@@ -82,6 +90,13 @@ def run_apart(function, runs):
         return pool.starmap_async(function, runs, chunksize=1).get(timeout=3600)
 
 
+def run_launched(names):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*support.TALLYALLOC, "run", "--", sys.executable, Path(__file__).resolve(), "--launched", "outcomes"]
+        support.run([*command, *(f"--job={name}" for name in names)], cwd=folder)
+        return pickle.loads(Path(folder, "outcomes").read_bytes())
+
+
 def tight_limits(free_runs):
     """Each takes away a quarter of the job's slack, in whole pages. Segments are asked to fit in that only where
     PyTorch's do, and otherwise in what they held."""
@@ -97,7 +112,7 @@ def harder_settings(free_run, limit):
     """The limit, and a threshold that the job crosses."""
     threshold = free_run["freed_ever"] // 4 - MIB
     harder = [{"limit": limit}, {"release_threshold": threshold}]
-    if free_run["job"] == IDLING_JOB:
+    if free_run["job"] == IDLING_JOB and free_run["settings"]["mode"] == "pages":
         harder.append({"release_threshold": threshold, "release_policy": "adaptive"})
     return [free_run["settings"] | it for it in harder]
 
@@ -108,7 +123,7 @@ def faults_of(outcome, reference):
         "it raised an error": values is not None,
         "its results differ from PyTorch's": values is None or values == reference["values"],
         "its results mean nothing": values is None or all(map(math.isfinite, values)) and len(set(values)) > 2,
-        "no page moved": settings.get("mode") != "pages" or outcome["pages_moved"] > 0,
+        "no page moved": settings.get("mode") in (None, "segments") or outcome["pages_moved"] > 0,
         "the timer returned nothing": outcome.get("returned_while_idle", 1) > 0,
         "it passed its limit": outcome["peak"] <= settings.get("limit", math.inf),
         "nothing was released": "release_threshold" not in settings
@@ -138,6 +153,7 @@ def main():
     parser.add_argument(
         "--without-fence", action="store_true", help="have every fence pass at once, to show that the run then fails"
     )
+    parser.add_argument("--launched", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ.update(support.ON_A_GPU, STAND_IN_MEMORY_MIB="4096")
     if options.without_fence:
@@ -145,11 +161,15 @@ def main():
     _adapter.build_ahead(_toolchain.Torch.of(torch), None)
 
     names = options.job or list(jobs.JOBS)
+    if options.launched:
+        options.launched.write_bytes(pickle.dumps(run_apart(run_here, [(job, LAUNCHED) for job in names])))
+        return 0
     outcomes = run_apart(run_here, [(job, it) for job in names for it in (None, *({"mode": mode} for mode in MODES))])
     ours = [it for it in outcomes if it["settings"] and it["values"]]
     limited = zip(ours, tight_limits(ours), strict=True)
     outcomes += run_apart(run_here, [(it["job"], each) for it, limit in limited for each in harder_settings(it, limit)])
 
+    outcomes += run_launched(names)
     columns = "{:23}{:38}{:10}{:>9}{:>13}{:>9}{:>14}"
     print(columns.format("job", "allocator", "results", "peak MiB", "pages moved", "flushes", "returned MiB"))
     failed = False

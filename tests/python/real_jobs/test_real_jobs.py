@@ -11,7 +11,7 @@ COMMAND = [sys.executable, Path(__file__).with_name("run.py")]
 
 def test_every_job_gives_the_same_bits_under_every_allocator():
     rows = run(COMMAND).stdout.splitlines()[1:]
-    assert len(rows) == 5 * 7 + 2
+    assert len(rows) == 5 * 8 + 1
     assert len({(row[:23], row[61:69]) for row in rows}) == 5
 
 
@@ -29,4 +29,6 @@ def test_pauses_and_overflow_change_no_bit():
     assert len(set(runs["pytorch"]["losses"])) == 4 and runs["too_small"]["losses"] == []
     for it in (runs["paused"], runs["overflow"]):
         assert (it["losses"], it["violations"]) == (runs["pytorch"]["losses"], [])
-        assert it["moved"] > 0 == it["on_host"] == it["held_in_pauses"]
+        assert it["moved"] > 0 == it["held_in_pauses"]
+        # What a page move under queued work fills. It lasts as long as the back end.
+        assert it["on_host"] == 64 << 10
