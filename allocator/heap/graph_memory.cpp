@@ -29,14 +29,12 @@ void GraphMemory::settle(const Heap& heap, std::uint64_t graphs) {
     const bool idle = it->state == Range::State::kFree || it->state == Range::State::kSetAside;
     return idle && (it->epoch >= began || it->extent->pool != nullptr);
   };
-  if (gate_.newest_graph(device_) > settled_) {
-    for (const auto& [base, extent] : heap.extents()) {
-      for (const Range* it = extent.first; it != nullptr; it = it->after) {
-        if (!was_in_use(it)) continue;
-        const Address from = it->address;
-        while (was_in_use(it->after)) it = it->after;
-        add({from, it->end()});
-      }
+  for (const auto& [base, extent] : heap.extents()) {
+    for (const Range* it = extent.first; it != nullptr; it = it->after) {
+      if (!was_in_use(it)) continue;
+      const Address from = it->address;
+      while (was_in_use(it->after)) it = it->after;
+      add({from, it->end()});
     }
   }
   settled_ = graphs;
@@ -58,9 +56,17 @@ void GraphMemory::add(Span span) {
   }
 }
 
-void GraphMemory::forget_dead() {
+void GraphMemory::forget_dead(Heap& heap, const std::function<void(Range&)>& note_use) {
   const std::uint64_t newest = gate_.newest_graph(device_);
   if (newest >= latest_first_graph_) return;
+  for (auto& [base, extent] : heap.extents()) {
+    for (Range* range = extent.first; range != nullptr; range = range->after) {
+      auto span = spans_.lower_bound(range->end());
+      while (span != spans_.begin() && (--span)->second.to > range->address) {
+        if (span->second.first_graph > newest) note_use(*range);
+      }
+    }
+  }
   std::erase_if(spans_, [newest](const auto& it) { return it.second.first_graph > newest; });
   latest_first_graph_ = newest;
 }

@@ -13,6 +13,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <map>
 #include <optional>
 
@@ -34,12 +35,13 @@ class GraphMemory {
   /// This cache is about to announce a capture. What was freed before `epoch` is no part of it.
   void note_announcement(Epoch epoch);
 
-  /// Settles the captures that have ended, and lets go of what no living graph may use.
-  template <typename Capturing>
-  void review(const Heap& heap, Capturing capturing) {
+  /// Settles the captures that have ended, and lets go of what no living graph may use. A graph's
+  /// last replay may outlast it, so `note_use` gets each range that is let go.
+  void review(Heap& heap, const std::function<bool()>& capturing,
+              const std::function<void(Range&)>& note_use) {
     const std::uint64_t graphs = graphs_so_far_;
     if (graphs != settled_ && !capturing()) settle(heap, graphs);
-    if (!spans_.empty()) forget_dead();
+    if (!spans_.empty()) forget_dead(heap, note_use);
   }
 
   /// These addresses are on their way back to the driver.
@@ -53,7 +55,7 @@ class GraphMemory {
 
   void settle(const Heap& heap, std::uint64_t graphs);
   void add(Span span);
-  void forget_dead();
+  void forget_dead(Heap& heap, const std::function<void(Range&)>& note_use);
 
   static constinit inline const std::atomic<std::uint64_t> kNoGraphs = 0;
 

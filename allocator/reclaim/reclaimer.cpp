@@ -66,8 +66,15 @@ void Reclaimer::note_end_of(const Slice& slice) {
 }
 
 void Reclaimer::review_graphs() {
-  graph_memory_.review(heap_,
-                       [this]() TALLY_REQUIRES(device_lock) { return captures_.under_way(); });
+  const auto capturing = [this]() TALLY_REQUIRES(device_lock) { return captures_.under_way(); };
+  // The memory counts as freed now, so that it waits for every replay that has been queued.
+  const auto note_use = [this](Range& range) TALLY_REQUIRES(device_lock) {
+    using enum Range::State;
+    if (range.state != kFree && range.state != kPending && range.state != kSetAside) return;
+    range.epoch = range.free_list != nullptr ? streams_.stamp_free(*range.free_list->stream)
+                                             : streams_.epoch();
+  };
+  graph_memory_.review(heap_, capturing, note_use);
 }
 
 Bytes Reclaimer::drain(Pool& pool, Cause cause) {

@@ -121,7 +121,7 @@ class Reclaimer {
   const bool frees_wait_ = backend_.type() != DeviceType::kCpu;
   DeviceMutex& mutex_;
   MappingMutex& mapping_mutex_;
-  const Heap& heap_ TALLY_GUARDED_BY(device_lock);
+  Heap& heap_ TALLY_GUARDED_BY(device_lock);
   GraphMemory& graph_memory_ TALLY_GUARDED_BY(device_lock);
   const StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
   Journal& journal_ TALLY_GUARDED_BY(device_lock);

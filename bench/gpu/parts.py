@@ -74,8 +74,8 @@ def prices(deadline: float) -> Result:
     report = doctor("", deadline)["report"]
     result: Result = {"driver_calls": report.get("driver_calls", [])}
     for backend in ("cuda", "sim"):
-        command = [PACKAGE / "bin/tallyalloc", "replay", "--backend", backend, "--json"]
-        command.append(ROOT / "bench/traces/quantize_layerwise.csv.gz")
+        command = [str(PACKAGE / "bin/tallyalloc"), "replay", "--backend", backend, "--json"]
+        command.append(str(ROOT / "bench/traces/quantize_layerwise.csv.gz"))
         done = subprocess.run(command, capture_output=True, text=True, timeout=deadline - time.monotonic())
         result[f"replay_on_{backend}"] = json.loads(done.stdout) if done.returncode == 0 else None
     return result | {"passed": all(result.values())}

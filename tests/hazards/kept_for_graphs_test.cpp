@@ -65,6 +65,22 @@ TEST_P(KeptForGraphs, AFreedBlockNeitherChangesStreamsNorMoves) {
   drop_graph();
 }
 
+TEST_P(KeptForGraphs, ItWaitsForAReplayThatOutlastsItsGraph) {
+  start("streams=durable");
+  const Stream side = new_stream();
+  const Address workspace = free_a_workspace(side);
+  // The free is long past when the last replay is queued.
+  for (int round = 0; round < 2; ++round) {
+    allocator->allocate({2 * kBlock, kCuda0});
+    stand_in::finish_all();
+  }
+  ok(cuGraphLaunch(graph, cu(side)));
+  drop_graph();
+  const Address next = allocator->allocate({kBlock, kCuda0});
+  stand_in::launch_touch(nullptr, next, kBlock);
+  EXPECT_NE(next, workspace);
+}
+
 TEST_P(KeptForGraphs, NoSettingGivesItBackUntilTheGraphHasGone) {
   for (const char* settings : {"release_threshold=1MiB", "cache_limit=0"}) {
     life = std::make_shared<int>();

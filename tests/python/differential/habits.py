@@ -28,7 +28,7 @@ ALWAYS = {"allocate": 30, "free": 24, "progress": 12, "synchronize": 2}
 #: Each program has some of these, so that rare ones meet often enough.
 SOMETIMES = (
     {"read_elsewhere": 14, "hand_over": 8},
-    {"empty_cache": 4},
+    {"empty_cache": 4, "empty_cache_under_a_library": 1},
     {"capture": 8, "replay": 14, "drop_graph": 3, "free_used": 8},
     {"library_capture": 5, "replay": 8, "drop_graph": 2, "free_used": 4},
     {"receive": 5, "arrive": 1},
@@ -42,8 +42,8 @@ CAPTURED = {
     "output": 4,
     "workspace": 5,
     "input": 5,
-    "pool_scope": 2,
-    "empty_cache": 2,
+    "pool_scope": 3,
+    "empty_cache": 4,
     "library_body": 1,
     "free": 2,
     "allocate_in_thread": 1,
@@ -74,6 +74,6 @@ def plan(seed):
 
     wishes = [Wish("external_stream", 0)] if dice.random() < 0.25 else []
     for wish in draw(weights, dice.randint(20, 90)):
-        body = draw(CAPTURED, dice.randint(1, 6)) if wish.kind.endswith("capture") else ()
+        body = draw(CAPTURED, dice.randint(1, 9)) if wish.kind.endswith("capture") else ()
         wishes.append(wish._replace(body=tuple(body)))
     return Plan(tuple(wishes), segments=dice.random() < 0.25)

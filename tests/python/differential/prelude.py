@@ -12,12 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 from rig import block, driver, runtime, skip_seconds, torch
 from support import MIB, REAL_GPU
 
+
+def _new_stream():
+    handle = ctypes.c_void_p()
+    assert runtime.cudaStreamCreateWithFlags(ctypes.byref(handle), 1) == 0
+    return handle
+
+
 main = torch.cuda.current_stream()
 side, other_side, copier, replayer, network = (torch.cuda.Stream() for _ in range(5))
 
 _RELAXED = 2
 _SAMPLE = 64
 _inbox, _landing = block(MIB), block(512)
+_library_stream = _new_stream()
 _helper = ThreadPoolExecutor(1)
 #: On a GPU: copies of the samples that were checked, and for each the value that it should have.
 _seen = torch.zeros(1 << 14, _SAMPLE, dtype=torch.uint8, pin_memory=REAL_GPU)
@@ -45,22 +53,36 @@ def fill(tensor, value, stream):
             driver.launch_fill(stream.cuda_stream, tensor.data_ptr() + at, size, value)
 
 
+def _read(tensor, value, handle, *, captured):
+    if not REAL_GPU:
+        driver.launch_read(handle, tensor.data_ptr(), tensor.nbytes)
+    for at, size in _samples(tensor) if REAL_GPU or value is not None else ():
+        if not REAL_GPU:
+            driver.launch_check(handle, tensor.data_ptr() + at, size, value)
+            continue
+        row, size = _seen[len(_expected)], min(size, _SAMPLE)
+        _expected.append((value, size, captured))
+        # PyTorch's own copy would order itself after the streams of the tensor's device.
+        pointers = (ctypes.c_void_p(row.data_ptr()), ctypes.c_void_p(tensor.data_ptr() + at))
+        assert runtime.cudaMemcpyAsync(*pointers, ctypes.c_size_t(size), 4, ctypes.c_void_p(handle)) == 0
+
+
 def check(tensor, value, stream):
     """Reads it. With a value of None, any bytes will do."""
     with torch.cuda.stream(stream):
-        if not REAL_GPU:
-            driver.launch_read(stream.cuda_stream, tensor.data_ptr(), tensor.nbytes)
-        elif stream != main:
+        if REAL_GPU and stream != main:
             torch.cuda._sleep(2_000_000)
-        for at, size in _samples(tensor) if REAL_GPU or value is not None else ():
-            if not REAL_GPU:
-                driver.launch_check(stream.cuda_stream, tensor.data_ptr() + at, size, value)
-                continue
-            row, size = _seen[len(_expected)], min(size, _SAMPLE)
-            _expected.append((value, size, torch.cuda.is_current_stream_capturing()))
-            # PyTorch's own copy would order itself after the streams of the tensor's device.
-            pointers = (ctypes.c_void_p(row.data_ptr()), ctypes.c_void_p(tensor.data_ptr() + at))
-            assert runtime.cudaMemcpyAsync(*pointers, ctypes.c_size_t(size), 4, _handle(stream)) == 0
+        _read(tensor, value, stream.cuda_stream, captured=REAL_GPU and torch.cuda.is_current_stream_capturing())
+
+
+def check_in_a_library(tensor, value, *, after):
+    event = after.record_event()
+    assert runtime.cudaStreamWaitEvent(_library_stream, ctypes.c_void_p(event.cuda_event), 0) == 0
+    _read(tensor, value, _library_stream.value, captured=False)
+
+
+def wait_for_the_library():
+    assert runtime.cudaStreamSynchronize(_library_stream) == 0
 
 
 def wrong_bytes():
@@ -119,9 +141,7 @@ def idle():
 
 
 def external_stream():
-    handle = ctypes.c_void_p()
-    assert runtime.cudaStreamCreateWithFlags(ctypes.byref(handle), 1) == 0
-    return torch.cuda.ExternalStream(handle.value)
+    return torch.cuda.ExternalStream(_new_stream().value)
 
 
 def peer_stream(*, by_extension):

@@ -205,6 +205,17 @@ class Writer:
         self.dropped_a_graph = False
         self.say("torch.cuda.empty_cache()", True)
 
+    def empty_cache_under_a_library(self, dice):
+        """Only a wait for the whole device covers a stream that PyTorch has never been shown."""
+        tensor = self.pick(dice, lambda it: it.value is not None and all(it not in each.uses for each in self.graphs))
+        if tensor:
+            self.empty_cache(dice)
+            self.say(f"check_in_a_library({tensor.name}, {tensor.value}, after={tensor.stream})")
+            self.say(f"del {tensor.name}")
+            self.forget(tensor)
+            self.empty_cache(dice)
+            self.say("wait_for_the_library()", True)
+
     def receive(self, dice):
         self.say("receive()")
 
@@ -239,7 +250,7 @@ class Writer:
             self.drop(dice.choice(self.graphs))
 
     def capture(self, dice, body):
-        stream = dice.choice(self.streams(("side", "side", "other_side")))
+        stream = dice.choice(("side", "side", "other_side") + ("external",) * 3 * self.external)
         empties = dice.random() < 0.4
         if empties:
             self.before_memory_goes()
@@ -314,7 +325,8 @@ class Writer:
 
     def captured_empty_cache(self, dice, graph, stream):
         # PyTorch would free the pools of dropped graphs, which no capture allows.
-        if graph.pool and not self.dropped_a_graph and not any(it.pool for each in self.graphs for it in each.freed):
+        in_other_pools = any(it.pool not in ("", each.pool) for each in self.graphs for it in each.freed)
+        if graph.pool and not self.dropped_a_graph and not in_other_pools:
             self.say("torch.cuda.empty_cache()")
 
     def captured_library_body(self, dice, graph, stream):
