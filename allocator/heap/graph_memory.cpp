@@ -62,8 +62,8 @@ void GraphMemory::forget_dead(Heap& heap, const std::function<void(Range&)>& not
   for (auto& [base, extent] : heap.extents()) {
     for (Range* range = extent.first; range != nullptr; range = range->after) {
       auto span = spans_.lower_bound(range->end());
-      while (span != spans_.begin() && (--span)->second.to > range->address) {
-        if (span->second.first_graph > newest) note_use(*range);
+      for (; span != spans_.begin() && std::prev(span)->second.to > range->address; --span) {
+        if (std::prev(span)->second.first_graph > newest) note_use(*range);
       }
     }
   }

@@ -261,7 +261,7 @@ void StreamTable::make_durable(StreamState& stream) {
 
 // Its events so far each cover a single free, and no whole epoch. The next fence covers those
 // frees, and any event that it owes.
-void StreamTable::start_fencing(StreamState& stream) {
+void StreamTable::start_fencing(StreamState& stream) const {
   stream.fenced_ = true;
   stream.durable_since_ = epoch_;
   for (StreamState::RecordedEvent& it : stream.events_) it.first = it.last = 0;

@@ -134,7 +134,7 @@ class StreamTable {
   static bool is_another_stream(const StreamState& known, const Answer& answer);
   void update(StreamState& stream, const Answer& answer, bool named);
   void tell_gate(StreamState& stream, bool capturing);
-  void start_fencing(StreamState& stream);
+  void start_fencing(StreamState& stream) const;
   void make_durable(StreamState& stream);
   void mark_destroyed(StreamState& stream);
   void note_failure(StreamState& stream, const std::exception& error);
