@@ -4,18 +4,27 @@ namespace tally {
 
 void Journal::begin_pending(Block block) {
   tally_.pending += block.size;
-  statistics_.blocks.began_pending(block.band, block.size, block.requested);
+  if (block.on_device) statistics_.blocks.began_pending(block.band, block.size, block.requested);
 }
 
 void Journal::end_pending(Block block) {
   tally_.pending -= block.size;
-  statistics_.blocks.ended_pending(block.band, block.size, block.requested);
+  if (block.on_device) statistics_.blocks.ended_pending(block.band, block.size, block.requested);
 }
 
 void Journal::count_relocation(Place from, Place to, Bytes size) {
   if (from != Place::kDevice) (from == Place::kPaused ? tally_.paused : tally_.overflowed) -= size;
   if (to != Place::kDevice) (to == Place::kPaused ? tally_.paused : tally_.overflowed) += size;
   raise_to(tally_.peak_overflowed, tally_.overflowed);
+}
+
+void Journal::count_crossing(Block block, bool pending) {
+  BlockCounts& counts = statistics_.blocks;
+  if (block.on_device) counts.allocated(block.band, block.size, block.requested);
+  if (block.on_device == pending) counts.freed(block.band, block.size, block.requested);
+  if (!pending) return;
+  block.on_device ? counts.began_pending(block.band, block.size, block.requested)
+                  : counts.ended_pending(block.band, block.size, block.requested);
 }
 
 void Journal::add_span(const Span& span) {

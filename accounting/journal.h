@@ -19,6 +19,7 @@ class Journal {
     std::size_t band = 0;
     Bytes size = 0;
     Bytes requested = 0;
+    bool on_device = true;  ///< The statistics count no others, as those take no reserved memory.
   };
 
   /// Addresses that have memory behind them: a segment, or a run of pages.
@@ -61,11 +62,11 @@ class Journal {
   // Blocks. These only count: the caller publishes the event, if one is wanted.
   void count_allocation(Block block) {
     tally_.count_allocation(block.requested, block.size);
-    statistics_.blocks.allocated(block.band, block.size, block.requested);
+    if (block.on_device) statistics_.blocks.allocated(block.band, block.size, block.requested);
   }
   void count_free(Block block) {
     tally_.count_free(block.requested, block.size);
-    statistics_.blocks.freed(block.band, block.size, block.requested);
+    if (block.on_device) statistics_.blocks.freed(block.band, block.size, block.requested);
   }
   /// A freed block has to wait before it can be reused.
   void begin_pending(Block block);
@@ -73,6 +74,8 @@ class Journal {
 
   /// A live or pending block changes its place. One that ends counts as going to the device.
   void count_relocation(Place from, Place to, Bytes size);
+  /// For the statistics: a block has just come to the device, or left it.
+  void count_crossing(Block block, bool pending);
 
   /// A gap is a free range that shares a segment with another range.
   void add_gap(std::size_t band, Bytes size) {
@@ -98,8 +101,10 @@ class Journal {
   void remove_pool_name(PoolName name);
 
   /// `kind` is from kPause to kBringBack.
-  void note_pause(Kind kind, Region region, Bytes size) {
-    publish({.kind = kind, .size = size, .named = {.region = region}});
+  void note_pause(Kind kind, Bytes size) { publish({.kind = kind, .size = size}); }
+  void note_paused_names(std::string_view names) TALLY_NO_LOCK_ANALYSIS {
+    account_.paused_names.set(names);
+    refresh_mirror();
   }
 
   // Releases and shortages.

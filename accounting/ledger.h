@@ -12,6 +12,7 @@
 #include "accounting/statistics.h"
 #include "accounting/tally.h"
 #include "base/device.h"
+#include "base/fixed_text.h"
 #include "base/mutex.h"
 
 namespace tally {
@@ -20,6 +21,7 @@ namespace tally {
 struct Mirror {
   Tally tally;  ///< As it would be had nobody reset it.
   Nanos driver_time{};
+  FixedText<160> paused_names;  ///< What the latest pause or resume has left paused.
 };
 
 /// Aligned so that threads on two devices share no cache line.
@@ -32,9 +34,11 @@ struct alignas(64) Account {
   Tally before_resets TALLY_GUARDED_BY(mutex);
   Nanos driver_time TALLY_GUARDED_BY(mutex){};  ///< In its memory calls. Never reset.
   Mirror* mirror TALLY_GUARDED_BY(mutex) = nullptr;
+  decltype(Mirror::paused_names) paused_names TALLY_GUARDED_BY(mutex);
 
   Tally whole_run() const TALLY_REQUIRES(mutex);
-  void refresh_mirror() const TALLY_REQUIRES(mutex) { *mirror = {whole_run(), driver_time}; }
+  Mirror figures() const TALLY_REQUIRES(mutex) { return {whole_run(), driver_time, paused_names}; }
+  void refresh_mirror() const TALLY_REQUIRES(mutex) { *mirror = figures(); }
 };
 
 /// All devices, the devices of one type, or one device.

@@ -39,6 +39,9 @@ struct MemoryEvent {
     kFreeSegment,      ///< Before the driver's call.
     kMap,              ///< Addresses have got pages, new or moved.
     kUnmap,            ///< Addresses have lost their pages, to a move or to the driver.
+    kPauseBlock,       ///< A live or pending block is paused. Its kUnmap follows.
+    kDropBlock,        ///< The same, without its contents.
+    kResumeBlock,      ///< Follows its kMap. Also for a pause that is undone.
     kReleaseRequest,   ///< The program has asked for a release.
     kPoolCreate,
     kPoolRelease,  ///< A pool has lost its last reference.
@@ -50,10 +53,11 @@ struct MemoryEvent {
   struct Named {
     std::uintptr_t stream = 0;
     PoolId pool = PoolId::kNone;
-    Region region = nullptr;  ///< For a pause or a resume, null means all memory.
+    Region region = nullptr;
   };
 
   Kind kind = Kind::kAllocate;
+  bool paused = false;  ///< The block is.
   Device device;
   std::uint64_t address = 0;
   Bytes size = 0;
@@ -64,7 +68,7 @@ struct MemoryEvent {
   Site site = nullptr;
   Bytes allocated = 0;  ///< On the device, after the event.
   Bytes reserved = 0;
-  Named named;  ///< Only for kAllocate, and the events of pools and pauses.
+  Named named;  ///< Only for kAllocate, and the events of pools.
 };
 
 /// For those who must act at the moment of each event, as PyTorch's trace trackers do, or must not

@@ -1,14 +1,14 @@
 # bridge.h and all that it includes. Both sides of the bridge must have been built from the same.
 set(bridge_headers
-  base/annotations.h base/bytes.h base/device.h base/device_locks.h base/error.h base/fork_guard.h
-  base/mutex.h base/nanos.h base/quick_lock.h
+  base/annotations.h base/bytes.h base/device.h base/device_locks.h base/error.h base/fixed_text.h
+  base/fork_guard.h base/mutex.h base/nanos.h base/quick_lock.h
   accounting/block_counts.h accounting/event_ring.h accounting/gauge.h accounting/ledger.h
   accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
   backends/backend.h backends/gate.h backends/types.h
   allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
   allocator/heap/views.h allocator/memory/segment_source.h allocator/reclaim/release.h
-  allocator/streams/lifetime.h
-  adapters/bridge.h)
+  allocator/memory/pause_request.h allocator/streams/lifetime.h
+  adapters/bridge.h adapters/scope.h)
 set(stamp "")
 foreach(header IN LISTS bridge_headers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
@@ -20,8 +20,8 @@ set(TALLY_STAMP ${PROJECT_VERSION}+${stamp} CACHE INTERNAL "")
 set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
-tally_layer(host host/host_program.cpp host/torch_conf.cpp host/torch_streams.cpp
-  host/transports.cpp watch/board.cpp watch/board_folder.cpp)
+tally_layer(host host/host_program.cpp host/torch_conf.cpp host/torch_state.cpp
+  host/torch_streams.cpp host/transports.cpp watch/board.cpp watch/board_folder.cpp)
 target_link_libraries(tally_host PUBLIC tally::allocator)
 
 add_library(tallyalloc SHARED

@@ -4,9 +4,8 @@
 
 #include "adapters/attribution.h"
 #include "adapters/exit_report.h"
-#include "adapters/ipc/handles.h"
-
 #include "adapters/host/transports.h"
+#include "adapters/ipc/handles.h"
 #include "adapters/pluggable_hooks.h"
 #include "adapters/process_allocator.h"
 #include "adapters/torch_settings.h"
@@ -78,12 +77,11 @@ class ProcessBridge final : public Bridge {
   }
 
   void check_regions(std::optional<Device> device) override { allocator_.check_regions(device); }
-  Paused pause(std::optional<std::string_view> region, bool keep) override {
-    return allocator_.pause(find_region(region), keep);
+  Region find_region(std::string_view name) override { return tally::find_region(name); }
+  Paused pause(const PauseTarget& target, const Keeping& keeping) override {
+    return allocator_.pause(target, keeping);
   }
-  Bytes resume(std::optional<std::string_view> region) override {
-    return allocator_.resume(find_region(region));
-  }
+  Bytes resume(const PauseTarget& target) override { return allocator_.resume(target); }
   Bytes bring_back() override { return allocator_.bring_back(); }
 
   SharedBlock share(Address address) override {
@@ -114,12 +112,15 @@ class ProcessBridge final : public Bridge {
     return allocator_.add_release_listener(std::move(listener));
   }
 
-  void push_tag(std::string_view name) override { tally::push_tag(name); }
-  void push_region(std::string_view name) override { tally::push_region(name); }
-
-  void pop_tag() override { tally::pop_tag(); }
+  std::shared_ptr<ScopeLevel> open_level(std::string_view name, bool is_region) override {
+    return tally::open_level(name, is_region);
+  }
+  void close_level(ScopeLevel& level) override { tally::close_level(level); }
+  Levels current_levels() override { return tally::current_levels(); }
+  ScopePtr make_scope(Levels levels) override { return tally::make_scope(std::move(levels)); }
   Tag current_tag() override { return tally::current_tag(); }
-  void set_tag_relay(const TagRelay& relay) override { tally::set_tag_relay(relay); }
+  void set_scope_relay(const ScopeRelay& relay) override { tally::set_scope_relay(relay); }
+  void set_scope_finder(const Scope* (*find)()) override { tally::set_scope_finder(find); }
   void set_allocation_hook(void (*hook)()) override { tally::set_allocation_hook(hook); }
   void set_site_finder(Site (*find)()) override { tally::set_site_finder(find); }
   void mark_step() override { allocator_.mark_step(); }
@@ -155,7 +156,7 @@ class ProcessBridge final : public Bridge {
     std::vector<std::string> traces;
     for (const BoardCopy& it : run_.value().boards()) {
       for (const Board::Row& row : it.rows()) {
-        lines += closing_line(it.board->pid, it.role(), device_of(row), row.figures.tally);
+        lines += closing_line(it.board->pid, it.role(), device_of(row), row.figures);
       }
       if (const std::string_view path = it.board->failure_trace.get(); !path.empty())
         traces.emplace_back(path);

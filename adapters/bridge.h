@@ -16,10 +16,12 @@
 
 #include "accounting/ledger.h"
 #include "accounting/memory_event.h"
+#include "adapters/scope.h"
 #include "allocator/checkpoint.h"
 #include "allocator/device/out_of_memory.h"
 #include "allocator/device/request.h"
 #include "allocator/heap/views.h"
+#include "allocator/memory/pause_request.h"
 #include "allocator/reclaim/release.h"
 
 namespace tally {
@@ -33,12 +35,6 @@ struct CurrentStream {
 struct SharedBlock {
   Bytes offset = 0;  ///< From the address that the handle opens at.
   std::string handle;
-};
-
-/// A framework's way of handing a thread's tag to the threads that work for it.
-struct TagRelay {
-  void (*publish)(Tag tag);
-  Tag (*inherited)();
 };
 
 /// What PyTorch's pluggable allocator takes beside the C ABI, by the name of the hook's setter.
@@ -85,10 +81,11 @@ class Bridge {
   virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
   virtual std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) = 0;
 
-  // Regions. With no name, these take all memory.
+  // Regions and pauses.
   virtual void check_regions(std::optional<Device> device) = 0;
-  virtual Paused pause(std::optional<std::string_view> region, bool keep) = 0;
-  virtual Bytes resume(std::optional<std::string_view> region) = 0;
+  virtual Region find_region(std::string_view name) = 0;
+  virtual Paused pause(const PauseTarget& target, const Keeping& keeping) = 0;
+  virtual Bytes resume(const PauseTarget& target) = 0;
   virtual Bytes bring_back() = 0;
 
   // Other processes.
@@ -113,11 +110,13 @@ class Bridge {
   virtual ListenerId add_release_listener(ReleaseListener listener) = 0;
 
   // Who allocates.
-  virtual void push_tag(std::string_view name) = 0;
-  virtual void push_region(std::string_view name) = 0;
-  virtual void pop_tag() = 0;
+  virtual std::shared_ptr<ScopeLevel> open_level(std::string_view name, bool is_region) = 0;
+  virtual void close_level(ScopeLevel& level) = 0;
+  virtual Levels current_levels() = 0;
+  virtual ScopePtr make_scope(Levels levels) = 0;
   virtual Tag current_tag() = 0;
-  virtual void set_tag_relay(const TagRelay& relay) = 0;
+  virtual void set_scope_relay(const ScopeRelay& relay) = 0;
+  virtual void set_scope_finder(const Scope* (*find)()) = 0;
   virtual void set_allocation_hook(void (*hook)()) = 0;
   virtual void set_site_finder(Site (*find)()) = 0;
   virtual void mark_step() = 0;

@@ -39,7 +39,7 @@ tally_status tally_allocator_pause(tally_allocator* allocator, const char* regio
                                    uint64_t* moved) {
   return guarded_move(moved, [&] {
     const Paused paused = allocator_of(allocator).pause(region_or_all(region), keep != 0);
-    if (!paused.stayed.empty()) tell_user(paused.stayed);
+    if (!paused.warning.empty()) tell_user(paused.warning);
     return paused.moved;
   });
 }

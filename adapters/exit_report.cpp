@@ -37,9 +37,12 @@ Ending& ending() {
 // In one write, so that the lines of processes that end together do not mix.
 void write_report(const Ending& state) {
   std::string text;
-  for (const auto& [device, tally] : process_allocator().ledger().whole_run().devices) {
-    if (!state.inherited.devices.contains(device))
-      text += closing_line(getpid(), own_role(), device, tally);
+  Ledger& ledger = process_allocator().ledger();
+  for (const auto& [device, tally] : ledger.snapshot().devices) {
+    if (state.inherited.devices.contains(device)) continue;
+    const Account& account = ledger.account(device);
+    const MutexLock lock(account.mutex);
+    text += closing_line(getpid(), own_role(), device, account.figures());
   }
   std::fputs(text.c_str(), stderr);
 }

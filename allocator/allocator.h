@@ -18,6 +18,7 @@
 #include "allocator/device/out_of_memory.h"
 #include "allocator/device/request.h"
 #include "allocator/heap/views.h"
+#include "allocator/memory/pause_request.h"
 #include "allocator/mode.h"
 #include "allocator/reclaim/release.h"
 #include "allocator/settings.h"
@@ -91,14 +92,15 @@ class Allocator {
   /// in its own way. Comes before all else.
   void act_as_simulation() { timer_.reset(); }
 
-  // Regions and overflow. See docs/pausing.md. A null region means all memory. If a GPU is in use,
+  // Regions and overflow. See docs/pausing.md. If a GPU is in use,
   // these leave the host's memory alone.
   /// Throws, with the reason, if a region could not have pages on `device`, which it opens. With no
   /// device, it checks those that are open.
   void check_regions(std::optional<Device> device = {});
-  Paused pause(Region region, bool keep);
-  /// Throws OutOfMemory if it does not fit. The memory of that device then stays paused.
-  Bytes resume(Region region);
+  /// If one of these two throws, it has changed nothing on any device.
+  Paused pause(const PauseTarget& target, const Keeping& keeping);
+  /// Throws OutOfMemory if it does not fit.
+  Bytes resume(const PauseTarget& target);
   Bytes bring_back();
 
   /// Lets `device` reach `peer`'s blocks, present and future.

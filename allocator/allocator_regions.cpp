@@ -1,6 +1,10 @@
 // The Allocator's part in regions, pauses and overflow: which devices they apply to.
+#include <absl/cleanup/cleanup.h>
+
+#include <list>
+
 #include "allocator/allocator.h"
-#include "allocator/device/device_cache.h"
+#include "allocator/device/pause_transaction.h"
 #include "base/text.h"
 
 namespace tally {
@@ -9,6 +13,12 @@ namespace {
 [[noreturn]] void refuse_region(std::string_view where, std::string_view reason) {
   throw Error(Errc::kDriver,
               concat("a region needs pages, but ", where, " can use only segments: ", reason));
+}
+
+bool undo(std::list<PauseTransaction>& parts) {
+  bool undone = true;
+  for (PauseTransaction& it : parts) undone &= it.undo();
+  return undone;
 }
 
 }  // namespace
@@ -42,32 +52,44 @@ std::vector<DeviceCache*> Allocator::to_pause() {
   return gpus.empty() && host != nullptr ? std::vector{host} : gpus;
 }
 
-Paused Allocator::pause(Region region, bool keep) {
+Paused Allocator::pause(const PauseTarget& target, const Keeping& keeping) {
+  const absl::Cleanup write = [this] { write_trace(); };
+  std::list<PauseTransaction> parts;
+  PauseOutcome outcome(target);
   Paused result;
-  for (DeviceCache* const it : to_pause()) {
-    result.moved += it->pause(region, keep, accessors_of(it->device()));
-    write_trace();
-    const Bytes stayed = it->unpausable(region);
-    if (stayed == 0) continue;
-    const ModeChoice mode = it->mode();
-    result.stayed += concat(
-        result.stayed.empty() ? "" : ". ", format_bytes(stayed), " of live memory stays on ",
-        to_string(it->device()), ", as only pages can be paused and it is in segments (",
-        mode.pages() || region != nullptr ? "those of a pool, or from a time when pages were off"
-                                          : mode.reason,
-        ")");
+  try {
+    for (DeviceCache* const it : to_pause())
+      parts.emplace_back(*it, target).prepare_pause(keeping, outcome);
+    result = outcome.result();
+    for (PauseTransaction& it : parts) it.evict(accessors_of(it.device()));
+  } catch (const std::exception& error) {
+    if (undo(parts)) throw;
+    throw Error(Errc::kDriver,
+                concat(error.what(),
+                       ". The driver has also failed to undo the pause. No contents are "
+                       "lost, but the memory must not be used before a resume has worked"));
   }
+  for (PauseTransaction& it : parts) it.commit_pause(keeping.all);
   return result;
 }
 
 // The host's memory is resumed too, in case a GPU has come into use since it was paused.
-Bytes Allocator::resume(Region region) {
+Bytes Allocator::resume(const PauseTarget& target) {
+  const absl::Cleanup write = [this] { write_trace(); };
   Bytes moved = 0;
-  any_cache([&](DeviceCache& it) {
-    if (it.has_pages()) moved += it.resume(region);
-    write_trace();
-    return false;
-  });
+  try {
+    std::list<PauseTransaction> parts;
+    absl::Cleanup if_it_fails = [&parts] { undo(parts); };
+    any_cache([&](DeviceCache& it) {
+      if (it.has_pages()) parts.emplace_back(it, target).restore();
+      return false;
+    });
+    std::move(if_it_fails).Cancel();
+    for (PauseTransaction& it : parts) moved += it.commit_resume();
+  } catch (const OutOfMemory& error) {
+    report_failure({}, error.shortage());
+    throw;
+  }
   return moved;
 }
 

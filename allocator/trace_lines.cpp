@@ -42,6 +42,10 @@ void TraceLines::add_note(std::string_view op, const MemoryEvent& subject, std::
 TraceLines::Row TraceLines::row_for(const MemoryEvent& event) {
   using Kind = MemoryEvent::Kind;
   const auto sized = [&](std::string_view op) { return Row{op, "", concat(event.size)}; };
+  const auto of_live_block = [&](std::string_view op) {
+    const auto found = ids_by_address_.find(event.address);
+    return found != ids_by_address_.end() ? Row{op, concat(found->second)} : Row{};
+  };
   switch (event.kind) {
     case Kind::kAllocate:
       ids_by_address_[event.address] = ++last_id_;
@@ -57,6 +61,8 @@ TraceLines::Row TraceLines::row_for(const MemoryEvent& event) {
     case Kind::kStep:  // Each device reports it.
       return {std::exchange(last_step_, event.size) != event.size ? "step" : ""};
     case Kind::kReleaseRequest:
+    case Kind::kPause:
+    case Kind::kPauseAndDrop:
       return {"release"};
     case Kind::kPoolCreate:
       return {"pool_create"};
@@ -64,12 +70,12 @@ TraceLines::Row TraceLines::row_for(const MemoryEvent& event) {
       return {"pool_release"};
     case Kind::kLimit:
       return sized("limit");
-    case Kind::kPause:
-      return sized("pause");
-    case Kind::kPauseAndDrop:
-      return sized("drop");
-    case Kind::kResume:
-      return sized("resume");
+    case Kind::kPauseBlock:
+      return of_live_block("pause");
+    case Kind::kDropBlock:
+      return of_live_block("drop");
+    case Kind::kResumeBlock:
+      return of_live_block("resume");
     case Kind::kBringBack:
       return sized("bring_back");
     default:

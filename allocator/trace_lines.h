@@ -12,7 +12,7 @@
 namespace tally {
 
 inline constexpr std::string_view kTraceMark = "# tallyalloc trace ";
-inline constexpr int kTraceVersion = 3;
+inline constexpr int kTraceVersion = 4;
 /// A second title line, which goes on with "pages" or "segments".
 inline constexpr std::string_view kTraceOrigin = "# recorded under tallyalloc with ";
 inline constexpr std::string_view kTraceHeader =

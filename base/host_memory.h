@@ -3,6 +3,8 @@
 
 #include <sys/sysinfo.h>
 
+#include <filesystem>
+
 #include "base/bytes.h"
 
 namespace tally {
@@ -19,8 +21,9 @@ inline HostMemory host_memory() {
           Bytes{info.freeram + info.bufferram + info.freeswap} * info.mem_unit};
 }
 
-/// What the process could take without swapping, and without passing its container's limit. The
-/// kernel would grant more, and then kill the process.
-Bytes available_host_memory();
+/// What the process could take without swapping, and without passing the limit of its control
+/// group or of one above that. The kernel would grant more, and then kill the process. `root` has
+/// the kernel's files.
+Bytes available_host_memory(const std::filesystem::path& root = "/");
 
 }  // namespace tally

@@ -10,7 +10,7 @@
 #include "adapters/torch/cuda_blocks.h"
 #include "adapters/torch/figures.h"
 #include "adapters/torch/plugin_source.h"
-#include "adapters/torch/tag_relay.h"
+#include "adapters/torch/scope_relay.h"
 
 namespace tally::torch {
 namespace {
@@ -459,7 +459,7 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     bridge->promise_peer_reports();
     bridge->serve_torch_streams();
     bridge->allow_timer(kGpuType);
-    bridge->set_tag_relay(kTagRelay);
+    bridge->set_scope_relay(kScopeRelay);
   });
 }
 

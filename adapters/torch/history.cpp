@@ -112,11 +112,26 @@ void History::Log::enter(TraceEntry::Action action, const MemoryEvent& subject,
   }
 }
 
+// PyTorch's viewers know nothing of pauses. So a block is freed as it leaves the device, and is
+// allocated again as it comes back.
+void History::Log::enter_pause(const MemoryEvent& event) {
+  const MutexLock lock(mutex);
+  const auto own = block_stacks.find(event.address);
+  const Context stack = own != block_stacks.end() ? own->second : nullptr;
+  if (event.kind == Kind::kResumeBlock) return enter(TraceEntry::ALLOC, event, stack);
+  enter(TraceEntry::FREE_REQUESTED, event, stack);
+  enter(TraceEntry::FREE_COMPLETED, event, stack);
+}
+
 void History::observe(const MemoryEvent& event) noexcept {
   if (pinned_ ? event.device != kPinnedHost : event.device.type != kGpuType) return;
   Log& log = log_of(event.device);
+  if (!log.in_use) return;
+  if (event.kind >= Kind::kPauseBlock && event.kind <= Kind::kResumeBlock) {
+    return print_failure([&] { log.enter_pause(event); });
+  }
   const std::optional<TraceEntry::Action> action = action_of(event.kind);
-  if (!log.in_use || !action) return;
+  if (!action) return;
   print_failure([&] {
     const MutexLock lock(log.mutex);
     Context stack = stack_in_scope();
@@ -131,7 +146,7 @@ void History::observe(const MemoryEvent& event) noexcept {
         if (event.kind == Kind::kReusable) log.block_stacks.erase(own);
       }
     }
-    log.enter(*action, event, stack);
+    if (!event.paused) log.enter(*action, event, stack);
     log.review_use();
   });
 }

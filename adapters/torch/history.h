@@ -95,6 +95,7 @@ class History final : public Observer {
 
     void enter(TraceEntry::Action action, const MemoryEvent& subject, const Context& stack,
                const std::string* metadata = nullptr) TALLY_REQUIRES(mutex);
+    void enter_pause(const MemoryEvent& event) TALLY_EXCLUDES(mutex);
     void review_use() TALLY_REQUIRES(mutex) {
       in_use = options.enabled || !trackers.empty() || !block_stacks.empty();
     }

@@ -19,7 +19,8 @@ Role own_role() {
   return {rank, same_rank && owner.substr(0, blank) != concat(getpid())};
 }
 
-std::string closing_line(std::int64_t pid, const Role& role, Device device, const Tally& tally) {
+std::string closing_line(std::int64_t pid, const Role& role, Device device, const Mirror& figures) {
+  const Tally& tally = figures.tally;
   if (tally.allocations + tally.out_of_memory_errors == 0) return "";
   std::string line = concat("tallyalloc: process ", pid);
   if (!role.rank.empty()) {
@@ -38,6 +39,9 @@ std::string closing_line(std::int64_t pid, const Role& role, Device device, cons
   line += concat(", ", count_of(tally.releases, "release"));
   if (tally.out_of_memory_errors > 0) {
     line += concat(", ", count_of(tally.out_of_memory_errors, "out-of-memory error"));
+  }
+  if (const std::string_view names = figures.paused_names.get(); !names.empty()) {
+    line += concat(". Still paused, and so not to be touched: ", printable(names));
   }
   return line + "\n";
 }

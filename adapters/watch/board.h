@@ -12,28 +12,17 @@
 #include <string_view>
 
 #include "accounting/ledger.h"
+#include "base/fixed_text.h"
 
 namespace tally {
 
-/// Text of a fixed size, cut short if need be.
-template <std::size_t kSize>
-struct BoardText {
-  std::array<char, kSize> letters{};
-
-  void set(std::string_view text) { letters[text.copy(letters.data(), kSize - 1)] = '\0'; }
-  std::string_view get() const {
-    const std::string_view all(letters.data(), kSize);
-    return all.substr(0, all.find('\0'));
-  }
-};
-
 struct Board {
   /// Change it with the layout. A reader leaves the boards of other versions alone.
-  static constexpr std::uint64_t kMagic = 0x7A11'B0A2'D000'0001;
+  static constexpr std::uint64_t kMagic = 0x7A11'B0A2'D000'0002;
   static constexpr std::size_t kSeconds = 60;
 
   struct Holder {
-    BoardText<200> name;
+    FixedText<200> name;
     Bytes bytes = 0;
     std::uint64_t blocks = 0;
   };
@@ -51,9 +40,9 @@ struct Board {
   std::int64_t pid = 0;
   std::int64_t started = 0;  ///< On the monotonic clock.
   std::int64_t is_worker = 0;
-  BoardText<32> rank;
-  BoardText<128> command;
-  BoardText<4096> failure_trace;  ///< The path of its trace of an out-of-memory error, if any.
+  FixedText<32> rank;
+  FixedText<128> command;
+  FixedText<4096> failure_trace;  ///< The path of its trace of an out-of-memory error, if any.
   // Finding the holders takes a walk of the heap, so a reader has to ask, by changing the first of
   // these. The process answers by copying it to the second.
   std::uint64_t question = 0;
@@ -78,6 +67,6 @@ struct Role {
 Role own_role();
 
 /// What is printed for one device of a process that has ended. Empty if it was never used.
-std::string closing_line(std::int64_t pid, const Role& role, Device device, const Tally& tally);
+std::string closing_line(std::int64_t pid, const Role& role, Device device, const Mirror& figures);
 
 }  // namespace tally

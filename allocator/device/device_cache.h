@@ -82,17 +82,14 @@ class DeviceCache {
   void allow_regions(const Paging& paging);
   bool allows_regions() const { return allows_regions_; }
 
-  // In device_cache_pauses.cpp. A null region means all memory. `peers` has a bit for each device
-  // that may reach this one's memory. The first three give the bytes of the live blocks moved.
-  Bytes pause(Region region, bool keep, std::uint64_t peers);
-  Bytes resume(Region region);
+  // In device_cache_pauses.cpp. Pauses and resumes are in PauseTransaction.
+  /// `peers` has a bit for each device that may reach this one's memory. Gives the bytes of the
+  /// live blocks moved.
   Bytes bring_back(std::uint64_t peers);
   bool may_have_paused();
   /// PausedPages::prune() for a release on request, unless that would have to wait for a capture or
   /// another thread.
   void prune_paused();
-  /// The live bytes that a pause of `region` leaves on the device, as they are in segments.
-  Bytes unpausable(Region region);
 
   // Releases.
   void release();
@@ -144,6 +141,7 @@ class DeviceCache {
   void after_fork();
 
  private:
+  friend class PauseTransaction;
   using Naming = StreamTable::Naming;
 
   /// A scope in which one thread alone pauses, resumes or brings back.
@@ -161,8 +159,7 @@ class DeviceCache {
   // In device_cache_pauses.cpp.
   /// For all GPUs, as pinned memory is freed and peers are waited for. `action` is a verb.
   DevicePass demand_pass(std::string_view action) TALLY_REQUIRES(device_lock);
-  PausedPages::Batch begin_pause(Region region) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+
   /// Gives nothing if `step` lacks device memory even after a flush, which is tried unless
   /// `flushed`.
   std::optional<Bytes> with_room(const std::function<Bytes()>& step, bool& flushed)
@@ -227,8 +224,8 @@ class DeviceCache {
   Pager pager_{backend_, device_.index, mutex_,   heap_,  journal_,
                budget_,  pools_,        streams_, fences_};
   Segments segments_{backend_, device_, mutex_, heap_, journal_.tally(), budget_, pools_, fences_};
-  PausedPages paused_{backend_, device_.index, mutex_,  mapping_mutex_, heap_,
-                      journal_, streams_,      budget_, pager_};
+  PausedPages paused_{backend_,      device_.index, mutex_,   mapping_mutex_, heap_,
+                      graph_memory_, journal_,      streams_, budget_,        pager_};
   HostPages host_pages_{backend_, device_.index, mutex_,  mapping_mutex_, heap_,
                         journal_, streams_,      budget_, pager_};
 

@@ -119,6 +119,8 @@ Range* DeviceCache::find_fit(const Miss& miss) const {
 
 Range* DeviceCache::claim_after_miss(const Miss& miss, const Request& request) {
   const Pools::Hold hold(pools_, miss.free_list.pool);
+  ++miss.free_list.misses;
+  const absl::Cleanup end = [&miss] { --miss.free_list.misses; };
   if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
   if (device_.is_gpu() || request.on_miss != nullptr) {
     const DeviceUnlock calling(mutex_);

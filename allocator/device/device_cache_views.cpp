@@ -57,19 +57,22 @@ void DeviceCache::validate() {
   const Statistics& statistics = journal_.statistics();
   std::array<Bytes, kBands> usable{};
   std::map<Place, Bytes> in_blocks;
+  Bytes live_on_device = 0;
   for (const SegmentView& it : layout_of(heap_, {})) {
     if (it.place == Place::kDevice) usable[it.small ? kSmallBand : kLargeBand] += it.size;
     for (const BlockView& block : it.blocks) {
       if (block.state != BlockView::State::kFree) in_blocks[it.place] += block.size;
+      if (block.state == BlockView::State::kLive && it.place == Place::kDevice)
+        live_on_device += block.size;
     }
   }
   require_invariant(in_blocks[Place::kPaused] == tally.paused &&
                         in_blocks[Place::kOverflowed] == tally.overflowed,
                     "the ledger counts the bytes that are not on the device");
   require_invariant(
-      statistics.blocks.live(BlockCounts::Unit::kBytes).all.current() == tally.allocated &&
+      statistics.blocks.live(BlockCounts::Unit::kBytes).all.current() == live_on_device &&
           statistics.blocks.active(BlockCounts::Unit::kBytes).all.current() ==
-              tally.allocated + tally.pending &&
+              in_blocks[Place::kDevice] &&
           statistics.reserved.all.current() == tally.reserved &&
           statistics.reserved.bands[kSmallBand].current() == usable[kSmallBand] &&
           statistics.reserved.bands[kLargeBand].current() == usable[kLargeBand],

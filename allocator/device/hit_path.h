@@ -40,7 +40,8 @@ inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Re
   free_list.stream->retain();
   raise_to(free_list.peak_live, free_list.live += block->size);
   live_.insert(block);
-  journal_.count_allocation({free_list.band, block->size, block->requested});
+  journal_.count_allocation(
+      {free_list.band, block->size, block->requested, block->place == Place::kDevice});
   releases_.note_allocation(journal_.tally());
   if (journal_.wants_events(block->size)) [[unlikely]] {
     publish_allocation(*block, request);

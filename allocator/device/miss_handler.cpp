@@ -59,7 +59,8 @@ MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
       pager_(pager),
       segments_(segments),
       reclaimer_(reclaimer),
-      overflow_(overflow) {}
+      overflow_(overflow),
+      idle_regions_(heap, streams) {}
 
 Range* MissHandler::serve(Miss miss, Bytes requested) {
   if (miss.size > excess(budget_.ceiling(), journal_.tally().on_device())) {
@@ -131,6 +132,9 @@ Range* MissHandler::from_cache(Miss& miss) {
   } else {
     reclaimer_.review_graphs();
     miss.shareable = fences_.known_safe();
+  }
+  if (miss.free_list.pool == nullptr && (miss.free_list.region != nullptr || pager_.enabled())) {
+    idle_regions_.hand_over_to(miss);
   }
   choose_others(miss);
   adopt_working_set(miss);

@@ -15,6 +15,7 @@
 
 #include "allocator/device/overflow.h"
 #include "allocator/memory/accumulation.h"
+#include "allocator/memory/idle_regions.h"
 #include "allocator/reclaim/reclaimer.h"
 
 namespace tally {
@@ -69,6 +70,7 @@ class MissHandler {
   Segments& segments_;
   Reclaimer& reclaimer_;
   Overflow& overflow_;
+  IdleRegions idle_regions_ TALLY_GUARDED_BY(device_lock);
   Accumulation accumulation_ TALLY_GUARDED_BY(device_lock);
   bool trim_ TALLY_GUARDED_BY(device_lock) = false;
   bool told_of_fallback_ TALLY_GUARDED_BY(device_lock) = false;

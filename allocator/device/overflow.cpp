@@ -80,11 +80,14 @@ Overflow::Outcome Overflow::allocate(const Miss& miss) {
 }
 
 void Overflow::tell_of_first_use(Bytes size) {
-  tell_user(concat(to_string(device_), " is full, with ", format_bytes(journal_.tally().reserved),
-                   " reserved, so a block of ", format_bytes(size),
-                   " has overflowed to host memory. Kernels that use such blocks are far slower, "
-                   "until the blocks are freed or brought back with bring_back().",
-                   describe_holders(holders_of(heap_))));
+  tell_user(
+      concat(to_string(device_), " is full, with ", format_bytes(journal_.tally().reserved),
+             " reserved, so a block of ", format_bytes(size),
+             " has overflowed to host memory. Kernels that use such blocks are far slower, "
+             "until the blocks are freed or brought back with bring_back(). A search that relies "
+             "on running out of memory, such as a batch size finder or cudnn.benchmark, will now "
+             "choose too much: run it inside `with tallyalloc.flags(overflow=\"off\"):`.",
+             describe_holders(holders_of(heap_))));
 }
 
 }  // namespace tally

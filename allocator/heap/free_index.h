@@ -183,6 +183,7 @@ struct FreeList {
   Band band = kSmallBand;
   Region region = nullptr;
   bool stocked = false;  ///< See StockedLists.
+  int misses = 0;        ///< Those under way, which keep it from being destroyed.
   Bytes live = 0;        ///< In the blocks that came from here.
   Bytes peak_live = 0;
   FreeList* next_stocked = nullptr;

@@ -17,6 +17,17 @@ bool GraphMemory::keeps(Span span) const {
   return after != spans_.begin() && std::prev(after)->second.to > span.from;
 }
 
+std::vector<Span> GraphMemory::kept_parts(Span span) const {
+  if (graphs_so_far_.load(std::memory_order_relaxed) != settled_) return {span};
+  std::vector<Span> parts;
+  auto it = spans_.upper_bound(span.from);
+  if (it != spans_.begin() && std::prev(it)->second.to > span.from) --it;
+  for (; it != spans_.end() && it->first < span.to; ++it) {
+    parts.push_back({std::max(span.from, it->first), std::min(span.to, it->second.to)});
+  }
+  return parts;
+}
+
 void GraphMemory::note_announcement(Epoch epoch) {
   if (announced_++ == 0) began_ = epoch;
 }

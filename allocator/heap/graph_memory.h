@@ -16,6 +16,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <vector>
 
 #include "allocator/heap/range.h"
 #include "backends/gate.h"
@@ -31,6 +32,8 @@ class GraphMemory {
 
   bool keeps(Span span) const;
   bool keeps(const Range& range) const { return keeps(Span{range.address, range.end()}); }
+  /// In order of address.
+  std::vector<Span> kept_parts(Span span) const;
 
   /// This cache is about to announce a capture. What was freed before `epoch` is no part of it.
   void note_announcement(Epoch epoch);

@@ -155,7 +155,7 @@ class Heap {
   RangeList& holes(Region region, Zone zone) {
     return holes_[region][static_cast<std::size_t>(zone)];
   }
-  std::size_t regions_with_holes() const { return holes_.size(); }
+  std::map<Region, std::array<RangeList, kZones>>& holes_by_region() { return holes_; }
   /// Those beside host pages. No miss looks there.
   RangeList& host_holes() { return host_holes_; }
   const RangeList& set_aside() const { return set_aside_; }

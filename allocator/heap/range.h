@@ -62,6 +62,8 @@ struct Extent {
   /// Its pages are in host memory. They go back together, once `host_users` is 0.
   bool on_host = false;
   int host_users = 0;  ///< Its live and pending blocks, and one while it is being brought back.
+  bool held_on_host =
+      false;  ///< It belongs to something that is paused, so it is not brought back.
 };
 
 /// The addresses [from, to).

@@ -68,10 +68,4 @@ struct Placement {
   Region region = nullptr;
 };
 
-/// What a pause has done.
-struct Paused {
-  Bytes moved = 0;     ///< In live blocks.
-  std::string stayed;  ///< Says what had to stay on the device, if anything.
-};
-
 }  // namespace tally

@@ -17,7 +17,7 @@ constexpr Bytes kChunk = 256 * kMiB;
   throw Error(Errc::kOutOfMemory,
               concat("CPU out of memory. Keeping the contents through a pause takes ",
                      format_bytes(needed), " of pinned host memory, but ", cause,
-                     ". Nothing was paused. A pause that drops the contents takes none"));
+                     ". Nothing was paused. A pause that drops the contents takes little"));
 }
 
 }  // namespace
@@ -25,6 +25,7 @@ constexpr Bytes kChunk = 256 * kMiB;
 void HostCopies::make_room(const std::vector<Span>& blocks) {
   Bytes needed = 0;
   for (const Span& block : blocks) needed += block.size();
+  if (needed == 0) return;
   {
     const DeviceUnlock asking(mutex_);
     if (const Bytes available = backend_.available_on_host(); needed > available) {
@@ -44,26 +45,26 @@ void HostCopies::make_room(const std::vector<Span>& blocks) {
       lack_host_memory(needed, error.what());
     }
     for (Address host = chunk.base; next != end; host += next++->size()) {
-      copies_[next->from] = {host, next->size(), 0, &chunk};
+      new_copies_[next->from] = {host, next->size(), &chunk};
       ++chunk.copies;
     }
   }
 }
 
-HostCopies::Copies::iterator HostCopies::first_in(Span span) {
-  const auto after = copies_.upper_bound(span.from);
-  if (after == copies_.begin()) return after;
+HostCopies::Copies::iterator HostCopies::first_in(Copies& copies, Span span) {
+  const auto after = copies.upper_bound(span.from);
+  if (after == copies.begin()) return after;
   const auto before = std::prev(after);
   return before->first + before->second.size > span.from ? before : after;
 }
 
 void HostCopies::queue(const DevicePass& pass, Span span, Direction direction) {
   const bool saving = direction == Direction::kToPinned;
-  for (auto it = first_in(span); it != copies_.end() && it->first < span.to; ++it) {
+  Copies& copies = saving ? new_copies_ : copies_;
+  for (auto it = first_in(copies, span); it != copies.end() && it->first < span.to; ++it) {
     const auto& [block, copy] = *it;
     const Address from = std::max(block, span.from);
-    const Bytes size = excess(std::min(block + (saving ? copy.size : copy.saved), span.to), from);
-    if (size == 0) continue;
+    const Bytes size = std::min(block + copy.size, span.to) - from;
     const Address host = copy.host + (from - block);
     queued_ = true;
     const DeviceUnlock copying(mutex_);
@@ -88,18 +89,27 @@ void HostCopies::wait(const DevicePass& pass) {
   queued_ = false;
 }
 
-void HostCopies::note_saved(Span span) {
-  for (auto it = first_in(span); it != copies_.end() && it->first < span.to; ++it) {
-    it->second.saved = std::min(it->second.size, span.to - it->first);
-  }
+void HostCopies::drop_new() noexcept {
+  for (const auto& [block, copy] : new_copies_) --copy.chunk->copies;
+  new_copies_.clear();
 }
 
-void HostCopies::forget_if(const std::function<bool(Address)>& is_spent) {
-  std::erase_if(copies_, [&](const auto& it) {
-    if (!is_spent(it.first)) return false;
-    --it.second.chunk->copies;
-    return true;
-  });
+void HostCopies::forget(Span span) {
+  if (span.size() == 0) return;
+  for (auto it = first_in(copies_, span); it != copies_.end() && it->first < span.to;) {
+    auto& [block, copy] = *it;
+    if (const Address end = block + copy.size; end > span.to) {
+      copies_[span.to] = {copy.host + (span.to - block), end - span.to, copy.chunk};
+      ++copy.chunk->copies;
+    }
+    if (block < span.from) {
+      copy.size = span.from - block;
+      ++it;
+    } else {
+      --copy.chunk->copies;
+      it = copies_.erase(it);
+    }
+  }
 }
 
 void HostCopies::free_unused(const DevicePass& pass) {

@@ -3,7 +3,6 @@
 // and no graph may be being captured: see DeviceCache::Turn.
 #pragma once
 
-#include <functional>
 #include <list>
 #include <map>
 #include <vector>
@@ -18,22 +17,24 @@ class HostCopies {
   HostCopies(Backend& backend, int device, DeviceMutex& mutex)
       : backend_(backend), device_(device), mutex_(mutex) {}
 
-  /// Takes host memory for these blocks. Throws Errc::kOutOfMemory if there is too little.
+  /// Takes host memory for *new* copies of these spans. Throws Errc::kOutOfMemory if there is too
+  /// little.
   void make_room(const std::vector<Span>& blocks) TALLY_REQUIRES(device_lock);
 
-  // These two queue copies of the blocks' parts that lie in `span`.
+  // These two queue transfers of the parts that lie in `span`: to the new copies, and from the
+  // others.
   void queue_save(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
-  /// Leaves out what was never saved.
   void queue_restore(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   /// Waits for the queued copies, if there are any.
   void wait(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// The copies of queue_save() have ended. Spans are saved in rising order.
-  void note_saved(Span span) TALLY_REQUIRES(device_lock);
+  /// The new copies are complete.
+  void accept_new() noexcept TALLY_REQUIRES(device_lock) { copies_.merge(new_copies_); }
+  void drop_new() noexcept TALLY_REQUIRES(device_lock);
 
-  /// Drops the copies of the blocks whose address passes the test.
-  void forget_if(const std::function<bool(Address)>& is_spent) TALLY_REQUIRES(device_lock);
+  /// Drops the parts of copies that lie in `span`. Throws only if that cuts one in two.
+  void forget(Span span) TALLY_REQUIRES(device_lock);
   /// Frees the host memory that holds no copy. What the driver refuses waits for the next call.
   void free_unused(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
   bool empty() const TALLY_REQUIRES(device_lock) { return chunks_.empty(); }
@@ -47,12 +48,12 @@ class HostCopies {
   struct Copy {
     Address host = 0;
     Bytes size = 0;
-    Bytes saved = 0;  // from its start
+
     Chunk* chunk = nullptr;
   };
   using Copies = std::map<Address, Copy>;
 
-  Copies::iterator first_in(Span span);
+  static Copies::iterator first_in(Copies& copies, Span span);
   void queue(const DevicePass& pass, Span span, Direction direction) TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
@@ -61,6 +62,7 @@ class HostCopies {
   DeviceMutex& mutex_;
   std::list<Chunk> chunks_;
   Copies copies_;  // by the block's address
+  Copies new_copies_;
   bool queued_ = false;
 };
 

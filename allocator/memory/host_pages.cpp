@@ -122,7 +122,7 @@ Range* HostPages::add_pages(FreeList& free_list, Bytes size, Bytes alignment, bo
 std::vector<Address> HostPages::reservations() {
   std::vector<Address> bases;
   for (const auto& [base, extent] : heap_.extents()) {
-    if (extent.on_host && extent.host_users > 0) bases.push_back(base);
+    if (extent.on_host && extent.host_users > 0 && !extent.held_on_host) bases.push_back(base);
   }
   const auto& extents = heap_.extents();
   std::ranges::sort(bases, {},

@@ -42,7 +42,7 @@ class HostPages {
   Range* allocate(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   // For these, no work may be using the blocks. See DeviceCache::Turn too.
-  /// The bases of the reservations that are on the host, the smallest first.
+  /// The bases of the reservations that are on the host and may come back, the smallest first.
   std::vector<Address> reservations() TALLY_REQUIRES(device_lock);
   /// Moves one to the device, and gives the bytes of its live blocks. Errc::kOutOfMemory means that
   /// there is no room, and that nothing has changed.

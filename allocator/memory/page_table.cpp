@@ -59,6 +59,30 @@ void PageTable::unmap_or_throw(Address from, Address to) {
   if (unmap_all(from, to) != from) throw Error(Errc::kDriver, "the driver would not unmap a page");
 }
 
+void PageTable::park(Address from, Address to) {
+  mappings_.for_each(from, to, [this](const auto& it) {
+    ++parked_.emplace_back(it.address, it.value).second->mappings;
+    return true;
+  });
+  unmap_or_throw(from, to);
+}
+
+void PageTable::unpark() {
+  for (; !parked_.empty(); parked_.pop_back()) {
+    const auto [address, page] = parked_.back();
+    if (find(address) == nullptr) map(address, page);
+    grant(address, page->size);
+    --page->mappings;
+  }
+}
+
+void PageTable::drop_parked() noexcept {
+  for (const auto& [address, page] : parked_) {
+    if (--page->mappings == 0) unmapped_.splice(unmapped_.begin(), mapped_, page);
+  }
+  parked_.clear();
+}
+
 void PageTable::add_accessor(int device) {
   if (std::ranges::count(accessors_, device) > 0) return;
   std::vector<int> wider = accessors_;

@@ -18,7 +18,7 @@ class PageTable {
     PageHandle handle{};
     Bytes size = 0;
     std::uint64_t serial = 0;  ///< Unlike the handle, never that of another page.
-    int mappings = 0;
+    int mappings = 0;          ///< With one more while it is parked.
     bool on_host = false;
     bool paused = false;  ///< It is about to be unmapped, so no other process may be given it.
   };
@@ -81,6 +81,13 @@ class PageTable {
   /// The same, but throws unless they all go.
   void unmap_or_throw(Address from, Address to) TALLY_EXCLUDES(device_lock);
 
+  /// Like unmap_or_throw(), but the pages stay held, with their contents, until one of the next
+  /// two.
+  void park(Address from, Address to) TALLY_EXCLUDES(device_lock);
+  /// Maps them where they were. If it throws, it can be repeated.
+  void unpark() TALLY_EXCLUDES(device_lock);
+  void drop_parked() noexcept;
+
   /// Opens new mappings to the device and its peers.
   void grant(Address address, Bytes size) TALLY_EXCLUDES(device_lock) {
     backend_.grant(device_, address, size, accessors_);
@@ -103,6 +110,7 @@ class PageTable {
   Pages mapped_;
   Pages unmapped_;  // still held
   AddressMap<Pages::iterator> mappings_;
+  std::vector<std::pair<Address, Pages::iterator>> parked_;
   Bytes held_ = 0;
   Bytes held_on_host_ = 0;
   Nanos unmap_time_{};

@@ -35,7 +35,7 @@ Bytes Pager::usual_reservation(const Miss& miss) const {
   // Twice the device's memory leaves room for the holes and old mappings that moves leave behind.
   if (miss.free_list.pool == nullptr) {
     // There are not enough addresses to give that to hundreds of regions.
-    if (miss.free_list.region != nullptr && heap_.regions_with_holes() > 32)
+    if (miss.free_list.region != nullptr && heap_.holes_by_region().size() > 32)
       return std::clamp(16 * miss.size, kGiB, 256 * kGiB);
     return small ? kGiB : std::min(2 * budget_.capacity(), 256 * kGiB);
   }

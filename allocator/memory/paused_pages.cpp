@@ -1,257 +1,225 @@
 #include "allocator/memory/paused_pages.h"
 
 #include <absl/cleanup/cleanup.h>
+#include <absl/strings/str_join.h>
 
 #include <algorithm>
+#include <set>
 
 #include "allocator/memory/relocation.h"
 #include "base/attempt.h"
+#include "base/text.h"
 
 namespace tally {
-namespace {
 
-/// One slice is copied while the next is being mapped, or the last is being unmapped.
-constexpr Bytes kSlice = 256 * kMiB;
-
-bool is_on_device(const Range& range) {
-  return range.state == Range::State::kFree || (range.is_block() && range.place == Place::kDevice);
-}
-
-bool is_paused(const Range& range) {
-  return range.state == Range::State::kSetAside || range.place == Place::kPaused;
-}
-
-/// A graph also touches the idle memory of its pool.
-bool may_be_in_a_graph(const Extent& extent) {
-  return extent.pool != nullptr && extent.pool->references > 0 && !extent.pool->is_plain();
-}
-
-}  // namespace
-
-PausedPages::Runs PausedPages::runs_of(Region region, bool (*belongs)(const Range&)) {
-  Runs runs;
-  for (auto& [base, extent] : heap_.extents()) {
-    if (!extent.paged || extent.on_host || (region != nullptr && extent.region != region)) continue;
-    for (const Range* range = extent.first; range != nullptr; range = range->after) {
-      if (!belongs(*range)) continue;
-      if (range->before == nullptr || !belongs(*range->before)) {
-        runs.push_back({{range->address}, &extent});
-      }
-      runs.back().to = range->end();
-    }
-  }
-  return runs;
-}
-
-PausedPages::Runs PausedPages::paused(Region region) {
-  return runs_of(region, is_paused);
-}
-
-PausedPages::Batch PausedPages::plan(Region region) {
-  Batch batch{runs_of(region, is_on_device)};
-  for (const Run& run : batch.runs) {
-    const Range& first = *heap_.range_at(run.from);
-    for (const Range* it = &first; it != nullptr && it->address < run.to; it = it->after) {
-      if (it->state != Range::State::kLive) continue;
-      batch.blocks.push_back({it->address, it->end()});
-      batch.live += it->size;
-    }
-    for (Address at = run.from; at < run.to; at = batch.slices.back().to) {
-      batch.slices.push_back({at, pager_.page_end(first, std::min(at + kSlice, run.to))});
-    }
-  }
-  return batch;
-}
-
-void PausedPages::flag_pages(Span span, bool paused) {
+void PausedPages::flag_pages(bool paused) {
   PageTable& table = pager_.table();
-  table.for_each(span.from, span.to, [&](Address at, const PageTable::Page& /*page*/) {
-    table.set_paused(at, paused);
-    return true;
-  });
+  for (const PausePlan::Slice& slice : pause_->slices) {
+    table.for_each(slice.from, slice.to, [&](Address at, const PageTable::Page& /*page*/) {
+      table.set_paused(at, paused && slice.goes);
+      return true;
+    });
+  }
 }
 
-void PausedPages::mark(const Batch& batch) {
-  for (const Run& run : batch.runs) {
+Bytes PausedPages::begin_pause(PausePlan plan) {
+  heap_.reserve_cuts(plan.runs.size() + 1);
+  pause_ = std::move(plan);
+  objects_.merge(pause_->objects);
+  flag_pages(true);
+  Bytes live = 0;
+  for (const PausedRun& run : pause_->runs) {
     for (Range* it = heap_.range_at(run.from); it != nullptr && it->address < run.to;
          it = it->after) {
-      if (it->is_block()) {
-        it->place = Place::kPaused;
-        journal_.count_relocation(Place::kDevice, Place::kPaused, it->size);
-      } else {
-        heap_.unlist(it);
+      if (!it->is_block()) {
+        it = heap_.cut(it, std::max(it->address, run.from), std::min(it->end(), run.to));
         heap_.list(it, Range::State::kSetAside);
+        continue;
       }
+      const bool kept = std::ranges::binary_search(pause_->kept, it->address, {}, &Span::from);
+      journal_.publish(
+          block_event(kept ? Journal::Kind::kPauseBlock : Journal::Kind::kDropBlock, *it));
+      relocate(*it, Place::kPaused, journal_);
+      live += it->state == Range::State::kLive ? it->size : 0;
     }
-    flag_pages(run, true);
     budget_.remove_span(*run.extent, run.from, run.size());
   }
+  return live;
 }
 
-void PausedPages::cancel(const DevicePass& pass, const Batch& batch) {
-  unmark(pass, batch.runs);
+void PausedPages::make_room() {
+  copies_.make_room(pause_->kept);
 }
 
-void PausedPages::evict(const DevicePass& pass, const Batch& batch) {
-  const std::vector<Span>& slices = batch.slices;
+void PausedPages::evict(const DevicePass& pass) {
+  const std::vector<PausePlan::Slice>& slices = pause_->slices;
   if (!slices.empty()) copies_.queue_save(pass, slices.front());
   for (std::size_t i = 0; i < slices.size(); ++i) {
     copies_.wait(pass);
-    copies_.note_saved(slices[i]);
     if (i + 1 < slices.size()) copies_.queue_save(pass, slices[i + 1]);
+    if (!slices[i].goes) continue;
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      pager_.release_unmapped();
-    };
     const DeviceUnlock unmapping(mutex_);
-    pager_.table().unmap_or_throw(slices[i].from, slices[i].to);
+    pager_.table().park(slices[i].from, slices[i].to);
   }
 }
 
-Bytes PausedPages::mapped_in(Span span) {
-  Bytes mapped = 0;
-  pager_.table().for_each(span.from, span.to, [&](Address /*at*/, const PageTable::Page& page) {
-    mapped += page.size;
-    return true;
-  });
-  return mapped;
+void PausedPages::commit_pause(const DevicePass& pass) noexcept {
+  {
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    pager_.table().drop_parked();
+    attempt([this]() TALLY_REQUIRES(device_lock, mapping_lock) { pager_.release_unmapped(); });
+  }
+  copies_.accept_new();
+  pause_.reset();
+  prune(pass, false);
 }
 
-Bytes PausedPages::missing(const Runs& runs) {
+ResumePlan PausedPages::plan_resume(const PauseTarget& target) {
   const MappingLock mapping(mapping_mutex_.lock_in_order());
-  Bytes bytes = 0;
-  for (const Run& run : runs) bytes += run.size() - mapped_in(run);
-  return bytes;
+  return tally::plan_resume(heap_, pager_.table(), graph_memory_, target, objects_,
+                            pager_.granule());
 }
 
-Bytes PausedPages::restore(const DevicePass& pass, const Runs& runs) {
-  const Bytes needed = missing(runs);
-  if (needed > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
-  const Bytes largest_page = page_size_for_refill(needed, pager_.granule());
-  std::vector<Span> created;
-  try {
-    for (const Run& run : runs) {
-      for (Address at = run.from; at < run.to;) {
-        const Span slice{at, map_slice(run, at, largest_page, created)};
-        copies_.queue_restore(pass, slice);
-        at = slice.to;
-      }
+void PausedPages::restore(const DevicePass& pass, ResumePlan plan) {
+  if (plan.missing > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
+  resume_ = std::move(plan);
+  const auto end = resume_->pages.cend();
+  auto page = resume_->pages.cbegin();
+  for (const PausedRun& run : resume_->runs) {
+    for (Address at = run.from; at < run.to;) {
+      if (page != end && page->from <= at) page = map_slice(page);
+      const Address to = page != end ? std::min(run.to, page->from) : run.to;
+      copies_.queue_restore(pass, {std::exchange(at, to), to});
     }
-    copies_.wait(pass);
-  } catch (...) {
-    unmap_again(pass, created);
-    throw;
   }
-  return unmark(pass, runs);
+  copies_.wait(pass);
 }
 
-Address PausedPages::map_slice(const Run& run, Address from, Bytes largest_page,
-                               std::vector<Span>& created) {
+PausedPages::PageCursor PausedPages::map_slice(PageCursor first) {
   const MappingLock mapping(mapping_mutex_.lock_in_order());
-  PageTable& table = pager_.table();
-  const Bytes granule = pager_.granule();
-  std::vector<Span> pages;
-  Bytes size = 0;
-  Address at = from;
-  while (at < run.to && at - from < kSlice) {
-    if (const PageTable::Page* const kept = table.find(at)) {
-      at += kept->size;
-      continue;
-    }
-    // A page that blocks share is smaller, as the one that stays longest pins all of it.
-    const bool shared = heap_.range_at(at)->end() - at < largest_page;
-    const Bytes wanted = run.extent->band == kSmallBand ? granule
-                         : shared                       ? round_up(largest_page / 2, granule)
-                                                        : largest_page;
-    Span page{at, std::min(at + wanted, run.to)};
-    table.for_each(page.from, page.to, [&](Address kept, const PageTable::Page& /*page*/) {
-      page.to = kept;
-      return false;
-    });
-    pages.push_back(page);
-    size += page.size();
-    at = page.to;
+  const Extent& extent = *heap_.range_at(first->from)->extent;
+  Span slice{first->from, first->from};
+  auto end = first;
+  while (end != resume_->pages.end() && end->from == slice.to && slice.size() < kPauseSlice &&
+         end->from < extent.base + extent.size) {
+    slice.to = end++->to;
   }
-  if (size > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
+  if (slice.size() > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
 
   const absl::Cleanup count = [this, start = backend_.now()]() TALLY_REQUIRES(
                                   device_lock, mapping_lock) { pager_.count_held(start); };
-  const Budget::InFlight in_flight(budget_, size);
+  const Budget::InFlight in_flight(budget_, slice.size());
   const DeviceUnlock calling(mutex_);
-  for (const Span& page : pages) {
-    created.push_back(page);
-    table.map_new(page.from, page.size());
-  }
-  table.grant(from, at - from);
-  return at;
+  for (; first != end; ++first) pager_.table().map_new(first->from, first->size());
+  pager_.table().grant(slice.from, slice.size());
+  return end;
 }
 
-// If the wait fails, copies may still be running, so the pages stay.
-void PausedPages::unmap_again(const DevicePass& pass, const std::vector<Span>& created) {
-  const bool idle = attempt([&]() TALLY_REQUIRES(device_lock) { copies_.wait(pass); });
-  const MappingLock mapping(mapping_mutex_.lock_in_order());
-  if (idle) {
-    const DeviceUnlock unmapping(mutex_);
-    for (const Span& page : created) pager_.table().unmap_all(page.from, page.to);
-  }
-  pager_.release_unmapped();
-}
-
-Bytes PausedPages::unmark(const DevicePass& pass, const Runs& runs) {
+Bytes PausedPages::commit_resume(const DevicePass& pass) noexcept {
   Bytes live = 0;
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    for (const Run& run : runs) {
-      flag_pages(run, false);
-      live += put_on_device(*heap_.range_at(run.from), run, heap_, journal_, streams_, budget_);
-    }
-    forget_spent_copies();
+    for (const PausedRun& run : resume_->runs) live += unmark(run);
   }
+  resume_.reset();
   copies_.free_unused(pass);
   return live;
 }
 
-void PausedPages::forget_spent_copies() {
-  copies_.forget_if([this](Address block) TALLY_REQUIRES(device_lock) {
-    return heap_.range_at(block)->place != Place::kPaused;
-  });
-}
-
-// Once the mapping lock is let go, another block may get a new hole. So the copies go before that.
-void PausedPages::prune(const DevicePass& pass, const GraphMemory* spared) {
-  if (!attempt([&]() TALLY_REQUIRES(device_lock) { copies_.wait(pass); })) return;
+void PausedPages::undo(const DevicePass& pass) {
+  if (!is_open()) return;
+  copies_.wait(pass);
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      for (const Run& run : paused(nullptr)) {
-        if (!may_be_in_a_graph(*run.extent)) make_holes_of_idle_pages(run, spared);
+    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
+      pager_.release_unmapped();
+    };
+    if (resume_) {
+      const DeviceUnlock unmapping(mutex_);
+      for (const Span& page : resume_->pages) pager_.table().unmap_or_throw(page.from, page.to);
+    } else {
+      {
+        const DeviceUnlock mapping_again(mutex_);
+        pager_.table().unpark();
       }
-    });
-    forget_spent_copies();
-    pager_.release_unmapped();
+      flag_pages(false);
+      for (const PausedRun& run : pause_->runs) unmark(run);
+    }
   }
+  pause_.reset();
+  resume_.reset();
+  copies_.drop_new();
   copies_.free_unused(pass);
 }
 
-void PausedPages::make_holes_of_idle_pages(const Run& run, const GraphMemory* spared) {
-  const auto is_idle = [&](const Range* it) {
-    return it && it->state == Range::State::kSetAside && (spared == nullptr || !spared->keeps(*it));
-  };
-  for (Address at = run.from; at < run.to;) {
-    const Range* last = heap_.range_at(at);
-    while (is_idle(last) && is_idle(last->after)) last = last->after;
-    Span idle{round_up(at, pager_.granule()), round_down(last->end(), pager_.granule())};
-    at = last->end();
-    if (!is_idle(last) || idle.from >= idle.to) continue;
-    idle = clear_of_pages(idle);
+// A copy lies inside one range, so none has to be cut in two here.
+Bytes PausedPages::unmark(const PausedRun& run) noexcept {
+  forget(run);
+  return put_on_device(*heap_.range_at(run.from), run, heap_, journal_, streams_, budget_);
+}
+
+void PausedPages::forget(Span span) {
+  copies_.forget(span);
+  objects_.erase(objects_.lower_bound(span.from), objects_.lower_bound(span.to));
+}
+
+void PausedPages::prune(const DevicePass& pass, bool requested) noexcept {
+  attempt([&]() TALLY_REQUIRES(device_lock) {
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
+      pager_.release_unmapped();
+    };
+    PausedRuns idle;
+    for (auto& [base, extent] : heap_.extents()) {
+      if (extent.on_host || is_graph_pool(extent)) continue;
+      for (const Range* it = extent.first; it != nullptr; it = it->after) {
+        if (it->state != Range::State::kSetAside) continue;
+        const bool kept = graph_memory_.keeps(*it);
+        if (!kept) forget({it->address, it->end()});
+        if (kept && !requested) continue;
+        if (idle.empty() || idle.back().extent != &extent || idle.back().to != it->address) {
+          idle.push_back({{it->address}, &extent});
+        }
+        idle.back().to = it->end();
+      }
+    }
+    for (const PausedRun& run : idle) give_up(run);
+  });
+  copies_.free_unused(pass);
+}
+
+// Whole granules become holes. What is left beside them is free again if it has its page.
+void PausedPages::give_up(const PausedRun& idle) {
+  Span hole{round_up(idle.from, pager_.granule()), round_down(idle.to, pager_.granule())};
+  if (hole.from < hole.to) {
+    hole = clear_of_pages(hole);
     heap_.reserve_cuts(2);
-    // This goes by address, as a new hole takes over the nodes of its neighbours.
-    for (Address from = idle.from; from < idle.to;) {
-      Range* const range = heap_.range_at(from);
-      const Address to = std::min(range->end(), idle.to);
-      heap_.make_hole(heap_.cut(range, std::exchange(from, to), to));
+    forget(hole);
+  }
+  // These go by address, as a range that merges takes over the nodes of its neighbours.
+  for (Address from = hole.from; from < hole.to;) {
+    Range* const range = heap_.range_at(from);
+    const Address to = std::min(range->end(), hole.to);
+    heap_.make_hole(heap_.cut(range, std::exchange(from, to), to));
+  }
+  for (Address from = idle.from; from < idle.to;) {
+    const Range& range = *heap_.range_at(from);
+    const PausedRun rest{{range.address, from = range.end()}, idle.extent};
+    if (range.state == Range::State::kSetAside && !graph_memory_.keeps(range) && is_mapped(rest)) {
+      unmark(rest);
     }
   }
+}
+
+bool PausedPages::is_mapped(Span span) {
+  const PageTable& table = pager_.table();
+  while (span.from < span.to) {
+    const PageTable::Page* const page = table.page_around(span.from);
+    if (page == nullptr) return false;
+    span.from = table.start_of(span.from) + page->size;
+  }
+  return true;
 }
 
 Span PausedPages::clear_of_pages(Span idle) {
@@ -261,9 +229,24 @@ Span PausedPages::clear_of_pages(Span idle) {
     if (start < idle.from) idle.from = std::min(start + first->size, idle.to);
   }
   if (table.page_around(idle.to) != nullptr) idle.to = std::max(table.start_of(idle.to), idle.from);
-  if (idle.size() == 0 || mapped_in(idle) == 0) return idle;
   const DeviceUnlock unmapping(mutex_);
   return {table.unmap_all(idle.from, idle.to), idle.to};
+}
+
+std::string PausedPages::names() const {
+  std::set<std::string> names;
+  for (const auto& [base, extent] : heap_.extents()) {
+    bool any_unnamed = false;
+    for (const Range* it = extent.first; it != nullptr; it = it->after) {
+      if (!is_paused(*it)) continue;
+      const auto object = objects_.find(it->address);
+      if (object != objects_.end()) names.insert(printable(object->second));
+      any_unnamed |= object == objects_.end() && (it->is_block() || is_graph_pool(extent));
+    }
+    if (!any_unnamed) continue;
+    names.insert(extent.region != nullptr ? quote(*extent.region) : "memory outside the regions");
+  }
+  return absl::StrJoin(names, ", ");
 }
 
 }  // namespace tally

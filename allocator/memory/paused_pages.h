@@ -1,105 +1,102 @@
 // Takes the pages away from under live blocks, and later puts new ones at the same addresses.
 //
 // The heap says what is paused: such blocks have Place::kPaused, and the idle ranges between them
-// are set aside. If the driver fails half way, some of those addresses still have a page. A block's
-// contents are then in that page or in its host copy, so a later restore() loses nothing.
+// are set aside. A pause or a resume is *open* until it is committed or undone. An open pause still
+// holds the pages that it has unmapped, so undoing it needs no memory and loses nothing, also of
+// contents that were to be dropped. If the driver fails in undo() too, it stays open for another
+// try.
 //
 // Locks: the device lock, which is unlocked around driver calls, and the mapping lock. One thread
 // at a time may be inside, and no graph may be being captured: see DeviceCache::Turn.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "allocator/memory/host_copies.h"
 #include "allocator/memory/pager.h"
+#include "allocator/memory/pause_plan.h"
 
 namespace tally {
 
 class PausedPages {
  public:
-  /// Whole pages that lie side by side.
-  struct Run : Span {
-    Extent* extent = nullptr;
-  };
-  using Runs = std::vector<Run>;
-
-  /// What one pause works on.
-  struct Batch {
-    Runs runs;
-    std::vector<Span> blocks;  ///< The live ones.
-    std::vector<Span> slices;  ///< The runs, cut into the pieces that are copied at once.
-    Bytes live = 0;
-  };
-
   PausedPages(Backend& backend, int device, DeviceMutex& mutex, MappingMutex& mapping_mutex,
-              Heap& heap, Journal& journal, StreamTable& streams, Budget& budget, Pager& pager)
+              Heap& heap, const GraphMemory& graph_memory, Journal& journal, StreamTable& streams,
+              Budget& budget, Pager& pager)
       : backend_(backend),
         mutex_(mutex),
         mapping_mutex_(mapping_mutex),
         heap_(heap),
+        graph_memory_(graph_memory),
         journal_(journal),
         streams_(streams),
         budget_(budget),
         pager_(pager),
         copies_(backend, device, mutex) {}
 
-  // In these two, a null region means all memory.
-  /// The pages that are on the device. Changes nothing.
-  Batch plan(Region region) TALLY_REQUIRES(device_lock, mapping_lock);
-  Runs paused(Region region) TALLY_REQUIRES(device_lock);
-
-  /// From now on the batch counts as paused, and no request is served from it.
-  void mark(const Batch& batch) TALLY_REQUIRES(device_lock, mapping_lock);
-  /// Undoes mark(), before any page has gone.
-  void cancel(const DevicePass& pass, const Batch& batch) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
-  /// Unmaps a marked batch, after saving the blocks that copies() has room for. No work may be
-  /// using it.
-  void evict(const DevicePass& pass, const Batch& batch) TALLY_REQUIRES(device_lock)
+  /// Opens a pause. From now on its ranges count as paused, and no request is served from them.
+  /// Gives the bytes of their live blocks.
+  Bytes begin_pause(PausePlan plan) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Throws Errc::kOutOfMemory if the host has no room for what the open pause keeps.
+  void make_room() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  /// Copies and unmaps. No work may be using the memory.
+  void evict(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void commit_pause(const DevicePass& pass) noexcept TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
-  /// The device memory that restore() would take.
-  Bytes missing(const Runs& runs) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// Maps paused runs again, copies their contents back, and gives the bytes of their live blocks.
-  /// If it throws they stay paused. Errc::kOutOfMemory also stands for the limit.
-  Bytes restore(const DevicePass& pass, const Runs& runs) TALLY_REQUIRES(device_lock)
+  ResumePlan plan_resume(const PauseTarget& target) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  /// Opens a resume, maps its pages and copies the contents back. Errc::kOutOfMemory also stands
+  /// for the limit.
+  void restore(const DevicePass& pass, ResumePlan plan) TALLY_REQUIRES(device_lock)
+      TALLY_EXCLUDES(mapping_lock);
+  /// Gives the bytes of the live blocks.
+  Bytes commit_resume(const DevicePass& pass) noexcept TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
 
-  /// Gives up the addresses and the host copies that paused blocks have left by being freed.
-  void prune(const DevicePass& pass, const GraphMemory* spared) TALLY_REQUIRES(device_lock)
+  bool is_open() const TALLY_REQUIRES(device_lock) { return pause_ || resume_; }
+  void undo(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+
+  /// Gives up the addresses and the host copies that paused blocks have left by being freed. Unless
+  /// that is `requested`, what graphs may use stays. Nothing may be open.
+  void prune(const DevicePass& pass, bool requested) noexcept TALLY_REQUIRES(device_lock)
       TALLY_EXCLUDES(mapping_lock);
   bool may_have_any() const TALLY_REQUIRES(device_lock) {
-    return !copies_.empty() || !heap_.set_aside().empty();
+    return is_open() || !copies_.empty() || !heap_.set_aside().empty();
   }
 
-  HostCopies& copies() { return copies_; }
+  /// What is paused, for a message: the regions, the objects, and any other memory.
+  std::string names() const TALLY_REQUIRES(device_lock);
 
  private:
-  Runs runs_of(Region region, bool (*belongs)(const Range&)) TALLY_REQUIRES(device_lock);
-  Bytes mapped_in(Span span) TALLY_REQUIRES(mapping_lock);
-  /// Maps the next slice of `run`, adds its new pages to `created`, and gives its end.
-  Address map_slice(const Run& run, Address from, Bytes largest_page, std::vector<Span>& created)
-      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  void unmap_again(const DevicePass& pass, const std::vector<Span>& created)
-      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  Bytes unmark(const DevicePass& pass, const Runs& runs) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
-  void flag_pages(Span span, bool paused) TALLY_REQUIRES(mapping_lock);
-  void make_holes_of_idle_pages(const Run& run, const GraphMemory* spared)
-      TALLY_REQUIRES(device_lock, mapping_lock);
-  /// Unmaps the whole pages that a failure has left in `idle`. Gives the part that then has none.
+  using PageCursor = std::vector<Span>::const_iterator;
+
+  /// Maps the next slice of the open resume's pages, and gives the first page after it.
+  PageCursor map_slice(PageCursor first) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void flag_pages(bool paused) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes unmark(const PausedRun& run) noexcept TALLY_REQUIRES(device_lock);
+  /// Nothing will be copied back to these addresses.
+  void forget(Span span) TALLY_REQUIRES(device_lock);
+  void give_up(const PausedRun& idle) TALLY_REQUIRES(device_lock, mapping_lock);
+  bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
+  /// Unmaps the whole pages in `idle`. Gives the part that then has none.
   Span clear_of_pages(Span idle) TALLY_REQUIRES(device_lock, mapping_lock);
-  void forget_spent_copies() TALLY_REQUIRES(device_lock);
 
   Backend& backend_;
   DeviceMutex& mutex_;
   MappingMutex& mapping_mutex_;
   Heap& heap_ TALLY_GUARDED_BY(device_lock);
+  const GraphMemory& graph_memory_ TALLY_GUARDED_BY(device_lock);
   Journal& journal_ TALLY_GUARDED_BY(device_lock);
   StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
   Budget& budget_ TALLY_GUARDED_BY(device_lock);
   Pager& pager_;
   HostCopies copies_;
+  ObjectBlocks objects_ TALLY_GUARDED_BY(device_lock);  // the paused ones
+  // What is open. Only the thread whose turn it is uses these.
+  std::optional<PausePlan> pause_;
+  std::optional<ResumePlan> resume_;
 };
 
 }  // namespace tally

@@ -1,11 +1,18 @@
-// The last step of a resume, and of bringing blocks back from host pages.
+// The bookkeeping of blocks that leave the device or come back to it.
 #pragma once
 
 #include "allocator/heap/heap.h"
 #include "allocator/memory/budget.h"
+#include "allocator/streams/block_event.h"
 #include "allocator/streams/stream_table.h"
 
 namespace tally {
+
+/// For a live or pending block.
+inline void relocate(Range& block, Place to, Journal& journal) {
+  journal.count_relocation(std::exchange(block.place, to), to, block.size);
+  journal.count_crossing(counts_of(block), block.state == Range::State::kPending);
+}
 
 /// `span`, which begins with `first`, now has device pages. Its blocks count as being on the device
 /// again, and its idle ranges become free. Gives the bytes of its live blocks.
@@ -15,7 +22,9 @@ inline Bytes put_on_device(Range& first, Span span, Heap& heap, Journal& journal
   Bytes live = 0;
   for (Range* it = &first; it != nullptr && it->address < span.to; it = it->after) {
     if (it->is_block()) {
-      journal.count_relocation(std::exchange(it->place, Place::kDevice), Place::kDevice, it->size);
+      const bool was_paused = it->place == Place::kPaused;
+      relocate(*it, Place::kDevice, journal);
+      if (was_paused) journal.publish(block_event(Journal::Kind::kResumeBlock, *it));
       live += it->state == Range::State::kLive ? it->size : 0;
     } else {
       heap.unlist(it);

@@ -8,12 +8,13 @@
 namespace tally {
 
 inline Journal::Block counts_of(const Range& block) {
-  return {block.free_list->band, block.size, block.requested};
+  return {block.free_list->band, block.size, block.requested, block.place == Place::kDevice};
 }
 
 /// An event of this block, on its own stream.
 inline MemoryEvent block_event(MemoryEvent::Kind kind, const Range& block) {
   return {.kind = kind,
+          .paused = block.place == Place::kPaused,
           .address = block.address,
           .size = block.size,
           .requested = block.requested,

@@ -73,6 +73,13 @@ class StreamState {
     if (region == nullptr) return free_lists_;
     return region_lists_.try_emplace(region, this, nullptr, region).first->second;
   }
+  /// Destroys its free lists of the regions that have no memory, unless a miss is using them.
+  template <typename Predicate>
+  void forget_regions(Predicate is_empty) {
+    std::erase_if(region_lists_, [&](const auto& it) {
+      return is_empty(it.first) && !std::ranges::any_of(it.second, &FreeList::misses);
+    });
+  }
   /// Visits its free lists outside the pools, until `holds` is true of one.
   template <typename Predicate>
   bool any_free_list(Predicate holds) const {

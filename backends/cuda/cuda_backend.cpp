@@ -216,10 +216,7 @@ class CudaBackend final : public Backend {
 
   PageHandle create_host_page(int device, Bytes size) override {
     const InContext scope(driver_, device);
-    const CUmemAllocationProp wanted = host_page_properties(driver_, device);
-    CUmemGenericAllocationHandle handle = 0;
-    driver_.call(&Api::create, &handle, size, &wanted, 0ULL);
-    return PageHandle{handle};
+    return create_page_on_host(driver_, device, size);
   }
 
   void copy(const DevicePass& /*pass*/, int device, Address to, Address from, Bytes size,

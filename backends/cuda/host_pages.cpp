@@ -18,6 +18,7 @@ constexpr int kHostNumaLocation = 3;
 constexpr int kHostNumaIdAttribute = 134;
 constexpr int kHostPagesAttribute = 141;
 constexpr int kFirstDriverWithHostPages = 12020;
+constexpr int kMostNumaNodes = 64;
 
 constexpr std::uint32_t kPattern = 0x7A11C0DE;
 constexpr Bytes kWritten = 4 * kKiB;
@@ -50,14 +51,34 @@ bool kernels_reach(const DevicePass& pass, Backend& backend, int device, Bytes s
   return std::ranges::all_of(words, [](std::uint32_t word) { return word == kPattern; });
 }
 
-}  // namespace
-
 CUmemAllocationProp host_page_properties(Driver& driver, int device) {
   CUmemAllocationProp result{};
   result.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   result.location.type = static_cast<CUmemLocationType>(kHostNumaLocation);
   result.location.id = std::max(attribute_of(driver, device, kHostNumaIdAttribute).value_or(0), 0);
   return result;
+}
+
+}  // namespace
+
+// The numbers of the nodes can have gaps, and the process may be barred from some. The driver
+// knows.
+PageHandle create_page_on_host(Driver& driver, int device, Bytes size) {
+  CUmemAllocationProp wanted = host_page_properties(driver, device);
+  CUmemGenericAllocationHandle handle = 0;
+  const auto create = [&] { driver.call(&Api::create, &handle, size, &wanted, 0ULL); };
+  try {
+    create();
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+    const int nearest = wanted.location.id;
+    for (int step = 1; step < kMostNumaNodes; ++step) {
+      wanted.location.id = (nearest + step) % kMostNumaNodes;
+      if (attempt(create)) return PageHandle{handle};
+    }
+    throw;
+  }
+  return PageHandle{handle};
 }
 
 std::string find_host_page_fault(const DevicePass& pass, Backend& backend, Driver& driver,

@@ -8,8 +8,8 @@
 
 namespace tally::cuda {
 
-/// For cuMemCreate: a page on the NUMA node that is nearest to the device.
-CUmemAllocationProp host_page_properties(Driver& driver, int device);
+/// On the NUMA node that is nearest to the device, or on any other if that one is full.
+PageHandle create_page_on_host(Driver& driver, int device, Bytes size);
 
 /// Has kernels write to a host page of `size` bytes and read it back. Gives what is wrong, or
 /// nothing. A container can block such pages though the device supports them, and some GPUs may not

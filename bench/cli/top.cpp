@@ -72,6 +72,7 @@ std::string as_json(const std::vector<BoardCopy>& boards) {
                      {"peak_allocated", tally.peak_allocated},
                      {"peak_reserved", tally.peak_reserved},
                      {"paused", tally.paused},
+                     {"paused_names", row.figures.paused_names.get()},
                      {"overflowed", tally.overflowed},
                      {"releases", tally.releases},
                      {"out_of_memory_errors", tally.out_of_memory_errors},
@@ -96,22 +97,25 @@ std::string sparkline(const Board::Row& row) {
 }
 
 std::string as_table(const std::vector<BoardCopy>& boards, bool colour) {
-  std::vector<Row> rows{
-      {"pid", "rank", "device", "allocated", "reserved", "peak", "paused", "releases", "driver"}};
+  std::vector<Row> rows{{"pid", "rank", "device", "allocated", "reserved", "peak", "paused",
+                         "overflowed", "releases", "driver"}};
   // For each row, what follows its figures.
   std::vector<std::string> rests{concat("last ", kSecondsDrawn, " s\n")};
   for (const BoardCopy& process : boards) {
     const Role role = process.role();
     for (const Board::Row& row : process.rows()) {
       const Tally& it = row.figures.tally;
-      rows.push_back(
-          {concat(process.board->pid),
-           concat(printable(role.rank), role.is_worker ? " worker" : ""), to_string(device_of(row)),
-           format_bytes(it.allocated), format_bytes(it.reserved), format_bytes(it.peak_allocated),
-           format_bytes(it.paused), concat(it.releases), fixed(driver_seconds(row), 2) + " s"});
+      rows.push_back({concat(process.board->pid),
+                      concat(printable(role.rank), role.is_worker ? " worker" : ""),
+                      to_string(device_of(row)), format_bytes(it.allocated),
+                      format_bytes(it.reserved), format_bytes(it.peak_allocated),
+                      format_bytes(it.paused), format_bytes(it.overflowed), concat(it.releases),
+                      fixed(driver_seconds(row), 2) + " s"});
       std::string& rest = rests.emplace_back(sparkline(row) + "\n");
       if (&row == process.rows().data())
         rest += concat("    ", printable(process.board->command.get()), "\n");
+      if (it.paused > 0)
+        rest += concat("    paused: ", printable(row.figures.paused_names.get()), "\n");
       for (const Board::Holder& holder : std::span(row.holders).first(kHoldersShown)) {
         if (holder.blocks == 0) break;
         const std::string size = format_bytes(holder.bytes);

@@ -67,6 +67,7 @@ class Parser {
     std::uint32_t region = 0;
     bool paused = false;
   };
+  using Blocks = std::unordered_map<std::uint64_t, Block>;  // by id
 
   static void check_version(std::string_view line, const FilePlace& place) {
     if (line.starts_with('"')) line.remove_prefix(1);
@@ -121,8 +122,10 @@ class Parser {
       trace.start = trace.events.size();
     } else if (op == "growth") {
       trace.growth.push_back({stack(), table_.number(kSize), device()});
+    } else if (table_.text(kId).empty()) {
+      set_region_paused(op != "resume");
     } else {
-      set_paused(op != "resume");
+      set_paused(live_block()->second, op != "resume");
     }
   }
 
@@ -154,12 +157,17 @@ class Parser {
                        .device = device()});
   }
 
-  void parse_use(Op op) {
+  Blocks::iterator live_block() {
     const auto block = live_.find(table_.number(kId));
     if (block == live_.end()) {
       table_.fail(concat(table_.text(kOp), " of id ", table_.number(kId),
                          ", which was never allocated or is already freed"));
     }
+    return block;
+  }
+
+  void parse_use(Op op) {
+    const auto block = live_block();
     if (!block->second.paused) {
       const TraceEvent allocation = builder_.trace().events[block->second.allocation];
       op == Op::kFree ? builder_.free(allocation) : builder_.record_stream(allocation, stream());
@@ -167,9 +175,20 @@ class Parser {
     if (op == Op::kFree) live_.erase(block);
   }
 
-  // So that any allocator can replay it, a pause frees its blocks and releases the cache, and a
-  // resume allocates them again.
-  void set_paused(bool paused) {
+  // So that any allocator can replay it, a pause frees a block, and a resume allocates it again.
+  void set_paused(Block& block, bool paused) {
+    if (std::exchange(block.paused, paused) == paused) return;
+    Trace& trace = builder_.trace();
+    TraceEvent allocation = trace.events[block.allocation];
+    if (paused) return builder_.free(allocation);
+    if (released_pools_.contains(allocation.pool)) allocation.pool = 0;
+    block.allocation = trace.events.size();
+    trace.set_stack(trace.blocks, trace.stack_of(allocation.block));
+    builder_.allocate(allocation);
+  }
+
+  // Version 3 has one row for all the blocks of a region, and for the release.
+  void set_region_paused(bool paused) {
     const std::vector<TraceEvent>& events = builder_.trace().events;
     const std::uint8_t on = device();
     const std::uint32_t chosen = region();
@@ -179,19 +198,7 @@ class Parser {
       if (meant && it.paused != paused) blocks.push_back(&it);
     }
     std::ranges::sort(blocks, {}, &Block::allocation);
-    for (Block* const block : blocks) {
-      TraceEvent allocation = events[block->allocation];
-      block->paused = paused;
-      if (paused) {
-        builder_.free(allocation);
-        continue;
-      }
-      if (released_pools_.contains(allocation.pool)) allocation.pool = 0;
-      block->allocation = events.size();
-      builder_.trace().set_stack(builder_.trace().blocks,
-                                 builder_.trace().stack_of(allocation.block));
-      builder_.allocate(allocation);
-    }
+    for (Block* const block : blocks) set_paused(*block, paused);
     if (paused) builder_.add({.device = on, .op = Op::kRelease});
   }
 
@@ -221,7 +228,7 @@ class Parser {
 
   CsvTable& table_;
   TraceBuilder builder_;
-  std::unordered_map<std::uint64_t, Block> live_;  // by id
+  Blocks live_;
   std::map<std::string, std::uint32_t> regions_;
   std::unordered_map<std::string, std::uint32_t> stacks_;
   std::map<std::uint8_t, Bytes> limits_;

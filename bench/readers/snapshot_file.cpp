@@ -141,6 +141,11 @@ class Extractor {
       place_.number = i;
       read_segment(pickle_.at(segments, i));
     }
+    const Value overflowed = optional(root, "overflowed_segments");
+    place_.part = "overflowed segment";
+    for (place_.number = 0; place_.number < pickle_.size(overflowed); ++place_.number) {
+      read_overflowed(pickle_.at(overflowed, place_.number));
+    }
     for (std::size_t device = 0; device < pickle_.size(traces); ++device) {
       const Value entries = pickle_.at(traces, device);
       place_.part = concat("device ", device, ", entry");
@@ -226,6 +231,21 @@ class Extractor {
     }
     if (used != segment.size) {
       place_.fail(concat("its blocks do not add up to its ", segment.size, " bytes"));
+    }
+  }
+
+  /// Its blocks are live, but lie in no segment of the device.
+  void read_overflowed(Value dict) {
+    SnapshotFile::Gpu& owner = gpu(number_or(0, dict, "device"));
+    const Value blocks = list(dict, "blocks");
+    for (std::size_t i = 0; i < pickle_.size(blocks); ++i) {
+      count_record();
+      const Value it = pickle_.at(blocks, i);
+      SnapshotFile::Block block;
+      block.address = number(it, "address", kHighestAddress);
+      block.size = number(it, "size", kLargestSegment);
+      block.requested = number(it, "requested_size", block.size);
+      owner.live.emplace(block.address, block);
     }
   }
 

@@ -157,9 +157,6 @@ void bind_ledger(nb::module_& module) {
       type, index);
   module.def("release", release, type, index, WithoutGil());
   module.def("listen_for_releases", listen_for_releases, nb::arg("listener").none());
-  module.def("push_tag",
-             [](const nb::bytes& name) { bridge().push_tag({name.c_str(), name.size()}); });
-  module.def("pop_tag", [] { bridge().pop_tag(); });
 }
 
 }  // namespace tally::python

@@ -1,17 +1,15 @@
 // Finds the line of the user's own code that a thread is allocating for, and what grows from step
 // to step.
-#include <absl/cleanup/cleanup.h>
-#include <pthread.h>
 #include <algorithm>
 #include <atomic>
 #include <bit>
 #include <filesystem>
 #include <map>
-#include <thread>
 #include <tuple>
 
 #include "python/native/frames.h"
 #include "python/native/module.h"
+#include "python/native/thread_readers.h"
 
 namespace tally::python {
 namespace {
@@ -216,29 +214,21 @@ class Memo {
   std::array<KnownSite, 1 << kSlotBits> sites_;
 };
 
-/// Python frees the frames of daemon threads as it shuts down, after lines have been switched off.
-/// So that waits for the threads which are reading theirs.
-std::atomic<bool> may_read = false;
-std::atomic<int> readers = 0;
+using LineReaders = ThreadReaders<Memo>;
 
 Site find_site() {
-  ++readers;
-  const absl::Cleanup done = [] { --readers; };
-  if (!may_read) return nullptr;
-  thread_local Memo memo;
-  const PyThreadState* const thread = PyGILState_GetThisThreadState();
-  const Site own = thread != nullptr ? memo.site_of(Stack(innermost_frame(*thread))) : nullptr;
+  const Site own = LineReaders::read([](const PyThreadState& thread) {
+    thread_local Memo memo;
+    return memo.site_of(Stack(innermost_frame(thread)));
+  });
   return own != nullptr ? own : backward_site.load(std::memory_order_relaxed);
 }
 
 void set_lines(bool on, const std::vector<std::string>& runtime,
                const std::vector<std::string>& roots) {
   if (folders == nullptr) folders = new Folders{runtime, roots};
-  static const int registered [[maybe_unused]] =
-      pthread_atfork(nullptr, nullptr, [] { readers = 0; });
-  may_read = on;
+  LineReaders::allow(on);
   bridge().set_site_finder(on ? find_site : nullptr);
-  while (!on && readers > 0) std::this_thread::yield();
 }
 
 void set_in_backward(bool inside) {

@@ -114,5 +114,6 @@ NB_MODULE(_core, module) {
   bind_onnxruntime(module);
   bind_profile(module);
   bind_regions(module);
+  bind_scopes(module);
   bind_tracker(module);
 }

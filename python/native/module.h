@@ -41,6 +41,7 @@ void bind_lines(nb::module_& module);
 void bind_onnxruntime(nb::module_& module);
 void bind_profile(nb::module_& module);
 void bind_regions(nb::module_& module);
+void bind_scopes(nb::module_& module);
 void bind_tracker(nb::module_& module);
 
 }  // namespace tally::python

@@ -4,7 +4,30 @@
 namespace tally::python {
 namespace {
 
-using Name = std::optional<std::string>;
+using Objects = std::vector<std::pair<std::string, std::vector<Address>>>;
+
+void make_target(PauseTarget* place, bool all, const std::vector<std::string>& regions,
+                 const Objects& objects) {
+  PauseTarget target;
+  target.all = all;
+  for (const std::string& name : regions) target.regions.push_back(bridge().find_region(name));
+  for (const auto& [name, blocks] : objects) target.objects.push_back({name, blocks});
+  new (place) PauseTarget(std::move(target));
+}
+
+/// Gives (region, whether it is on its device) for each address in a live block, and None for any
+/// other.
+nb::list places_of(const std::vector<Address>& addresses) {
+  nb::list places;
+  for (const Address address : addresses) {
+    const std::optional<Placement> it = bridge().locate(address, kHost);
+    const nb::object region =
+        it && it->region != nullptr ? nb::object(decoded(*it->region)) : nb::none();
+    places.append(it ? nb::object(nb::make_tuple(region, it->block.place == Place::kDevice))
+                     : nb::none());
+  }
+  return places;
+}
 
 /// Gives (device, place, address, size, live blocks) for each run of addresses that is not on its
 /// device. A block is (address, size, requested).
@@ -34,24 +57,28 @@ nb::list runs_off_device() {
 }  // namespace
 
 void bind_regions(nb::module_& module) {
-  const auto name = nb::arg("name").none();
   module.def(
       "check_regions",
-      [](const Name& type, int index) {
+      [](const std::optional<std::string>& type, int index) {
         bridge().check_regions(type ? std::optional(Device{type_named(*type), index})
                                     : std::nullopt);
       },
       nb::arg("type").none(), nb::arg("index"), WithoutGil());
-  module.def("push_region", [](const std::string& it) { bridge().push_region(it); });
+  nb::class_<PauseTarget>(module, "PauseTarget").def("__init__", make_target);
   module.def(
       "pause",
-      [](const Name& region, bool keep) {
-        Paused paused = bridge().pause(region, keep);
-        return std::pair(paused.moved, std::move(paused.stayed));
+      [](const PauseTarget& target, bool keep, std::vector<Address> kept,
+         std::optional<std::vector<Address>> droppable) {
+        Keeping keeping(keep);
+        keeping.blocks = std::move(kept);
+        keeping.droppable = std::move(droppable);
+        Paused paused = bridge().pause(target, keeping);
+        return std::pair(paused.moved, std::move(paused.warning));
       },
-      name, nb::arg("keep"), WithoutGil());
+      nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   module.def(
-      "resume", [](const Name& region) { return bridge().resume(region); }, name, WithoutGil());
+      "resume", [](const PauseTarget& target) { return bridge().resume(target); }, WithoutGil());
+  module.def("places_of", places_of);
   module.def("bring_back", [] { return bridge().bring_back(); }, WithoutGil());
   module.def("runs_off_device", runs_off_device);
 }

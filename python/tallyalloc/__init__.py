@@ -17,9 +17,9 @@ from ._ledger import allocated, freed, on_release, release, reserved, stats, sum
 from ._lines import step
 from ._notebook import load_ipython_extension as load_ipython_extension
 from ._notebook import unload_ipython_extension as unload_ipython_extension
+from ._pausing import bring_back, pause, resume
 from ._profiler import profile
-from ._regions import bring_back, pause, region, resume
-from ._tags import tag
+from ._tags import region, tag
 from ._text import format_bytes
 from ._tracker import MemTracker
 

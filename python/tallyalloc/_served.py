@@ -3,6 +3,7 @@
 import sys
 
 from . import _core
+from ._errors import InstallError
 
 #: So far: "cpu", "pinned", and the route that serves CUDA.
 served: set[str] = set()
@@ -16,3 +17,11 @@ def serves(device_type: str | None) -> bool:
 def is_in_use() -> bool:
     """By PyTorch, by CuPy, or through the C API."""
     return bool(served or f"{__package__}._cupy_hooks" in sys.modules or _core.figures_by_device())
+
+
+def require_use() -> None:
+    if not is_in_use():
+        raise InstallError(
+            "tallyalloc is not installed, so it has no memory to pause: call tallyalloc.install() before CUDA starts, "
+            "or start the job with `tallyalloc run`"
+        )

@@ -29,11 +29,11 @@ def tensors_in(value: object) -> Iterator["torch.Tensor"]:
             waiting += item.values() if isinstance(item, Mapping) else item
 
 
-def storages_of(tensors: Iterable["torch.Tensor"]) -> list[Storage]:
-    """Each once. It copies nothing, and runs none of a subclass's operators."""
+def leaves_of(tensors: Iterable["torch.Tensor"]) -> list[tuple["torch.Tensor", Storage]]:
+    """The tensors and their parts that have memory. It copies nothing, and runs none of a subclass's operators."""
     import torch
 
-    found: dict[tuple[torch.device, int], Storage] = {}
+    leaves = []
     # Parts are made on demand, and an id could come again if they were let go.
     seen: dict[int, torch.Tensor] = {}
     waiting = list(tensors)[::-1]
@@ -44,9 +44,17 @@ def storages_of(tensors: Iterable["torch.Tensor"]) -> list[Storage]:
                 continue
             seen[id(tensor)] = tensor
             waiting += _parts_of(tensor)
-            own = _own_storage(tensor)
-            if own is not None and own.size > found.get(own[:2], own._replace(size=0)).size:
-                found[own[:2]] = own
+            if (own := _own_storage(tensor)) is not None:
+                leaves.append((tensor, own))
+    return leaves
+
+
+def storages_of(tensors: Iterable["torch.Tensor"]) -> list[Storage]:
+    """Each once."""
+    found: dict[tuple[torch.device, int], Storage] = {}
+    for _, own in leaves_of(tensors):
+        if own.size > found.get(own[:2], own._replace(size=0)).size:
+            found[own[:2]] = own
     return list(found.values())
 
 

@@ -139,8 +139,8 @@ TEST_F(Pause, RegionsGetPagesWhereAnEngineGetsSegmentsAndTheRestIsSaidToStay) {
 
   const Paused paused = allocator->pause(nullptr, true);
   EXPECT_EQ(paused.moved, 30 * kMiB);
-  EXPECT_THAT(paused.stayed, HasSubstr("50.00 MiB of live memory stays on cuda:0"));
-  EXPECT_THAT(paused.stayed, HasSubstr("an engine"));
+  EXPECT_THAT(paused.warning, HasSubstr("50.00 MiB of live memory stays on cuda:0"));
+  EXPECT_THAT(paused.warning, HasSubstr("an engine"));
 }
 
 TEST_F(Pause, ARegionWithoutPagesIsRefusedWithTheReason) {

@@ -62,6 +62,20 @@ TEST(TraceReader, ReadsThePausesOfVersion3AsFreesAndAllocations) {
                                                    {.op = Op::kBringBack}}));
 }
 
+TEST(TraceReader, ReadsThePausesOfVersion4BlockByBlock) {
+  const std::string start =
+      "# tallyalloc trace 4\ntime_us,op,id,size,stream\n0,alloc,1,512,0\n0,alloc,2,600,0\n";
+  EXPECT_EQ(
+      trace_of(start + "0,drop,2,,\n0,release,,,\n0,resume,2,,\n0,pause,1,,\n0,free,1,,\n").events,
+      (std::vector<TraceEvent>{{.size = 512},
+                               {.size = 600, .block = 1},
+                               {.block = 1, .op = Op::kFree},
+                               {.op = Op::kRelease},
+                               {.size = 600, .block = 2},
+                               {.op = Op::kFree}}));
+  EXPECT_THAT([&] { trace_of(start + "0,pause,3,,\n"); }, is_refused_with("pause of id 3"));
+}
+
 TEST(TraceReader, GivesTheSameForAFileAsPeopleSaveIt) {
   std::string utf16 = "\xFF\xFE";
   for (const char letter : kClean) utf16 += {letter, '\0'};
@@ -106,8 +120,8 @@ TEST(TraceReader, RefusesWhatIsNoTraceOfAKnownFormat) {
               is_refused_with(":1: the header has no column 'size'"));
   EXPECT_THAT([] { trace_of("time_us,op,id,size,size,stream\n"); },
               is_refused_with("'size' twice"));
-  EXPECT_THAT([] { trace_of("# tallyalloc trace 4\n" + kClean); },
-              is_refused_with("format '4' is unknown"));
+  EXPECT_THAT([] { trace_of("# tallyalloc trace 5\n" + kClean); },
+              is_refused_with("format '5' is unknown"));
   EXPECT_THAT([] { trace_of(std::string(3 << 20, 'x')); }, is_refused_with("longer than 1 MiB"));
   EXPECT_THAT([] { read_trace("/no/such/file"); }, is_refused_with("/no/such/file: cannot open"));
   EXPECT_THAT([] { read_trace(TALLY_TRACES); }, is_refused_with("Is a directory"));

@@ -31,6 +31,8 @@ time_us,op,id,size,stream,device,thread,pool,region,tag,line
 1,pause,,512,,cuda:0,0,,weights,,
 2,resume,,512,,cuda:0,0,,,,
 3,drop,,512,,cuda:0,0,,,,
+3,resume,1,,,cuda:0,0,,,,
+3,pause,1,,,cuda:0,0,,,,
 3,bring_back,,0,,cuda:0,0,,,,
 4,growth,,64,,cuda:0,0,,,,train.py:9
 5,limit,,4096,,cuda:0,0,,,,

@@ -180,6 +180,29 @@ TEST_P(Relocation, AnOverflowedBlockKeepsItsContentsOnTheWayBack) {
   stand_in::launch_check(nullptr, small, 1000, 5);
 }
 
+TEST_P(Relocation, HostPagesComeFromAnotherNumaNodeWhenTheNearestIsFull) {
+  start("overflow=1GiB,limit=16MiB", {.host_memory = 128 * kMiB, .numa_nodes = 2});
+  use(48 * kMiB);
+  use(48 * kMiB);
+  EXPECT_EQ(tally().overflowed, 96 * kMiB);
+  EXPECT_THAT([&] { use(20 * kMiB); }, fails_with(Errc::kOutOfMemory, "did not help"));
+}
+
+TEST_P(Relocation, APauseThatCannotEvenBeUndoneLosesNothing) {
+  start();
+  const Address block = filled(kBlock, 7);
+  int unmapped = 0;
+  stand_in::decide_calls([&](std::string_view name) {
+    const bool fails = name == "cuMemMap" || (name == "cuMemUnmap" && ++unmapped > 1);
+    return fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
+  });
+  EXPECT_THAT([&] { allocator->pause(&kRegion, false); },
+              fails_with(Errc::kDriver, "failed to undo"));
+  stand_in::decide_calls({});
+  allocator->resume(&kRegion);
+  stand_in::launch_check(nullptr, block, kBlock, 7);
+}
+
 TEST_P(Relocation, HostPagesAreUsedOnlyAfterATrial) {
   const std::pair<stand_in::Config, const char*> machines[] = {
       {{.host_pages = false}, "does not support host pages"},

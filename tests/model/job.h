@@ -155,6 +155,8 @@ class Job {
   // job_regions.cpp
   Region random_region();
   void relocate();
+  PauseTarget some_blocks();
+  static bool is_meant(const PauseTarget& target, const Block& block);
   void pause();
   void resume();
   void bring_back();

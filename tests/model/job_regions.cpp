@@ -29,44 +29,65 @@ void Job::note_places() {
   }
 }
 
+PauseTarget Job::some_blocks() {
+  PauseTarget target;
+  std::vector<Address>& chosen = target.objects.emplace_back().blocks;
+  for (const Block& it : blocks_) {
+    if (chance(0.5)) chosen.push_back(it.address);
+  }
+  return target;
+}
+
+bool Job::is_meant(const PauseTarget& target, const Block& block) {
+  return target.covers(block.region) ||
+         (!target.objects.empty() &&
+          std::ranges::count(target.objects[0].blocks, block.address) > 0);
+}
+
 void Job::pause() {
   const Region region = options_.mode == "pages" && chance(0.8) ? &regions_[below(2)] : nullptr;
   const bool keep = chance(0.8);
+  const PauseTarget target = chance(0.4) ? some_blocks() : PauseTarget(region);
   std::vector<Placement> before;
   before.reserve(blocks_.size());
   for (const Block& it : blocks_) before.push_back(*allocator_->locate(it.address));
   if (shared_ && shared_->users == 0) shared_.reset();  // A pause ends its handle.
 
   any_paused_ = true;
-  const auto failure = failure_of([&] { allocator().pause(region, keep); },
+  const auto failure = failure_of([&] { allocator().pause(target, keep); },
                                   {Errc::kInvalidArgument, Errc::kOutOfMemory, Errc::kCapturing});
   if (failure == Errc::kInvalidArgument) ++coverage_["pauses refused for an import"];
   note_places();
   for (std::size_t i = 0; i < blocks_.size(); ++i) {
     Block& block = blocks_[i];
     if (!before[i].paged || before[i].block.place != Place::kDevice) continue;
-    const bool meant = region == nullptr || block.region == region;
-    if ((meant || block.paused) && !keep) block.pattern.reset();
+    const bool meant = is_meant(target, block);
+    // Only a driver that fails in the undoing too leaves anything paused.
+    if (failure != Errc::kDriver) {
+      EXPECT_EQ(block.paused, meant && !failure);
+    }
     if (failure || !meant) continue;
-    EXPECT_TRUE(block.paused);
-    EXPECT_FALSE(witness_->any_mapped(block.address, block.size));
-    ++coverage_["blocks paused"];
+    if (!keep && block.size > kMiB) block.pattern.reset();
+    if (target.objects.empty()) {
+      EXPECT_FALSE(witness_->any_mapped(block.address, block.size));
+    }
+    ++coverage_[target.objects.empty() ? "blocks paused" : "blocks paused by name"];
   }
 }
 
 void Job::resume() {
-  const Region region = random_region();
+  const PauseTarget target = chance(0.3) ? some_blocks() : PauseTarget(random_region());
   if (chance(0.2)) change_limit();
   const auto failure =
-      failure_of([&] { allocator().resume(region); }, {Errc::kOutOfMemory, Errc::kCapturing});
+      failure_of([&] { allocator().resume(target); }, {Errc::kOutOfMemory, Errc::kCapturing});
   if (failure == Errc::kOutOfMemory) ++coverage_["resumes that did not fit"];
   note_places();
   if (failure) return;
   for (const Block& block : blocks_) {
-    EXPECT_FALSE(block.paused && (region == nullptr || block.region == region));
+    EXPECT_FALSE(block.paused && is_meant(target, block));
     if (can_read(block, block.stream)) visit_pattern(block, block.stream, &Rig::check);
   }
-  if (region != nullptr) return;
+  if (!target.all) return;
   any_paused_ = false;
   witness_->expect_all_mapped();
 }

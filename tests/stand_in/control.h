@@ -75,6 +75,7 @@ struct Config {
   bool host_pages = true;           // the device attribute for handles located on a host NUMA node
   bool host_pages_blocked = false;  // creating one returns 800 all the same, as in some containers
   std::uint64_t host_memory = std::uint64_t{1} << 38;  // for those, and for pinned memory
+  int numa_nodes = 1;  // each holds an equal share of host_memory in host pages
   // Set-access returns 600 while the device holds more than this, as under WSL2.
   std::uint64_t most_resident = std::numeric_limits<std::uint64_t>::max();
   int driver_version = CUDA_VERSION;

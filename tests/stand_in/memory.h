@@ -37,6 +37,7 @@ struct Allocation {
   bool imported = false;
   CUdeviceptr opened_at = 0;  // for an imported segment
   bool host_page = false;     // virtual memory that is located on the host
+  int numa_node = 0;          // of such a page
 };
 
 struct Mapping {

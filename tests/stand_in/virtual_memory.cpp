@@ -48,9 +48,19 @@ int device_in(const CUmemAllocationProp& properties) {
   if (!is_on_host(properties)) return device_in(properties.location);
   require(state().config.driver_version >= 12020, "argument", "the location is no device");
   refuse_if(!state().config.host_pages, CUDA_ERROR_NOT_SUPPORTED);
-  require(properties.location.id == 0, "argument", "there is no such NUMA node");
+  refuse_if(properties.location.id < 0 || properties.location.id >= state().config.numa_nodes,
+            CUDA_ERROR_INVALID_VALUE);
   require(properties.allocFlags.gpuDirectRDMACapable == 0, "argument", "RDMA is for device memory");
   return 0;
+}
+
+std::uint64_t room_on_node(const Memory& memory, int node) {
+  std::uint64_t room =
+      state().config.host_memory / static_cast<std::uint64_t>(state().config.numa_nodes);
+  for (const auto& [handle, it] : memory.handles) {
+    if (it->host_page && it->numa_node == node) room -= std::min(room, it->size);
+  }
+  return room;
 }
 
 std::vector<Mapping*> whole_mappings(CUdeviceptr address, std::uint64_t size) {
@@ -145,7 +155,10 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
     const bool rdma = prop->allocFlags.gpuDirectRDMACapable != 0;
     refuse_if(rdma && !state().config.rdma, CUDA_ERROR_NOT_SUPPORTED);
     refuse_if(is_on_host(*prop) && state().config.host_pages_blocked, CUDA_ERROR_NOT_PERMITTED);
+    refuse_if(is_on_host(*prop) && size > room_on_node(memory, prop->location.id),
+              CUDA_ERROR_OUT_OF_MEMORY);
     const auto allocation = memory.allocate(Kind::kVirtual, device, size, is_on_host(*prop));
+    allocation->numa_node = prop->location.id;
     allocation->rdma = rdma;
     allocation->exportable = prop->requestedHandleTypes != CU_MEM_HANDLE_TYPE_NONE;
     result = allocation->id;

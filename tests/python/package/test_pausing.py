@@ -1,11 +1,11 @@
-"""Pauses in whole programs: under the real torch_memory_saver, in a trace, and in the example."""
+"""Pauses in whole programs: under the real torch_memory_saver, in a trace, and in what a job leaves."""
 
 import json
-import re
 import sys
 import textwrap
 
-from support import MIB, ON_A_GPU, ROOT, TALLYALLOC, python, run
+import pytest
+from support import MIB, ON_A_GPU, TALLYALLOC, python, run
 
 PRELUDE = """
 MIB = 1 << 20
@@ -73,9 +73,9 @@ def test_a_trace_has_the_pauses_and_the_closing_line_has_the_overflow(tmp_path):
     """
     options = ["--conf", "limit=64MiB,overflow=1GiB", "--trace", tmp_path / "job.csv"]
     said = run([*TALLYALLOC, "run", *options, "--", *python(code)], **ON_A_GPU).stderr
-    assert "up to 30.00 MiB overflowed to host memory" in said
+    assert "up to 30.00 MiB overflowed to host memory" in said and 'flags(overflow="off")' in said
     (trace,) = tmp_path.iterdir()
-    assert f",pause,,{40 * MIB},,cuda:0,0,,%3Da%2C%22b%22%0A,,\n" in trace.read_text()
+    assert ",cuda:0,0,,%3Da%2C%22b%22%0A," in trace.read_text() and ",pause,1,,,cuda:0," in trace.read_text()
     replayed = json.loads(run([*TALLYALLOC, "replay", "--json", *options[:2], trace]).stdout)
     assert (replayed["peak_live_bytes"], replayed["peak_host_bytes"]) == (70 * MIB, 30 * MIB)
     assert 0 < replayed["host_time_share"] < 1
@@ -83,9 +83,56 @@ def test_a_trace_has_the_pauses_and_the_closing_line_has_the_overflow(tmp_path):
     assert "overflow setting it would have gone on, more slowly, with up to 30.00 MiB" in explained
 
 
-def test_the_example_takes_turns_in_less_memory_than_both_need():
-    example = [sys.executable, ROOT / "examples/taking_turns.py"]
-    printed = run(example, CUDA_VISIBLE_DEVICES="", LD_LIBRARY_PATH=None).stdout
-    live, reserved = map(float, re.search(r"([\d.]+) MiB was live .* ([\d.]+) MiB was reserved", printed).groups())
-    losses = [float(it) for it in re.findall(r"loss ([\d.]+)", printed)]
-    assert reserved < 0.7 * live and len(losses) == 3 and losses[-1] < losses[0]
+@pytest.mark.parametrize(
+    ("end", "status"), [("torch.save(model.state_dict(), io.BytesIO())", 1), ("os.kill(os.getpid(), 9)", -9)]
+)
+def test_the_closing_line_names_what_was_paused(end, status, tmp_path):
+    code = f"""
+        import io, os, tallyalloc, torch
+        with tallyalloc.region("trainer"):
+            model = torch.nn.Linear(2048, 2048).cuda()
+        with tallyalloc.region("awake"):
+            cache = torch.empty(8, device="cuda")
+        critic = torch.nn.Embedding(2048, 2048).cuda()
+        tallyalloc.pause("trainer", "awake", critic)
+        tallyalloc.resume("awake")
+        {end}
+    """
+    done = run([*TALLYALLOC, "run", "--", *python(code)], status=status, cwd=tmp_path, **ON_A_GPU)
+    assert "Still paused, and so not to be touched: 'trainer', Embedding\n" in done.stderr
+
+
+def test_a_resume_that_runs_out_leaves_a_report(tmp_path):
+    code = """
+        import tallyalloc, torch
+        weights = torch.empty(40 << 20, dtype=torch.uint8, device="cuda")
+        tallyalloc.pause(weights)
+        with tallyalloc.tag("forgotten"):
+            cache = torch.empty(50 << 20, dtype=torch.uint8, device="cuda")
+        tallyalloc.resume(weights)
+    """
+    options = ["--conf", f"limit=64MiB,oom_reports={tmp_path}"]
+    run([*TALLYALLOC, "run", *options, "--", *python(code)], status=1, **ON_A_GPU)
+    (trace,) = tmp_path.glob("*.csv")
+    explained = run([*TALLYALLOC, "explain", trace]).stdout
+    assert "40.00 MiB" in explained and "forgotten" in explained
+
+
+def test_cublas_s_workspace_is_neither_in_a_region_nor_dropped(tmp_path):
+    """The stand-in cannot start cuBLAS, so a library that agrees to everything takes its place."""
+    names = ("Create_v2", "Destroy_v2", "SetStream_v2", "SetWorkspace_v2", "SetMathMode")
+    (tmp_path / "blas.c").write_text("".join(f"int cublas{it}() {{ return 0; }}\n" for it in names))
+    run(["cc", "-shared", "-fPIC", tmp_path / "blas.c", "-o", tmp_path / "blas.so"])
+    code = """
+        import ctypes, tallyalloc, torch
+        with tallyalloc.region("weights"):
+            weights = torch.empty(6 << 20, dtype=torch.uint8, device="cuda")
+            torch.cuda.current_blas_handle()
+        workspace = torch.cuda.memory_allocated() - weights.nbytes
+        assert workspace > 1 << 20 and tallyalloc.pause("weights") == weights.nbytes
+        tallyalloc.resume()
+        tallyalloc.pause(keep=False)
+        assert ctypes.CDLL("libcuda.so.1").stand_in_pinned_bytes() == workspace
+    """
+    preloaded = {"LD_PRELOAD": f"{tmp_path / 'blas.so'}:{ON_A_GPU['LD_PRELOAD']}"}
+    run([*TALLYALLOC, "run", "--", *python(code)], **ON_A_GPU | preloaded)

@@ -1,9 +1,11 @@
 """Real models through the shipped adapter and the CUDA back end. run.py has the checks."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
+import pytest
 from support import run
 
 COMMAND = [sys.executable, Path(__file__).with_name("run.py")]
@@ -24,8 +26,27 @@ def test_without_the_fence_the_run_fails():
     assert len(after) == 2 and all("FAILED: the stand-in reports" in line for line in after), report
 
 
-def test_pauses_and_overflow_change_no_bit():
-    runs = json.loads(run([sys.executable, Path(__file__).with_name("relocations.py")]).stdout)
+@pytest.fixture(scope="module")
+def relocations():
+    return json.loads(run([sys.executable, Path(__file__).with_name("relocations.py")]).stdout)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_example_says_the_same_words_with_its_pauses_as_without(relocations, device):
+    paused, awake = (it["printed"] for it in relocations[f"turns on {device}"])
+    words = [re.findall("^turn .*", it, re.M) for it in (paused, awake)]
+    assert words[0] == words[1] and len(set(words[0])) == 6
+    reserved = [[float(size) for size in re.findall(r" in ([\d.]+) MiB", it)] for it in (paused, awake)]
+    assert reserved[0][-2] < reserved[1][-2] / 3 and reserved[0][-1] < reserved[1][-1]
+    assert all(it["violations"] == [] for it in relocations[f"turns on {device}"])
+
+
+def test_naming_a_model_and_its_optimizer_gives_back_nine_tenths_of_their_bytes(relocations):
+    assert relocations["after a step"]["back"] >= 0.9 * relocations["after a step"]["bytes"]
+
+
+def test_pauses_and_overflow_change_no_bit(relocations):
+    runs = relocations
     assert len(set(runs["pytorch"]["losses"])) == 4 and runs["too_small"]["losses"] == []
     for it in (runs["paused"], runs["overflow"]):
         assert (it["losses"], it["violations"]) == (runs["pytorch"]["losses"], [])

@@ -103,14 +103,22 @@ def test_every_view_shows_what_is_paused():
 
 
 @pages
-def test_a_snapshot_taken_during_a_pause_can_be_replayed(tmp_path):
+@pytest.mark.parametrize("taken", ["during", "after"])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_a_snapshot_across_a_pause_is_read_as_the_job_ran(taken, by_name, tmp_path):
+    _early = block(3 * MIB)
     torch.cuda.memory._record_memory_history()
-    with tallyalloc.region("weights"):
-        _weights = block(6 * MIB)
-    tallyalloc.pause("weights")
-    _awake = block(4 * MIB)
+    with tallyalloc.tag("cache") if by_name else tallyalloc.region("cache"):
+        cache = [block(41 * MIB), block(9 * MIB)]
+    tallyalloc.pause(cache if by_name else "cache", keep=False)
+    del cache[1]
+    block(50 * MIB)
+    if taken == "after":
+        tallyalloc.resume()
     torch.cuda.memory._dump_snapshot(tmp_path / "job.pickle")
-    assert json.loads(run([*TALLYALLOC, "replay", "--json", tmp_path / "job.pickle"]).stdout)["allocations"] == 2
+    replayed = run([*TALLYALLOC, "replay", "--json", tmp_path / "job.pickle"])
+    assert (json.loads(replayed.stdout)["peak_live_bytes"], replayed.stderr) == (53 * MIB, "")
+    assert run([*TALLYALLOC, "explain", tmp_path / "job.pickle"]).stderr == ""
 
 
 @pages
@@ -160,19 +168,69 @@ def test_what_cannot_work_is_an_error_that_says_why():
         tallyalloc.region("weights").__enter__()
     with pytest.raises(ValueError, match="no region 'wieghts' has been entered"):
         tallyalloc.pause("wieghts")
-    with pytest.raises(TypeError, match="a region's name is a str"):
+    with pytest.raises(TypeError, match="type int.*A region's name is a str"):
         tallyalloc.resume(0)
 
 
 @pages
 @pytest.mark.setup(overflow="64MiB", limit="32MiB")
-def test_a_block_overflows_and_comes_back():
+def test_a_block_overflows_and_comes_back(tmp_path):
+    torch.cuda.memory._record_memory_history()
     filler = block(32 * MIB)
     before = held()
     spike = pattern(20 * MIB).cuda()
     assert held() == before and torch.cuda.memory_reserved() == 32 * MIB
     assert by_place() == {("cuda:0", ""): 32 * MIB, ("cuda:0 overflowed", ""): 20 * MIB}
     assert len(torch.cuda.memory._snapshot()["overflowed_segments"]) == 1
+    torch.cuda.memory._dump_snapshot(tmp_path / "job.pickle")
+    assert run([*TALLYALLOC, "replay", tmp_path / "job.pickle"]).stderr == ""
     del filler
     assert tallyalloc.bring_back() == 20 * MIB and torch.equal(spike.cpu(), pattern(20 * MIB))
     assert (tallyalloc.stats()["overflowed"], tallyalloc.stats()["peak_overflowed"]) == (0, 20 * MIB)
+
+
+@pages
+@pytest.mark.setup(overflow="64MiB", limit="32MiB")
+def test_blocks_of_a_paused_region_are_not_brought_back():
+    filler = block(32 * MIB)
+    with tallyalloc.region("weights"):
+        _spike = block(20 * MIB)
+    del filler
+    with pytest.warns(RuntimeWarning, match="has overflowed"):
+        tallyalloc.pause("weights")
+    assert tallyalloc.bring_back() == 0
+    tallyalloc.resume("weights")
+    assert tallyalloc.bring_back() == 20 * MIB
+
+
+@pages
+@pytest.mark.setup(overflow="1GiB", limit="64MiB")
+def test_a_search_finds_what_the_device_holds_once_overflow_is_off():
+    find = pytest.importorskip("accelerate.utils").find_executable_batch_size
+    search = lambda: find(lambda size: block(size * MIB).numel() // MIB, starting_batch_size=256)()  # noqa: E731
+    assert search() == 256
+    with tallyalloc.flags(overflow="off"):
+        assert 32 <= search() <= 64
+
+
+@pages
+@stand_in_only
+@pytest.mark.setup(overflow="1GiB", env={"STAND_IN_MEMORY_MIB": "256"})
+def test_pytorchs_statistics_count_only_what_is_on_the_device():
+    def check(on_device):
+        stats = torch.cuda.memory_stats()
+        assert stats["active_bytes.all.current"] == torch.cuda.memory_allocated() == on_device
+        assert torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - on_device == 256 * MIB - on_device
+        assert torch.cuda.max_memory_allocated() <= torch.cuda.max_memory_reserved()
+
+    with tallyalloc.region("kv_cache"):
+        cache, doomed = block(180 * MIB), block(20 * MIB)
+    tallyalloc.pause("kv_cache", keep=False)
+    del doomed
+    check(0)
+    tallyalloc.resume()
+    _latents = block(100 * MIB)
+    check(180 * MIB)
+    del cache
+    tallyalloc.bring_back()
+    check(100 * MIB)

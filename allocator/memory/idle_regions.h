@@ -1,0 +1,33 @@
+// Hands on the memory of regions that have no blocks left, so that a program may have a region for
+// each request.
+//
+// An address reservation with no block in it changes its region as a whole, with its pages in place
+// and no call to the driver. A region that then has nothing is forgotten in time.
+//
+// Locks: the device lock and the mapping lock.
+#pragma once
+
+#include "allocator/heap/heap.h"
+#include "allocator/heap/miss.h"
+#include "allocator/streams/stream_table.h"
+
+namespace tally {
+
+class IdleRegions {
+ public:
+  IdleRegions(Heap& heap, StreamTable& streams) : heap_(heap), streams_(streams) {}
+
+  /// Gives the request's region, or ordinary memory, the idle reservation that suits it best.
+  void hand_over_to(const Miss& miss);
+
+ private:
+  Extent* choose(const Miss& miss);
+  void forget_empty(Region spared);
+
+  Heap& heap_;
+  StreamTable& streams_;
+  Region last_looked_at_ = nullptr;
+  std::size_t most_regions_ = 0;  // before the empty ones are looked for
+};
+
+}  // namespace tally
