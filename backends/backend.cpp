@@ -9,7 +9,8 @@
 namespace tally {
 
 DevicePass Backend::demand_pass(int device, std::string_view action) {
-  if (std::optional<DevicePass> pass = gate_->to_stop(*this, device)) return std::move(*pass);
+  if (std::optional<DevicePass> pass = gate_->to_stop_on_request(*this, device))
+    return std::move(*pass);
   throw Error(Errc::kCapturing,
               concat("cannot ", action,
                      " while a graph is being captured, which a wait for the device would break"));

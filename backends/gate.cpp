@@ -58,6 +58,20 @@ std::optional<DevicePass> Gate::to_stop(Backend& backend, int device) {
   return pass;
 }
 
+std::optional<DevicePass> Gate::to_stop_on_request(Backend& backend, int device) {
+  if (announced_ == 0) {
+    const MutexLock lock(mutex_);
+    for (auto next = seen_.begin(); next != seen_.end();) {
+      const auto& [stream, seen] = *next++;
+      if (seen.capturer == std::this_thread::get_id() && is_on(stream, device) &&
+          !watched_.contains(stream)) {
+        note_not_capturing(StreamName(stream));
+      }
+    }
+  }
+  return to_stop(backend, device);
+}
+
 std::optional<StreamPass> Gate::to_ask(std::optional<Stream> named) {
   StreamPass pass(*this, stream_passes_);
   if (announced_ == 0) return pass;
@@ -152,6 +166,7 @@ void Gate::note_capturing(Backend& backend, const StreamName& stream) {
   const auto [entry, added] = seen_.try_emplace(stream);
   const bool is_news = added || entry->second.assumed_over;
   entry->second.at = backend.now();
+
   entry->second.assumed_over = false;
   if (is_news) count_sign(stream.device, 1);
   for (Announcement& it : announcements_) {
@@ -267,6 +282,9 @@ std::uint64_t Gate::newest_graph(int device) {
 
 Graph Gate::graph_of(Backend& backend, const StreamName& stream) {
   const MutexLock lock(mutex_);
+  if (const auto seen = seen_.find(stream); seen != seen_.end()) {
+    seen->second.capturer = std::this_thread::get_id();
+  }
   return find_graph(backend, stream, false);
 }
 

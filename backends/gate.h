@@ -104,6 +104,9 @@ class Gate {
   std::optional<WaitPass> to_wait(Backend& backend, int device);
   /// Nothing if a capture is found, or one that was seen is not known to have ended.
   std::optional<DevicePass> to_stop(Backend& backend, int device);
+  /// The same for a call that the program knows to synchronize the device. No thread makes one in
+  /// the middle of its own capture, so those that the calling thread has allocated for have ended.
+  std::optional<DevicePass> to_stop_on_request(Backend& backend, int device);
   /// Nothing while any capture is announced, as any stream may join it. A stream that the caller
   /// has named is refused only if the capture is announced on that one.
   std::optional<StreamPass> to_ask(std::optional<Stream> named = {});
@@ -165,6 +168,7 @@ class Gate {
   };
   struct Seen {
     Nanos at{};
+    std::thread::id capturer;  // the last to allocate for it
     bool assumed_over = false;
     std::optional<GraphLife> graph;  // unless it may only have joined an announced capture
   };

@@ -31,8 +31,14 @@ std::optional<Bytes> number_in(const fs::path& path, std::string_view wanted) {
   return {};
 }
 
+struct Group {
+  fs::path folder;
+  bool is_v2 = false;
+};
+
 /// What one control group may still take. The kernel drops its page cache before it kills.
-Bytes room_in(const fs::path& group, bool is_v2) {
+Bytes room_in(const Group& given) {
+  const auto& [group, is_v2] = given;
   const fs::path stat = group / "memory.stat";
   // Past memory.high a job is not killed, but all but stopped. Version 1's figure covers the groups
   // above, which a container does not see.
@@ -41,6 +47,8 @@ Bytes room_in(const fs::path& group, bool is_v2) {
                        number_in(group / "memory.high").value_or(kUnlimited))
             : std::min(number_in(group / "memory.limit_in_bytes").value_or(kUnlimited),
                        number_in(stat, "hierarchical_memory_limit").value_or(kUnlimited));
+  // Version 1 says "no limit" with a number near 2^63.
+  if (most > kUnlimited / 4) return kUnlimited;
   Bytes used = number_in(group / (is_v2 ? "memory.current" : "memory.usage_in_bytes")).value_or(0);
   for (const std::string cache : {"active_file", "inactive_file"}) {
     used = excess(used, number_in(stat, is_v2 ? cache : "total_" + cache).value_or(0));
@@ -65,13 +73,14 @@ std::optional<fs::path> own_group(const fs::path& root, bool is_v2) {
   return {};
 }
 
-/// The least room of the process's group and of all above it. A mount may show only a part of the
+/// The process's groups, and all above them. A mount may show only a part of the
 /// hierarchy: its line has that part, then where it is mounted, and last its type, source and
 /// options.
-Bytes room_in_groups(const fs::path& root) {
-  Bytes room = kUnlimited;
+std::vector<Group> groups_of_process(const fs::path& root) {
+  std::vector<Group> groups;
   std::ifstream mounts(root / "proc/self/mountinfo");
   for (std::string line; std::getline(mounts, line);) {
+    if (line.find(" - cgroup") == line.npos) continue;
     std::istringstream words(line);
     const std::vector<std::string> fields(std::istream_iterator<std::string>(words), {});
     if (fields.size() < 10) continue;
@@ -79,21 +88,33 @@ Bytes room_in_groups(const fs::path& root) {
     const bool is_v2 = type == "cgroup2";
     if (!is_v2 && (type != "cgroup" || !names_memory(fields.back()))) continue;
     fs::path group = root / fs::path(fields[4]).relative_path();
-    room = std::min(room, room_in(group, is_v2));
+    groups.push_back({group, is_v2});
     for (const fs::path& name :
          own_group(root, is_v2).value_or(fields[3]).lexically_relative(fields[3])) {
       if (name == "..") break;
-      room = std::min(room, room_in(group /= name, is_v2));
+      if (name != ".") groups.push_back({group /= name, is_v2});
     }
   }
+  return groups;
+}
+
+Bytes room_in(const fs::path& root, const std::vector<Group>& groups) {
+  const std::optional<Bytes> kib = number_in(root / "proc/meminfo", "MemAvailable:");
+  Bytes room = kib ? *kib * kKiB : host_memory().free;
+  for (const Group& it : groups) room = std::min(room, room_in(it));
   return room;
 }
 
 }  // namespace
 
 Bytes available_host_memory(const fs::path& root) {
-  const std::optional<Bytes> kib = number_in(root / "proc/meminfo", "MemAvailable:");
-  return std::min(kib ? *kib * kKiB : host_memory().free, room_in_groups(root));
+  return room_in(root, groups_of_process(root));
+}
+
+// A scheduler puts a process in its groups before it starts.
+Bytes available_host_memory() {
+  static const auto* const groups = new auto(groups_of_process("/"));
+  return room_in("/", *groups);
 }
 
 }  // namespace tally

@@ -22,8 +22,9 @@ inline HostMemory host_memory() {
 }
 
 /// What the process could take without swapping, and without passing the limit of its control
-/// group or of one above that. The kernel would grant more, and then kill the process. `root` has
-/// the kernel's files.
-Bytes available_host_memory(const std::filesystem::path& root = "/");
+/// group or of one above that. The kernel would grant more, and then kill the process.
+Bytes available_host_memory();
+/// The same, from a copy of the kernel's files.
+Bytes available_host_memory(const std::filesystem::path& root);
 
 }  // namespace tally

@@ -57,7 +57,7 @@ void PausedPages::evict(const DevicePass& pass) {
   for (std::size_t i = 0; i < slices.size(); ++i) {
     copies_.wait(pass);
     if (i + 1 < slices.size()) copies_.queue_save(pass, slices[i + 1]);
-    if (!slices[i].goes) continue;
+    if (!slices[i].goes || !parks_) continue;
     const MappingLock mapping(mapping_mutex_.lock_in_order());
     const DeviceUnlock unmapping(mutex_);
     pager_.table().park(slices[i].from, slices[i].to);
@@ -68,6 +68,11 @@ void PausedPages::commit_pause(const DevicePass& pass) noexcept {
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
     pager_.table().drop_parked();
+    for (const PausePlan::Slice& slice : pause_->slices) {
+      if (parks_ || !slice.goes) continue;
+      const DeviceUnlock unmapping(mutex_);
+      pager_.table().unmap_all(slice.from, slice.to);
+    }
     attempt([this]() TALLY_REQUIRES(device_lock, mapping_lock) { pager_.release_unmapped(); });
   }
   copies_.accept_new();
@@ -128,8 +133,8 @@ Bytes PausedPages::commit_resume(const DevicePass& pass) noexcept {
 }
 
 void PausedPages::undo(const DevicePass& pass) {
-  if (!is_open()) return;
   copies_.wait(pass);
+  if (!is_open()) return;
   {
     const MappingLock mapping(mapping_mutex_.lock_in_order());
     const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
@@ -166,49 +171,57 @@ void PausedPages::forget(Span span) {
 
 void PausedPages::prune(const DevicePass& pass, bool requested) noexcept {
   attempt([&]() TALLY_REQUIRES(device_lock) {
-    const MappingLock mapping(mapping_mutex_.lock_in_order());
-    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      pager_.release_unmapped();
-    };
-    PausedRuns idle;
-    for (auto& [base, extent] : heap_.extents()) {
-      if (extent.on_host || is_graph_pool(extent)) continue;
-      for (const Range* it = extent.first; it != nullptr; it = it->after) {
-        if (it->state != Range::State::kSetAside) continue;
-        const bool kept = graph_memory_.keeps(*it);
-        if (!kept) forget({it->address, it->end()});
-        if (kept && !requested) continue;
-        if (idle.empty() || idle.back().extent != &extent || idle.back().to != it->address) {
-          idle.push_back({{it->address}, &extent});
-        }
-        idle.back().to = it->end();
-      }
+    PausedRuns rests;
+    {
+      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
+        pager_.release_unmapped();
+      };
+      for (const PausedRun& run : find_idle(requested)) make_hole(run, rests);
     }
-    for (const PausedRun& run : idle) give_up(run);
+    for (const PausedRun& rest : rests) copies_.queue_restore(pass, rest);
+    copies_.wait(pass);
+    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    for (const PausedRun& rest : rests) unmark(rest);
   });
   copies_.free_unused(pass);
 }
 
-// Whole granules become holes. What is left beside them is free again if it has its page.
-void PausedPages::give_up(const PausedRun& idle) {
+PausedRuns PausedPages::find_idle(bool of_graphs_too) {
+  PausedRuns idle;
+  for (auto& [base, extent] : heap_.extents()) {
+    if (extent.on_host || is_graph_pool(extent)) continue;
+    for (const Range* it = extent.first; it != nullptr; it = it->after) {
+      if (it->state != Range::State::kSetAside) continue;
+      const bool kept = graph_memory_.keeps(*it);
+      if (!kept) forget({it->address, it->end()});
+      if (kept && !of_graphs_too) continue;
+      if (idle.empty() || idle.back().extent != &extent || idle.back().to != it->address) {
+        idle.push_back({{it->address}, &extent});
+      }
+      idle.back().to = it->end();
+    }
+  }
+  return idle;
+}
+
+void PausedPages::make_hole(const PausedRun& idle, PausedRuns& rests) {
   Span hole{round_up(idle.from, pager_.granule()), round_down(idle.to, pager_.granule())};
   if (hole.from < hole.to) {
     hole = clear_of_pages(hole);
     heap_.reserve_cuts(2);
     forget(hole);
   }
-  // These go by address, as a range that merges takes over the nodes of its neighbours.
+  // This goes by address, as a new hole takes over the nodes of its neighbours.
   for (Address from = hole.from; from < hole.to;) {
     Range* const range = heap_.range_at(from);
     const Address to = std::min(range->end(), hole.to);
     heap_.make_hole(heap_.cut(range, std::exchange(from, to), to));
   }
-  for (Address from = idle.from; from < idle.to;) {
-    const Range& range = *heap_.range_at(from);
-    const PausedRun rest{{range.address, from = range.end()}, idle.extent};
-    if (range.state == Range::State::kSetAside && !graph_memory_.keeps(range) && is_mapped(rest)) {
-      unmark(rest);
-    }
+  for (const Range* it = heap_.range_at(idle.from); it != nullptr && it->address < idle.to;
+       it = it->after) {
+    const PausedRun rest{{it->address, it->end()}, idle.extent};
+    if (!is_hole(it) && is_mapped(rest)) rests.push_back(rest);
   }
 }
 

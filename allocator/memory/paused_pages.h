@@ -78,12 +78,18 @@ class PausedPages {
   Bytes unmark(const PausedRun& run) noexcept TALLY_REQUIRES(device_lock);
   /// Nothing will be copied back to these addresses.
   void forget(Span span) TALLY_REQUIRES(device_lock);
-  void give_up(const PausedRun& idle) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// The paused ranges that are no blocks. Forgets the contents of those that no graph may use.
+  PausedRuns find_idle(bool of_graphs_too) TALLY_REQUIRES(device_lock);
+  /// Of its whole granules. What is left beside them and has its page is added to `rests`.
+  void make_hole(const PausedRun& idle, PausedRuns& rests)
+      TALLY_REQUIRES(device_lock, mapping_lock);
   bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
   /// Unmaps the whole pages in `idle`. Gives the part that then has none.
   Span clear_of_pages(Span idle) TALLY_REQUIRES(device_lock, mapping_lock);
 
   Backend& backend_;
+  // A page of the CPU loses its contents as it is unmapped, so there that waits for the commit.
+  const bool parks_ = backend_.type() != DeviceType::kCpu;
   DeviceMutex& mutex_;
   MappingMutex& mapping_mutex_;
   Heap& heap_ TALLY_GUARDED_BY(device_lock);

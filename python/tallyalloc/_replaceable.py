@@ -62,15 +62,20 @@ def hidden_state() -> list[int]:
     return addresses_of(unsaved) + beside_weights
 
 
+def _is_dense(tensor: Any) -> bool:
+    """Whether its elements lie side by side, in any order of its dimensions."""
+    steps = sorted((step, length) for step, length in zip(tensor.stride(), tensor.shape, strict=True) if length > 1)
+    return [step for step, _ in steps] == [1, *(step * length for step, length in steps)][:-1]
+
+
 def partly_named(objects: list[Named]) -> list[int]:
     """The blocks of which the named tensors are only views, so that the rest may be another tensor's."""
-    torch = sys.modules["torch"]
     sizes, parts = {}, defaultdict(list)
     for tensor, storage in leaves_of(tensor for it in objects for tensor in it.tensors):
         if storage.address < 0:
             continue
         sizes[storage.address] = storage.size
-        if not tensor.is_nested and torch._prims_common.is_non_overlapping_and_dense(tensor):
+        if not tensor.is_nested and _is_dense(tensor):
             parts[storage.address].append((tensor.storage_offset() * tensor.element_size(), tensor.nbytes))
 
     def is_covered(address: int) -> bool:

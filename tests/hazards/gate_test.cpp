@@ -24,13 +24,15 @@ class TheGate : public OnCuda {
 
   /// Begins to capture `stream` at the last moment: as the first of these calls is about to be
   /// made.
-  static void begin_at(std::initializer_list<const char*> calls, Stream stream, bool& begun) {
+  void begin_at(std::initializer_list<const char*> calls, Stream stream) {
     for (const char* call : calls) {
-      stand_in::before_call(call, [stream, &begun] {
+      stand_in::before_call(call, [this, stream] {
         if (!std::exchange(begun, true)) begin(stream);
       });
     }
   }
+
+  bool begun = false;
 };
 
 TEST_P(TheGate, AReleaseOnRequestWaitsForAStreamThatWasNeverNamed) {
@@ -85,8 +87,8 @@ TEST_P(TheGate, AFenceSparesACaptureThatBeginsInThatInstant) {
       allocator->allocate({kBlock, kCuda0, durable, 0, PoolId::kNone, Lifetime::kDurable}));
   stand_in::launch_touch(cu(durable), allocator->allocate({kMiB, kCuda0, durable}), kMiB);
   const std::uint64_t ids = stand_in::calls("cuStreamGetId");
-  bool begun = false;
-  begin_at({"cuEventRecord"}, durable, begun);
+
+  begin_at({"cuEventRecord"}, durable);
   for (int call = 0; call < 3; ++call) use(kBlock);
   ASSERT_TRUE(begun);
   EXPECT_EQ(stand_in::calls("cuStreamGetId"), ids);
@@ -114,8 +116,7 @@ TEST_P(TheGate, AnAnnouncementWaitsForAnotherThreadsQuestionAndAllowsNoMore) {
   EXPECT_EQ(stage, 2);
   freeing.join();
 
-  bool begun = false;
-  begin_at({"cuStreamGetId"}, stream, begun);
+  begin_at({"cuStreamGetId"}, stream);
   on_thread([&] { allocator->deallocate(second); });
   EXPECT_FALSE(begun);
   stand_in::before_call("cuStreamGetId", {});

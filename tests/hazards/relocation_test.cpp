@@ -121,6 +121,20 @@ TEST_P(Relocation, NoneDisturbsACaptureOnAnyDevice) {
   EXPECT_EQ(allocator->resume(nullptr), kBlock);
 }
 
+TEST_P(Relocation, ALibrarysPastCaptureDoesNotStandInTheWay) {
+  start();
+  const Address block = filled(kBlock, 1);
+  const Stream stream = new_stream();
+  ok(cuStreamBeginCapture(cu(stream), CU_STREAM_CAPTURE_MODE_RELAXED));
+  allocator->allocate({kMiB, kCuda0, stream});
+  CUgraph graph = nullptr;
+  ok(cuStreamEndCapture(cu(stream), &graph));
+  EXPECT_EQ(allocator->pause(&kRegion, true).moved, kBlock);
+  allocator->resume(&kRegion);
+  stand_in::launch_check(nullptr, block, kBlock, 1);
+  ok(cuGraphDestroy(graph));
+}
+
 TEST_P(Relocation, MemoryThatIsOpenElsewhereIsNotPausedAndPausedMemoryIsNotOpened) {
   start();
   const Address block = filled(kBlock, 1);

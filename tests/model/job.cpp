@@ -209,6 +209,7 @@ void Job::finish(Coverage& coverage) {
   while (shared_ && shared_->users > 0) drop_import();
   while (!blocks_.empty()) free_any();
   while (!pools_.empty()) drop_pool();
+  if (any_paused_ && chance(0.5)) resume();
   // Pages that a failed pause or resume has left are no cache, and wait for a release.
   if (!any_paused_ && chance(0.7)) check_cache_limit();
   for (int round = 0; round < 2; ++round) {

@@ -48,8 +48,8 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
              "reservations", "unrecorded uses", "caches over their limit",
              "memory returned by the timer", "blocks kept in a pool that could shrink",
              "blocks freed by a checkpoint", "blocks restored by a checkpoint"});
-  expect_covered(mode == "pages", {"pages moved", "blocks paused", "blocks freed while paused",
-                                   "resumes that did not fit"});
+  expect_covered(mode == "pages", {"pages moved", "blocks paused", "blocks paused by name",
+                                   "blocks freed while paused", "resumes that did not fit"});
   expect_covered(mode == "pages" && (rig == "sim" || rig == "cuda"),
                  {"blocks that overflowed", "blocks brought back"});
   expect_covered(rig != "cpu",

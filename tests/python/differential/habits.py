@@ -23,6 +23,10 @@ class Plan(NamedTuple):
     #: It runs with expandable_segments:False, as vLLM and SGLang do.
     segments: bool
 
+    @property
+    def pauses(self):
+        return any(it.kind in PAUSES for it in self.wishes)
+
 
 ALWAYS = {"allocate": 30, "free": 24, "progress": 12, "synchronize": 2}
 #: Each program has some of these, so that rare ones meet often enough.
@@ -37,6 +41,8 @@ SOMETIMES = (
     {"read_on_peer": 5},
     {"free_in_thread": 6},
 )
+#: A pause waits for the device, which would hide other faults. So only some programs have these.
+PAUSES = {"pause_tensors": 4, "resume_tensors": 3, "take_turns": 3, "allocate_in_region": 10}
 CAPTURED = {
     "scratch": 5,
     "output": 4,
@@ -76,4 +82,7 @@ def plan(seed):
     for wish in draw(weights, dice.randint(20, 90)):
         body = draw(CAPTURED, dice.randint(1, 9)) if wish.kind.endswith("capture") else ()
         wishes.append(wish._replace(body=tuple(body)))
-    return Plan(tuple(wishes), segments=dice.random() < 0.25)
+    segments = dice.random() < 0.25
+    for wish in draw(PAUSES, dice.randint(4, 14)) if dice.random() < 0.3 else ():
+        wishes.insert(dice.randint(len(wishes) // 4, len(wishes)), wish)
+    return Plan(tuple(wishes), segments)

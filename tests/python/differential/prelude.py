@@ -9,6 +9,7 @@ import ctypes
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import tallyalloc
 from rig import block, driver, runtime, skip_seconds, torch
 from support import MIB, REAL_GPU
 
@@ -22,6 +23,7 @@ def _new_stream():
 main = torch.cuda.current_stream()
 side, other_side, copier, replayer, network = (torch.cuda.Stream() for _ in range(5))
 
+_OURS = torch.cuda.get_allocator_backend() == "tallyalloc"
 _RELAXED = 2
 _SAMPLE = 64
 _inbox, _landing = block(MIB), block(512)
@@ -93,11 +95,26 @@ def wrong_bytes():
     )
 
 
-def make(size, value, stream, pool=None):
-    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool) if pool else contextlib.nullcontext():
+def make(size, value, stream, pool=None, region=None):
+    scope = tallyalloc.region(region) if region and _OURS else contextlib.nullcontext()
+    with torch.cuda.stream(stream), torch.cuda.use_mem_pool(pool) if pool else scope:
         tensor = block(size)
     fill(tensor, value, stream)
     return tensor
+
+
+def _if_ours(move):
+    def run(*what):
+        if _OURS:
+            if what and isinstance(what[0], str):
+                with tallyalloc.region(what[0]):
+                    pass  # Now there is such a region.
+            move(*what)
+
+    return run
+
+
+pause, resume = _if_ours(tallyalloc.pause), _if_ours(tallyalloc.resume)
 
 
 def in_thread(function, *arguments):

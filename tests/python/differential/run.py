@@ -100,7 +100,10 @@ def difference(plan, variables, tally):
         tally["wrong under PyTorch"] += 1
         return ""
     tally["right under both of PyTorch's allocators"] += not expandable.fault
-    ours = in_a_process(steps, "tallyalloc", plan.segments, variables)
+    tally["with pauses"] += plan.pauses
+    # A graph that held on to its physical pages could not outlive a pause.
+    for_pauses = {"STAND_IN_GRAPHS_KEEP_PAGES": "0"} if plan.pauses else {}
+    ours = in_a_process(steps, "tallyalloc", plan.segments, variables | for_pauses)
     tally.update(ours.counts or {})
     for number in sorted(ours.waits - native.waits - expandable.waits):
         if number < len(steps) and not steps[number].may_wait:

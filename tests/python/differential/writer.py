@@ -17,6 +17,7 @@ ALLOCATING = ("main", "main", "main", "side", "other_side")
 #: These only copy or compute.
 BYSTANDERS = ("copier", "replayer")
 MOST_LIVE = 400 * MIB
+REGIONS = ("weights", "cache")
 
 
 class Step(NamedTuple):
@@ -63,6 +64,8 @@ class Writer:
         self.lines = None  # those of the capture that is being written
         self.count = 0
         self.tensors = []
+        #: These are not among `tensors` meanwhile.
+        self.paused = []
         self.graphs = []
         self.mem_pools = []
         self.external = False
@@ -133,10 +136,10 @@ class Writer:
     def streams(self, usual):
         return (*usual, "external") if self.external else usual
 
-    def allocate(self, dice, pool=""):
+    def allocate(self, dice, pool="", region=""):
         tensor = self.new_tensor(dice, dice.choice(self.streams(ALLOCATING)), pool)
-        if sum(it.size for it in self.tensors) < MOST_LIVE and self.open_bin(tensor.bin):
-            scope = f", pool={pool}" if pool else ""
+        if sum(it.size for it in self.tensors + self.paused) < MOST_LIVE and self.open_bin(tensor.bin):
+            scope = f", pool={pool}" if pool else f", region={region!r}" if region else ""
             self.say(f"{tensor.name} = make({tensor.size}, {tensor.value}, {tensor.stream}{scope})")
             self.tensors.append(tensor)
 
@@ -197,7 +200,7 @@ class Writer:
     def synchronize(self, dice):
         self.say("synchronize()", True)
         self.busy.clear()
-        for tensor in self.tensors + [it for graph in self.graphs for it in graph.freed]:
+        for tensor in self.tensors + self.paused + [it for graph in self.graphs for it in graph.freed]:
             tensor.busy.clear()
 
     def empty_cache(self, dice):
@@ -230,10 +233,43 @@ class Writer:
         if self.open_bin(("main", True)):
             self.say("idle()")
 
-    def replay(self, dice):
-        if not self.graphs:
+    def allocate_in_region(self, dice):
+        self.allocate(dice, region=dice.choice(REGIONS))
+
+    def pause_tensors(self, dice):
+        if chosen := [it for it in self.tensors if dice.random() < 0.5]:
+            self.say(f"pause({', '.join(it.name for it in chosen)})", True)
+            self.tensors = [it for it in self.tensors if it not in chosen]
+            self.paused += chosen
+
+    def resume_tensors(self, dice):
+        if not (chosen := [it for it in self.paused if dice.random() < 0.7]):
             return
-        graph, stream = dice.choice(self.graphs), dice.choice(("main", "side", "replayer"))
+        self.paused = [it for it in self.paused if it not in chosen]
+        self.tensors += chosen
+        self.free_unread(dice, chosen[1:])
+        self.say(f"resume({', '.join(it.name for it in chosen if not it.freed)})", True)
+
+    def free_unread(self, dice, tensors):
+        for it in [it for it in tensors if dice.random() < 0.2]:
+            self.say(f"del {it.name}")
+            self.forget(it)
+
+    def take_turns(self, dice):
+        """Pauses a region or all memory. Until the resume, tensors are only made and freed."""
+        region = dice.choice((None, None, *REGIONS))
+        self.say(f"pause({region!r})", True)
+        self.free_unread(dice, self.tensors)
+        for _ in range(dice.randint(0, 3)):
+            self.allocate(dice, region=dice.choice(("", *REGIONS)))
+        if dice.random() < 0.3:
+            self.empty_cache(dice)
+        self.say(f"resume({region!r})", True)
+
+    def replay(self, dice):
+        if not (awake := [it for it in self.graphs if all(each not in self.paused for each in it.uses)]):
+            return
+        graph, stream = dice.choice(awake), dice.choice(("main", "side", "replayer"))
         self.wait(stream, self.active)
         self.say(f"replay({graph.name}, {stream})")
         for tensor, value in graph.outputs:
@@ -351,7 +387,9 @@ def write(wishes):
     writer = Writer()
     for wish in wishes:
         getattr(writer, wish.kind)(random.Random(wish.seed), *([wish.body] if wish.kind.endswith("capture") else []))
-    for tensor in writer.tensors:
+    if writer.paused:
+        writer.say("resume()", True)
+    for tensor in writer.tensors + writer.paused:
         if tensor.value is not None:
             writer.say(f"check({tensor.name}, {tensor.value}, {tensor.stream})")
     return writer.steps

@@ -83,9 +83,8 @@ def test_a_trace_has_the_pauses_and_the_closing_line_has_the_overflow(tmp_path):
     assert "overflow setting it would have gone on, more slowly, with up to 30.00 MiB" in explained
 
 
-@pytest.mark.parametrize(
-    ("end", "status"), [("torch.save(model.state_dict(), io.BytesIO())", 1), ("os.kill(os.getpid(), 9)", -9)]
-)
+# The stand-in ends a process that has touched unmapped memory with the status 86.
+@pytest.mark.parametrize(("end", "status"), [("torch.save(model, io.BytesIO())", 86), ("os.kill(os.getpid(), 9)", -9)])
 def test_the_closing_line_names_what_was_paused(end, status, tmp_path):
     code = f"""
         import io, os, tallyalloc, torch

@@ -48,19 +48,16 @@ def train(how, memory_mib):
     return outcome | {"violations": host_kernels.take_violations()}
 
 
-def take_turns(device, pauses):
+def take_turns(pauses):
     os.environ.update(support.ON_A_GPU, STAND_IN_MEMORY_MIB="4096")
     torch.set_num_threads(1)
-    if device == "cpu":
-        torch.cuda.is_available = lambda: False
-    else:
-        support.install_as_run_does()
+    support.install_as_run_does()
     if not pauses:
         tallyalloc.pause = tallyalloc.resume = lambda *_, **__: 0
-    kernels = host_kernels.HostKernels() if device == "cuda" else contextlib.nullcontext()
-    with kernels, contextlib.redirect_stdout(io.StringIO()) as printed:
+    with host_kernels.HostKernels(), contextlib.redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(support.ROOT / "examples/taking_turns.py"), run_name="__main__")
-    return {"printed": printed.getvalue(), "violations": host_kernels.take_violations()}
+    assert host_kernels.take_violations() == []
+    return printed.getvalue()
 
 
 def pause_after_a_step():
@@ -86,7 +83,6 @@ if __name__ == "__main__":
     runs = {"pytorch": 4096, "paused": 4096, "overflow": 64, "too_small": 64}
     run._adapter.build_ahead(run._toolchain.Torch.of(torch), None)
     found = dict(zip(runs, run.run_apart(train, runs.items()), strict=True))
-    for device in ("cpu", "cuda"):
-        found[f"turns on {device}"] = list(run.run_apart(take_turns, [(device, True), (device, False)]))
+    found["turns"] = list(run.run_apart(take_turns, [(True,), (False,)]))
     (found["after a step"],) = run.run_apart(pause_after_a_step, [()])
     print(json.dumps(found))

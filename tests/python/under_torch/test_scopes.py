@@ -20,6 +20,7 @@ def by_tag():
     return tallyalloc.breakdown().by("tag")
 
 
+@pytest.mark.setup(env={"STAND_IN_MEMORY_MIB": "4096", "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "NO"})
 def test_a_region_around_from_pretrained_has_the_weights(tmp_path):
     transformers = pytest.importorskip("transformers")
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 2, "num_attention_heads": 8}
