@@ -173,7 +173,7 @@ void attribution::fill_in(Request& request) {
   if (const auto find = site_finder.load(std::memory_order_acquire)) request.site = find();
   Tag tag = current_tag();
   if (tag != nullptr && tag->region != nullptr && request.device.is_gpu() &&
-      is_for_torch_itself()) {
+      is_for_torch_itself(request.size)) {
     tag = nullptr;
   }
   request.tag = tag;

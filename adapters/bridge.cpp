@@ -4,6 +4,7 @@
 
 #include "adapters/attribution.h"
 #include "adapters/exit_report.h"
+#include "adapters/host/torch_streams.h"
 #include "adapters/host/transports.h"
 #include "adapters/ipc/handles.h"
 #include "adapters/pluggable_hooks.h"
@@ -141,6 +142,7 @@ class ProcessBridge final : public Bridge {
     tally::review_torch_settings(allocator_, text, pinned);
   }
   void serve_torch_streams() override { tally::serve_torch_streams(); }
+  void note_torch_starting() override { tally::note_torch_starting(); }
   void meet_stream(int device, Stream stream) override {
     allocator_.meet_stream(process_gpu(device), stream);
   }

@@ -139,6 +139,7 @@ class Bridge {
   virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;
   /// See process_allocator.h.
   virtual void serve_torch_streams() = 0;
+  virtual void note_torch_starting() = 0;
   /// The program has given PyTorch a stream of its own.
   virtual void meet_stream(int device, Stream stream) = 0;
   /// Before and after a network library is imported. See host/transports.h.

@@ -4,6 +4,7 @@
 
 #include <functional>
 
+#include "adapters/host/torch_streams.h"
 #include "adapters/process_allocator.h"
 
 // Under ROCm the hooks are called with a hipStream_t, which is passed in the same way.
@@ -13,6 +14,10 @@ namespace tally {
 namespace {
 
 using MempoolId = std::pair<unsigned long long, unsigned long long>;
+
+void start(int /*devices*/) {
+  note_torch_starting();
+}
 
 void empty_cache() {
   process_allocator().release(process_gpu_type().value_or(DeviceType::kCuda));
@@ -54,7 +59,8 @@ void release_pool(int device, MempoolId id) {
 PluggableHooks pluggable_hooks() {
   serve_torch_streams();
   const auto address = [](auto* function) { return reinterpret_cast<std::uintptr_t>(function); };
-  return {{"set_reset_fn", address(empty_cache)},
+  return {{"set_init_fn", address(start)},
+          {"set_reset_fn", address(empty_cache)},
           {"set_memory_fraction_fn", address(set_fraction)},
           {"set_base_alloc_fn", address(base_allocation)},
           {"set_record_stream_fn", address(tally_record_stream)},

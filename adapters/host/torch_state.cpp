@@ -58,7 +58,10 @@ bool is_in_a_maker(std::uintptr_t code) {
 
 }  // namespace
 
-bool is_for_torch_itself() {
+bool is_for_torch_itself(Bytes size) {
+  // A generator's state is a few numbers, and the others are far larger. The operators on the sizes
+  // in between are so quick that reading the stack would show.
+  if (size > 64 && size < 32 * kKiB) return false;
   if (code_end == 0 && dl_iterate_phdr(note_if_torch, nullptr) == 0) return false;
   std::array<void*, kFrames> frames{};
   backtrace(frames.data(), kFrames);

@@ -3,10 +3,12 @@
 // happens to be open, and is then used by the whole program.
 #pragma once
 
+#include "base/bytes.h"
+
 namespace tally {
 
 /// Whether the calling thread is allocating such memory. It reads the stack, which takes
 /// microseconds, so it is for requests inside a region.
-bool is_for_torch_itself();
+bool is_for_torch_itself(Bytes size);
 
 }  // namespace tally

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 
 #include "base/text.h"
@@ -26,6 +27,13 @@ constexpr int kStreamsPerPriority = 32;
 constexpr int kMostPriorities = 4;
 constexpr int kMostTorchDevices = 16;
 
+// Until PyTorch has used a GPU, each look-up throws, which takes tens of microseconds. So in a
+// process that has only loaded it, the look-ups are spaced out.
+using Clock = std::chrono::steady_clock;
+constexpr auto kBetweenVainLooks = std::chrono::milliseconds(10);
+std::atomic<bool> torch_started = false;
+std::atomic<Clock::time_point> next_look;
+
 class TorchStreams final : public StreamDirectory {
  public:
   /// With no `look_up`, all of PyTorch's streams are strangers.
@@ -33,6 +41,7 @@ class TorchStreams final : public StreamDirectory {
 
   std::vector<Stream> streams_of(int device) override {
     if (look_up_ == nullptr || device >= kMostTorchDevices) return {};
+    if (!torch_started && Clock::now() < next_look.load()) return {};
     std::vector<Stream> streams;
     for (int priority = 1; priority <= kMostPriorities; ++priority) {
       for (int index = 0; index < kStreamsPerPriority; ++index) {
@@ -42,6 +51,7 @@ class TorchStreams final : public StreamDirectory {
         try {
           handle = look_up_(&named);
         } catch (const std::exception&) {
+          if (streams.empty()) next_look = Clock::now() + kBetweenVainLooks;
           return streams;  // The device has fewer priorities.
         }
         // None is handed out before the last has been made.
@@ -82,6 +92,10 @@ TorchStreams* make() {
 }
 
 }  // namespace
+
+void note_torch_starting() {
+  torch_started = true;
+}
 
 StreamDirectory* find_torch_streams() {
   static std::atomic<TorchStreams*> known = nullptr;

@@ -33,6 +33,7 @@ class CudaAllocator final : public native::CUDAAllocator {
   bool initialized() override { return device_count_ > 0; }
 
   void init(int device_count) override {
+    bridge->note_torch_starting();
     CudaBlocks::review_settings();
     for (; device_count_ < device_count; ++device_count_) {
 #if TALLY_TORCH >= 210

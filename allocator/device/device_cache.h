@@ -166,11 +166,11 @@ class DeviceCache {
       TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
 
   // In hit_path.h.
-  inline Address hand_out(Range* block, FreeList& free_list, const Request& request)
+  inline Address hand_out(Range* block, FreeList& free_list, const Request& request, bool on_device)
       TALLY_REQUIRES(device_lock);
   /// Whether the block can go straight back to its free list, with no call to the driver.
   inline bool is_plain_free(const Range& block, Stream stream) const TALLY_REQUIRES(device_lock);
-  inline void end_life(Range*& entry) TALLY_REQUIRES(device_lock);
+  inline void end_life(Range*& entry, bool on_device) TALLY_REQUIRES(device_lock);
   inline bool maintenance_due_after_free() TALLY_REQUIRES(device_lock);
 
   // In device_cache_blocks.cpp.

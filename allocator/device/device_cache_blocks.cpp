@@ -97,7 +97,8 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   }
   block->capture = stream.capture_number();
   block->captured = pinned && pool != nullptr && pool->graph.has_value();
-  const Address address = hand_out(block, *block->free_list, request);
+  const Address address =
+      hand_out(block, *block->free_list, request, block->place == Place::kDevice);
   if (fit == nullptr) journal_.refresh_mirror();
   return address;
 }
@@ -175,7 +176,7 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
   Pool* const pool = block->free_list->pool;
   note_pool_call(pool, -1);
   if (block->place == Place::kOverflowed) schedule_.note_new_draining();
-  end_life(entry);
+  end_life(entry, block->place == Place::kDevice);
   if (journal_.wants_events(block->size))
     journal_.publish(block_event(Journal::Kind::kFree, *block));
   pending_.free(block, *caller, own_may_be_destroyed);

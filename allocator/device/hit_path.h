@@ -29,10 +29,11 @@ inline Address DeviceCache::allocate_plain(const Request& request) {
     return allocate_slowly(request, nullptr);
   }
   heap_.take_front(range, size);
-  return hand_out(range, free_list, request);
+  return hand_out(range, free_list, request, true);
 }
 
-inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Request& request) {
+inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Request& request,
+                                     bool on_device) {
   block->state = Range::State::kLive;
   block->requested = request.size;
   block->tag = request.tag;
@@ -40,8 +41,7 @@ inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Re
   free_list.stream->retain();
   raise_to(free_list.peak_live, free_list.live += block->size);
   live_.insert(block);
-  journal_.count_allocation(
-      {free_list.band, block->size, block->requested, block->place == Place::kDevice});
+  journal_.count_allocation({free_list.band, block->size, block->requested, on_device});
   releases_.note_allocation(journal_.tally());
   if (journal_.wants_events(block->size)) [[unlikely]] {
     publish_allocation(*block, request);
@@ -62,7 +62,7 @@ inline bool DeviceCache::deallocate(Address address, Stream stream) {
   }
   FreeList& free_list = *block->free_list;
   StreamState& own = *free_list.stream;
-  end_life(entry);
+  end_life(entry, true);
   if (journal_.wants_events(block->size)) [[unlikely]] {
     publish_plain_free(*block);
   }
@@ -81,11 +81,11 @@ inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const 
          !streams_.may_be_capturing();
 }
 
-inline void DeviceCache::end_life(Range*& entry) {
+inline void DeviceCache::end_life(Range*& entry, bool on_device) {
   const Range& block = *entry;
   live_.erase(entry);
   block.free_list->live -= block.size;
-  journal_.count_free(counts_of(block));
+  journal_.count_free({block.free_list->band, block.size, block.requested, on_device});
 }
 
 inline bool DeviceCache::maintenance_due_after_free() {

@@ -20,8 +20,14 @@ PyObject* variable() {
   return instance;
 }
 
+/// For a call that may run Python code, if only a finalizer.
+template <typename Call>
+void check(Call call) {
+  if (!nb::steal(park_if_python_ends(call))) throw nb::python_error();
+}
+
 void set_variable(nb::handle value) {
-  if (!nb::steal(PyContextVar_Set(variable(), value.ptr()))) throw nb::python_error();
+  check([value] { return PyContextVar_Set(variable(), value.ptr()); });
 }
 
 void set_levels(Levels levels) {
@@ -125,7 +131,7 @@ void bind_scopes(nb::module_& module) {
       .def(nb::init<std::string, bool>())
       .def("__enter__",
            [](nb::pointer_and_handle<Name> self) {
-             self.h.attr("_prepare")();
+             check([&] { return PyObject_CallMethod(self.h.ptr(), "_prepare", nullptr); });
              self.p->enter();
            })
       .def("__exit__", [](Name& self, const nb::args& /*failure*/) { self.leave(); });

@@ -149,8 +149,9 @@ TALLY_API tally_status tally_visit_holders(int type, int index, tally_holder_vis
  * use cannot have pages; for one that comes into use later, the first allocation does. */
 TALLY_API tally_status tally_push_region(const char* name);
 
-/* Gives the region's device memory back, and keeps its addresses. Unless `keep` is 0, the contents
- * wait in host memory. Null means all memory that is on pages. What has to stay is printed. */
+/* Gives the region's device memory back, and keeps its addresses. The contents wait in host memory;
+ * if `keep` is 0, only those of blocks up to 1 MiB. Null means all memory that is on pages. If it
+ * takes less than expected, the cause is printed. After a failure nothing has changed. */
 TALLY_API tally_status tally_pause(const char* region, int keep, uint64_t* moved);
 
 /* Null means all that is paused. After a failure it stays paused, and this may be tried again. */

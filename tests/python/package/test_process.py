@@ -70,7 +70,8 @@ def test_daemon_threads_inside_our_calls_do_not_abort_the_exit(tmp_path):
     def again_and_again(call):
         while True:
             call()
-    for call in (tallyalloc.release, lambda: tallyalloc.set_flags(log=False), tallyalloc.bring_back):
+    scoped = tallyalloc.region("daemon")(lambda: None)
+    for call in (tallyalloc.release, lambda: tallyalloc.set_flags(log=False), tallyalloc.bring_back, scoped):
         threading.Thread(target=again_and_again, args=[call], daemon=True).start()
     kept = torch.empty(1 << 20)
     time.sleep(0.2)
