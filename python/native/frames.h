@@ -46,8 +46,11 @@ inline std::uintptr_t position_of(const RawFrame& frame) {
   return reinterpret_cast<std::uintptr_t>(frame.f_code) +
          (std::uintptr_t{static_cast<unsigned>(frame.f_lasti)} << 44);
 }
-inline PyObject* first_argument(const RawFrame& frame) {
-  return frame.f_localsplus[0];
+inline Py_ssize_t count_of_variables(const PyCodeObject& code) {
+  return code.co_nlocals + PyTuple_GET_SIZE(code.co_cellvars) + PyTuple_GET_SIZE(code.co_freevars);
+}
+inline PyObject* variable_at(const RawFrame& frame, Py_ssize_t at) {
+  return frame.f_localsplus[at];
 }
 #else
 using RawFrame = _PyInterpreterFrame;
@@ -82,11 +85,15 @@ inline std::uintptr_t position_of(const RawFrame& frame) {
   return reinterpret_cast<std::uintptr_t>(frame.instr_ptr);
 #endif
 }
-inline PyObject* first_argument(const RawFrame& frame) {
+inline Py_ssize_t count_of_variables(const PyCodeObject& code) {
+  return code.co_nlocalsplus;
+}
+/// The arguments come first. Null if it has no value.
+inline PyObject* variable_at(const RawFrame& frame, Py_ssize_t at) {
 #if PY_VERSION_HEX < 0x030E0000
-  return frame.localsplus[0];
+  return frame.localsplus[at];
 #else
-  return PyStackRef_AsPyObjectBorrow(frame.localsplus[0]);
+  return PyStackRef_AsPyObjectBorrow(frame.localsplus[at]);
 #endif
 }
 #endif

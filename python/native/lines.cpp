@@ -107,7 +107,7 @@ class Stack {
   int offset_at(std::size_t at) const { return offset_in_code(*frames_[at]); }
   /// For a frame of the kind Owner::kModuleCall.
   const char* module_at(std::size_t at) const {
-    PyObject* const self = at < depth_ ? first_argument(*frames_[at]) : nullptr;
+    PyObject* const self = at < depth_ ? variable_at(*frames_[at], 0) : nullptr;
     return self != nullptr ? Py_TYPE(self)->tp_name : nullptr;
   }
 

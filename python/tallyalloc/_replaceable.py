@@ -2,7 +2,6 @@
 
 import gc
 import sys
-import traceback
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -33,9 +32,7 @@ def _living_modules() -> list[Any]:
     module = sys.modules["torch"].nn.Module
     objects = gc.get_objects()
     if gc.get_freeze_count() > 0 and not any(it is _Frozen.marker for it in objects):
-        roots: list[object] = [sys.modules, *objects]
-        for frame in sys._current_frames().values():
-            roots += [dict(it.f_locals) for it, _ in traceback.walk_stack(frame) if it.f_globals is not globals()]
+        roots = [sys.modules, *_core.running_variables(), *objects]
         _Frozen.modules.update((id(it), it) for it in instances(_reachable_from(roots), module))
         _Frozen.marker = []
     return instances(objects, module) + list(_Frozen.modules.values())

@@ -78,6 +78,8 @@ def test_dropping_keeps_what_no_state_dict_restores(named, made):
     assert REAL_GPU or 3 * MIB < driver.pinned_bytes() < 6 * MIB
     tallyalloc.resume(what)
     assert layer.is_whole_but_for_its_weights()
+    del layer, what
+    assert tallyalloc.allocated("cuda") == 0, "looking for modules keeps none alive"
 
 
 @stand_in_only
