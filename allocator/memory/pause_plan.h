@@ -2,7 +2,7 @@
 //
 // A region has its pages to itself, so all of them go. The blocks of an object may share their
 // first and last page with others. Such a page stays, and goes with the last block in it that is
-// paused. A paused block's copy is always whole, so it does not matter which of its pages are left.
+// paused. A paused block's copy is always whole, so its other pages can go later.
 //
 // Locks: the device lock and the mapping lock.
 #pragma once

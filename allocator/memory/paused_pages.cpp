@@ -89,14 +89,10 @@ ResumePlan PausedPages::plan_resume(const PauseTarget& target) {
 void PausedPages::restore(const DevicePass& pass, ResumePlan plan) {
   if (plan.missing > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
   resume_ = std::move(plan);
-  const auto end = resume_->pages.cend();
-  auto page = resume_->pages.cbegin();
-  for (const PausedRun& run : resume_->runs) {
-    for (Address at = run.from; at < run.to;) {
-      if (page != end && page->from <= at) page = map_slice(page);
-      const Address to = page != end ? std::min(run.to, page->from) : run.to;
-      copies_.queue_restore(pass, {std::exchange(at, to), to});
-    }
+  for (auto page = resume_->pages.cbegin(); page != resume_->pages.cend();) {
+    const Address from = page->from;
+    page = map_slice(page);
+    copies_.queue_restore(pass, {from, std::prev(page)->to});
   }
   copies_.wait(pass);
 }
@@ -171,18 +167,11 @@ void PausedPages::forget(Span span) {
 
 void PausedPages::prune(const DevicePass& pass, bool requested) noexcept {
   attempt([&]() TALLY_REQUIRES(device_lock) {
-    PausedRuns rests;
-    {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
-      const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
-        pager_.release_unmapped();
-      };
-      for (const PausedRun& run : find_idle(requested)) make_hole(run, rests);
-    }
-    for (const PausedRun& rest : rests) copies_.queue_restore(pass, rest);
-    copies_.wait(pass);
     const MappingLock mapping(mapping_mutex_.lock_in_order());
-    for (const PausedRun& rest : rests) unmark(rest);
+    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
+      pager_.release_unmapped();
+    };
+    for (const PausedRun& run : find_idle(requested)) give_up(run);
   });
   copies_.free_unused(pass);
 }
@@ -205,23 +194,24 @@ PausedRuns PausedPages::find_idle(bool of_graphs_too) {
   return idle;
 }
 
-void PausedPages::make_hole(const PausedRun& idle, PausedRuns& rests) {
+void PausedPages::give_up(const PausedRun& idle) {
   Span hole{round_up(idle.from, pager_.granule()), round_down(idle.to, pager_.granule())};
   if (hole.from < hole.to) {
     hole = clear_of_pages(hole);
     heap_.reserve_cuts(2);
     forget(hole);
   }
-  // This goes by address, as a new hole takes over the nodes of its neighbours.
+  // These go by address, as a range that merges takes over the nodes of its neighbours.
   for (Address from = hole.from; from < hole.to;) {
     Range* const range = heap_.range_at(from);
     const Address to = std::min(range->end(), hole.to);
     heap_.make_hole(heap_.cut(range, std::exchange(from, to), to));
   }
-  for (const Range* it = heap_.range_at(idle.from); it != nullptr && it->address < idle.to;
-       it = it->after) {
-    const PausedRun rest{{it->address, it->end()}, idle.extent};
-    if (!is_hole(it) && is_mapped(rest)) rests.push_back(rest);
+  for (Address from = idle.from; from < idle.to;) {
+    const Range& range = *heap_.range_at(from);
+    const PausedRun rest{{range.address, range.end()}, idle.extent};
+    from = rest.to;
+    if (range.state == Range::State::kSetAside && is_mapped(rest)) unmark(rest);
   }
 }
 

@@ -6,6 +6,9 @@
 // contents that were to be dropped. If the driver fails in undo() too, it stays open for another
 // try.
 //
+// Invariant: wherever a paused range has a page, its contents are in that page. So a resume fills
+// each new page whole, also the parts of blocks that stay paused.
+//
 // Locks: the device lock, which is unlocked around driver calls, and the mapping lock. One thread
 // at a time may be inside, and no graph may be being captured: see DeviceCache::Turn.
 #pragma once
@@ -80,9 +83,8 @@ class PausedPages {
   void forget(Span span) TALLY_REQUIRES(device_lock);
   /// The paused ranges that are no blocks. Forgets the contents of those that no graph may use.
   PausedRuns find_idle(bool of_graphs_too) TALLY_REQUIRES(device_lock);
-  /// Of its whole granules. What is left beside them and has its page is added to `rests`.
-  void make_hole(const PausedRun& idle, PausedRuns& rests)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  /// Its whole granules become holes. What is left beside them is free again if it has its page.
+  void give_up(const PausedRun& idle) TALLY_REQUIRES(device_lock, mapping_lock);
   bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
   /// Unmaps the whole pages in `idle`. Gives the part that then has none.
   Span clear_of_pages(Span idle) TALLY_REQUIRES(device_lock, mapping_lock);
