@@ -42,7 +42,7 @@ def _follow_threads() -> None:
 
 def _follow_executors() -> None:
     """A pool's thread has the scope of each task in turn, whichever one it was started in."""
-    original = concurrent.futures.ThreadPoolExecutor.submit
+    original: Callable[..., Any] = concurrent.futures.ThreadPoolExecutor.submit
     pickles_its_tasks = getattr(concurrent.futures, "InterpreterPoolExecutor", ())
 
     @functools.wraps(original)
@@ -50,7 +50,7 @@ def _follow_executors() -> None:
         task = function if isinstance(pool, pickles_its_tasks) else _in_these_surroundings(function)
         return original(pool, task, *args, **kwargs)
 
-    concurrent.futures.ThreadPoolExecutor.submit = submit  # type: ignore[method-assign,assignment]
+    concurrent.futures.ThreadPoolExecutor.submit = submit  # type: ignore[method-assign]
 
 
 def _follow_thread_pools() -> None:

@@ -43,7 +43,10 @@ def hidden_state() -> list[int]:
 
     A plain attribute counts only in a region that has parameters too. Elsewhere it is taken for a cache.
     """
-    parameters, saved, unsaved, attributes = [], [], [], []
+    parameters: list[Any] = []
+    saved: list[Any] = []
+    unsaved: list[Any] = []
+    attributes: list[Any] = []
     for module in _living_modules():
         fields = dict(vars(module))
         parameters += [it for _, it in fields.pop("_parameters", {}).items() if it is not None]
