@@ -43,10 +43,9 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   StreamState& stream =
       resolve(names_stream ? request.stream : Stream::kDefault, Naming::kOwn, request.lifetime);
   const StreamRef keep_stream(stream);
+  std::optional<Graph> graph;
   if (stream.captured_itself() && request.pool == PoolId::kNone) {
-    Request pooled = request;
-    pooled.pool = pools_.for_graph(backend_.gate()->graph_of(backend_, stream.name()), stream).id;
-    return allocate_slowly(pooled, nullptr);
+    graph = backend_.gate()->graph_of(backend_, stream.name());
   }
   // The pool learns of a capture now, because the lock may be let go below. Another thread can then
   // assume that the capture has ended, if it was not announced and its stream cannot be asked.
@@ -60,20 +59,24 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
     searched = nullptr;
   }
 
+  // Only now, as another thread's release could have taken the pool while the lock was let go.
+  const PoolId pool_id = graph ? pools_.for_graph(*graph, stream).id : request.pool;
+  if (graph) note_pool_call(&pools_.at(pool_id), 0);
+
   // The host writes to pinned memory outside any stream. So a pinned block belongs to the host, and
   // the stream that the request names is only one that uses it.
   const bool pinned = device_ == kPinnedHost;
   const Range* const site = request.address != 0 ? heap_.range_at(request.address) : nullptr;
   const Region region = site != nullptr ? site->extent->region : pinned ? nullptr : request.region;
-  const Miss miss{pools_.free_list_for(pinned ? streams_.default_stream() : stream,
-                                       site != nullptr ? site->extent->band : band_of(size),
-                                       request.pool, region),
-                  graph_memory_,
-                  size,
-                  alignment,
-                  device_.is_gpu(),
-                  request.tag,
-                  request.site};
+  const Miss miss{
+      pools_.free_list_for(pinned ? streams_.default_stream() : stream,
+                           site != nullptr ? site->extent->band : band_of(size), pool_id, region),
+      graph_memory_,
+      size,
+      alignment,
+      device_.is_gpu(),
+      request.tag,
+      request.site};
   live_.make_room();
   absl::Cleanup cancel_room = [this]() TALLY_REQUIRES(device_lock) { live_.cancel(); };
   Range* const fit = request.address == 0 && &miss.free_list != searched ? find_fit(miss) : nullptr;
@@ -97,8 +100,10 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   }
   block->capture = stream.capture_number();
   block->captured = pinned && pool != nullptr && pool->graph.has_value();
+  Request served = request;
+  served.pool = pool_id;
   const Address address =
-      hand_out(block, *block->free_list, request, block->place == Place::kDevice);
+      hand_out(block, *block->free_list, served, block->place == Place::kDevice);
   if (fit == nullptr) journal_.refresh_mirror();
   return address;
 }

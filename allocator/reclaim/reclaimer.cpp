@@ -94,7 +94,7 @@ Bytes Reclaimer::drain(Keep keep) {
   if (!may_wait(cause) && streams_.has_strangers()) return 0;
   may_wait_ |= may_wait(cause);
   review_graphs();
-  pools_.release_graph_pools(cause == Cause::kRequest);
+  pools_.release_graph_pools(cause == Cause::kRequest && !captures_.under_way());
   Bytes drained = 0;
   for (auto& [id, pool] : pools_.released()) drained += drain(pool, cause);
   if (cause == Cause::kRequest && !streams_.steps_aside()) {
