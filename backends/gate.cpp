@@ -94,6 +94,12 @@ bool Gate::wait_for_device(Backend& backend, int device) {
   const std::optional<WaitPass> waiting = to_wait(backend, device);
   if (!waiting) return false;
   if (backend.wait_like_free(*waiting, device)) return true;
+  // The device is full. Freeing pinned memory waits in the same way.
+  if (Address decoy = 0; attempt([&] { decoy = backend.allocate_pinned(device, 1); })) {
+    const auto give_back = [&] { backend.free_pinned(*waiting, device, decoy); };
+    if (!attempt(give_back)) give_back();
+    return true;
+  }
   const std::optional<DevicePass> stopping = to_stop(backend, device);
   if (stopping) backend.synchronize(*stopping, device);
   return stopping.has_value();

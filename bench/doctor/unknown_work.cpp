@@ -40,6 +40,14 @@ Finding check_waits(const Subject& subject) {
   if (!gpu.is_idle(copier)) {
     throw Error(Errc::kDriver, "a release did not wait for a stream that it does not know");
   }
+  // On a full device it is pinned memory that is freed for the wait.
+  Block other = gpu.allocate(own, kBlock);
+  gpu.fill(copier, other, 5 * kBusy);
+  Backend& backend = gpu.backend();
+  const int device = gpu.device().index;
+  backend.free_pinned(backend.demand_pass(device), device, backend.allocate_pinned(device, 1));
+  if (!gpu.is_idle(copier))
+    throw Error(Errc::kDriver, "freeing pinned memory did not wait for the device");
   gpu.verify();
   return {"a release waited for a stream that it does not know"};
 }

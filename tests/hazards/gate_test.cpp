@@ -80,6 +80,19 @@ TEST_P(TheGate, ADroppedGraphsPoolMakesNoOrdinaryCallWait) {
   EXPECT_EQ(waits_and_frees(), 0);
 }
 
+TEST_P(TheGate, TheWaitOnAFullDeviceSparesACaptureThatNobodyKnowsOf) {
+  start("", {.memory = kBlock});
+  const Stream copier = new_stream();
+  const Stream capturing = new_stream();
+  const Address block = allocator->allocate({kBlock, kCuda0});
+  stand_in::launch_read(cu(copier), block, kBlock);
+  allocator->deallocate(block);
+  begin(capturing);
+  allocator->release();
+  end_valid_capture(capturing);
+  EXPECT_EQ(stand_in::held_bytes(0), 0);
+}
+
 TEST_P(TheGate, AFenceSparesACaptureThatBeginsInThatInstant) {
   start();
   const Stream durable = new_stream();
