@@ -63,7 +63,7 @@ def test_callbacks_hear_of_each_release_and_cannot_harm_the_job(capfd):
 
 
 @pages
-def test_tags_nest_keep_to_their_thread_and_end_on_an_exception():
+def test_tags_nest_follow_a_new_thread_and_end_on_an_exception():
     @tag("loader")
     def load():
         return block(300)
@@ -79,10 +79,9 @@ def test_tags_nest_keep_to_their_thread_and_end_on_an_exception():
         thread.join()
         tensors.append(block(1000))
     assert breakdown().by("device", "tag") == {
-        ("cuda:0", "train"): 2000,
+        ("cuda:0", "train"): 2007,
         ("cuda:0", "train/step/loader"): 300,
         ("cpu:0", "train/step"): 20,
-        ("cuda:0", ""): 7,
     }
     with pytest.raises(ValueError, match="a tag needs a name"), tag(""):
         pass
