@@ -8,7 +8,7 @@ set(bridge_headers
   allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
   allocator/heap/views.h allocator/memory/segment_source.h allocator/reclaim/release.h
   allocator/memory/pause_request.h allocator/streams/lifetime.h
-  adapters/bridge.h adapters/scope.h)
+  adapters/bridge.h process/scope.h)
 set(stamp "")
 foreach(header IN LISTS bridge_headers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})
@@ -20,18 +20,12 @@ set(TALLY_STAMP ${PROJECT_VERSION}+${stamp} CACHE INTERNAL "")
 set(TALLY_BRIDGE_HEADERS ${bridge_headers} CACHE INTERNAL "")
 set_source_files_properties(bridge.cpp PROPERTIES COMPILE_DEFINITIONS TALLY_STAMP="${TALLY_STAMP}")
 
-tally_layer(host host/host_program.cpp host/torch_conf.cpp host/torch_state.cpp
-  host/torch_streams.cpp host/transports.cpp watch/board.cpp watch/board_folder.cpp)
-target_link_libraries(tally_host PUBLIC tally::allocator)
-
 add_library(tallyalloc SHARED
-  attribution.cpp bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp c_regions.cpp exit_report.cpp
-  ipc/handles.cpp ipc/page_channel.cpp nccl.cpp pluggable_hooks.cpp process_allocator.cpp
-  torch_settings.cpp watch/failure_traces.cpp watch/publisher.cpp)
+  bridge.cpp c_abi.cpp c_calls.cpp c_instances.cpp c_regions.cpp pluggable_hooks.cpp)
 add_library(tally::tallyalloc ALIAS tallyalloc)
 target_include_directories(tallyalloc PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 target_compile_definitions(tallyalloc PRIVATE TALLY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tallyalloc PRIVATE tally::host)
+target_link_libraries(tallyalloc PRIVATE tally::process)
 set_target_properties(tallyalloc PROPERTIES
   VERSION ${PROJECT_VERSION}
   SOVERSION ${PROJECT_VERSION_MAJOR}

@@ -2,16 +2,16 @@
 
 #include <atomic>
 
-#include "adapters/attribution.h"
-#include "adapters/exit_report.h"
-#include "adapters/host/torch_streams.h"
-#include "adapters/host/transports.h"
-#include "adapters/ipc/handles.h"
 #include "adapters/pluggable_hooks.h"
-#include "adapters/process_allocator.h"
-#include "adapters/torch_settings.h"
-#include "adapters/watch/board_folder.h"
 #include "backends/cuda/cuda_backend.h"
+#include "process/attribution.h"
+#include "process/exit_report.h"
+#include "process/host/torch_streams.h"
+#include "process/host/transports.h"
+#include "process/ipc/handles.h"
+#include "process/process_allocator.h"
+#include "process/torch_settings.h"
+#include "process/watch/board_folder.h"
 
 namespace tally {
 namespace {

@@ -16,13 +16,13 @@
 
 #include "accounting/ledger.h"
 #include "accounting/memory_event.h"
-#include "adapters/scope.h"
 #include "allocator/checkpoint.h"
 #include "allocator/device/out_of_memory.h"
 #include "allocator/device/request.h"
 #include "allocator/heap/views.h"
 #include "allocator/memory/pause_request.h"
 #include "allocator/reclaim/release.h"
+#include "process/scope.h"
 
 namespace tally {
 

@@ -5,10 +5,10 @@
 #include <map>
 
 #include "accounting/summary.h"
-#include "adapters/attribution.h"
 #include "adapters/c_calls.h"
-#include "adapters/process_allocator.h"
 #include "base/text.h"
+#include "process/attribution.h"
+#include "process/process_allocator.h"
 
 namespace tally {
 namespace {

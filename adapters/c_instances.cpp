@@ -8,12 +8,12 @@
 #include <optional>
 #include <thread>
 
-#include "adapters/attribution.h"
 #include "adapters/c_instance.h"
-#include "adapters/host/host_program.h"
-#include "adapters/host/transports.h"
-#include "adapters/process_allocator.h"
 #include "base/mutex.h"
+#include "process/attribution.h"
+#include "process/host/host_program.h"
+#include "process/host/transports.h"
+#include "process/process_allocator.h"
 
 using namespace tally;
 

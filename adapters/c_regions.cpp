@@ -1,6 +1,6 @@
 // The C ABI for regions, pauses and overflow.
-#include "adapters/attribution.h"
 #include "adapters/c_instance.h"
+#include "process/attribution.h"
 
 using namespace tally;
 

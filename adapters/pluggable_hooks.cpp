@@ -4,8 +4,8 @@
 
 #include <functional>
 
-#include "adapters/host/torch_streams.h"
-#include "adapters/process_allocator.h"
+#include "process/host/torch_streams.h"
+#include "process/process_allocator.h"
 
 // Under ROCm the hooks are called with a hipStream_t, which is passed in the same way.
 struct CUstream_st;  // NOLINT(readability-identifier-naming): what cudaStream_t points to

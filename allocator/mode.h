@@ -1,5 +1,5 @@
 // Choices that depend on the program: between pages and segments for a device, and between CUDA and
-// HIP where a caller names neither. adapters/host finds out the facts that they rest on.
+// HIP where a caller names neither. process/host finds out the facts that they rest on.
 #pragma once
 
 #include <functional>

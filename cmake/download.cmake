@@ -33,7 +33,7 @@ endfunction()
 tally_headers(TALLY_ABSEIL_INCLUDE absl/cleanup/cleanup.h libabsl-dev
   https://github.com/abseil/abseil-cpp/releases/download/20240722.0/abseil-cpp-20240722.0.tar.gz
   f50e5ac311a81382da7fa75b97310e4b9006474f9560ac46f54a9967f07d4ae3 abseil-cpp-20240722.0)
-if(NOT (TALLY_TOOLS OR TALLY_PYTHON OR TALLY_TESTS))
+if(NOT TALLY_NEEDS_COMMAND)
   return()
 endif()
 tally_headers(TALLY_CLI11_INCLUDE CLI/App.hpp libcli11-dev

@@ -20,6 +20,6 @@ tally_install_torch_sources(${package}/src COMPONENT library)
 
 if(TALLY_TOOLS)
   install(TARGETS tallyalloc_command COMPONENT command)
-  install(FILES bench/report/page/third_party/LICENSE TYPE DOC RENAME LICENSE.chart.js
+  install(FILES command/report/page/third_party/LICENSE TYPE DOC RENAME LICENSE.chart.js
     COMPONENT command)
 endif()

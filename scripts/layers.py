@@ -14,26 +14,30 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-CONTRACT = r"backends/[^/]+\.h"
-BELOW_ADAPTERS = "base/|accounting/|backends/|allocator/"
-#: What each layer may include besides its own files.
-LAYERS = {
-    "base": "",
-    "accounting": "base/",
-    "backends": "base/|accounting/",
-    "allocator": f"base/|accounting/|{CONTRACT}",
-    "adapters": BELOW_ADAPTERS,
-    "python": "adapters/",
-    "bench": f"{BELOW_ADAPTERS}|adapters/|python/",
-    "tests": ".",
-    "examples": "adapters/include/",
-}
+#: Each may include only its own files and those of the layers before it.
+LAYERS = [
+    "base",
+    "accounting",
+    "backends",
+    "allocator",
+    "traces",
+    "process",
+    "adapters",
+    "python",
+    "command",
+    "bench",
+    "tests",
+]
 #: The folders of allocator/, lowest first. "" stands for its own files.
 CORE = ("heap", "streams", "memory", "reclaim", "sharing", "device", "")
+CONTRACT = re.compile(r"backends/[^/]+\.h")
 VENDOR_HEADER = re.compile(r"cuda[._/]|cub/|thrust/|hip/|c10/|ATen/")
-WITHOUT_VENDORS = re.compile(r"base/|accounting/|allocator/|python/|backends/(cpu/|sim/|gpu/|[^/]+$)|adapters/[^/]+$")
+WITHOUT_VENDORS = re.compile(
+    r"base/|accounting/|allocator/|traces/|process/|python/|backends/(cpu/|sim/|gpu/|[^/]+$)|adapters/[^/]+$"
+)
 PUBLIC = "adapters/include/"
-LIBRARY = f"{BELOW_ADAPTERS}|python/|adapters/(?!include/)"
+BELOW_PROCESS = "base/|accounting/|backends/|allocator/|traces/"
+LIBRARY = f"{BELOW_PROCESS}|process/|python/|adapters/(?!include/)"
 
 
 class Rule(NamedTuple):
@@ -72,15 +76,15 @@ OWNERSHIP = (
     ),
     Rule(
         r"(?<!const )\b(Tally|Statistics|EventRing)[&*]|\baccount\w*(\.|->)(tally|statistics|events)\b",
-        "allocator/|adapters/|python/",
+        "allocator/|traces/|process/|adapters/|python/",
         "$",
         "only the journal writes counts and events",
     ),
     Rule(
         r"\bgetenv\b.*(PYTORCH|VLLM|NCCL)|\"PYTORCH_\w+",
-        BELOW_ADAPTERS,
+        BELOW_PROCESS,
         "$",
-        "what concerns the host program belongs in adapters/host/",
+        "what concerns the host program belongs in process/host/",
     ),
 )
 
@@ -91,7 +95,7 @@ def core_folder(path: str) -> str:
 
 def objection_to_include(file: str, header: str, quoted: bool) -> str | None:
     layer = file.partition("/")[0]
-    if layer not in LAYERS:
+    if layer not in (*LAYERS, "examples"):
         return f"{layer}/ is not in the table of layers"
     if header.startswith("tallyalloc/"):
         header, quoted = PUBLIC + header, True
@@ -106,10 +110,15 @@ def objection_to_include(file: str, header: str, quoted: bool) -> str | None:
         if unknown := {own, other}.difference(CORE):
             return f"allocator/{unknown.pop()}/ is not in the table of layers"
         return f"allocator/{own}/ may not include it" if CORE.index(other) > CORE.index(own) else None
-    beside = "/" not in header and Path(file).with_name(header).exists()
-    if beside or header.startswith(f"{layer}/") or (LAYERS[layer] and re.match(LAYERS[layer], header)):
+    if "/" not in header and Path(file).with_name(header).exists():
         return None
-    return f"{layer}/ may not include it"
+    if layer == "examples":
+        allowed = header.startswith((PUBLIC, "examples/"))
+    elif layer == "allocator" and header.startswith("backends/"):
+        allowed = CONTRACT.match(header) is not None
+    else:
+        allowed = header.partition("/")[0] in LAYERS[: LAYERS.index(layer) + 1]
+    return None if allowed else f"{layer}/ may not include it"
 
 
 def faults_in(file: str) -> Iterator[str]:

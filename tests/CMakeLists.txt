@@ -3,7 +3,7 @@ find_package(Python3 REQUIRED COMPONENTS Interpreter)
 include(GoogleTest)
 
 add_library(tally_test_support STATIC support/rig.cpp)
-target_link_libraries(tally_test_support PUBLIC tally::bench GTest::gtest_main GTest::gmock)
+target_link_libraries(tally_test_support PUBLIC tally::replay GTest::gtest_main GTest::gmock)
 target_compile_definitions(tally_test_support PUBLIC TALLY_TRACES="${PROJECT_SOURCE_DIR}/bench/traces")
 
 # Builds the C++ test programs, and no benchmark or command.
@@ -41,7 +41,7 @@ add_subdirectory(model)
 add_subdirectory(hazards)
 add_subdirectory(faults)
 add_subdirectory(adapters)
-add_subdirectory(bench)
+add_subdirectory(command)
 add_subdirectory(fuzz)
 if(TALLY_PYTHON AND TARGET stand_in_cudart)
   add_subdirectory(python)

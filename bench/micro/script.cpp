@@ -3,7 +3,7 @@
 #include <optional>
 #include <utility>
 
-#include "bench/readers/trace.h"
+#include "traces/readers/trace.h"
 
 namespace tally::micro {
 

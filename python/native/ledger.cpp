@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 
+#include "accounting/summary.h"
 #include "python/native/module.h"
 
 namespace tally::python {

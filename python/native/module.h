@@ -11,8 +11,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include "adapters/bookkeeping.h"
 #include "adapters/bridge.h"
+#include "base/text.h"
 #include "python/native/gil.h"
 
 namespace tally::python {

@@ -1,7 +1,7 @@
 // The recording behind tallyalloc.profile().
 #include <map>
 
-#include "adapters/bookkeeping.h"
+#include "accounting/event_reader.h"
 #include "python/native/module.h"
 #include "python/native/stacks.h"
 

@@ -1,5 +1,6 @@
 // What a MemTracker counts in.
 
+#include "accounting/tracker.h"
 #include "python/native/module.h"
 
 namespace tally::python {

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "base/descriptor.h"
-#include "bench/readers/formats.h"
 #include "tests/fuzz/targets.h"
+#include "traces/readers/formats.h"
 
 namespace tally::fuzz {
 namespace {

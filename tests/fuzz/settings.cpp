@@ -1,8 +1,8 @@
 // Settings are refused with a clear error, or read back from their own text unchanged.
 #include "allocator/settings.h"
 
-#include "adapters/host/torch_conf.h"
 #include "base/error.h"
+#include "process/host/torch_conf.h"
 #include "tests/fuzz/targets.h"
 
 namespace tally::fuzz {

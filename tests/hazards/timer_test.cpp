@@ -1,7 +1,7 @@
 // The timer beside a real driver's rules. The numbers are those of the table in docs/testing.md.
 #include <atomic>
 
-#include "bench/replay/metered_backend.h"
+#include "command/replay/metered_backend.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/errors.h"
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "backends/sharing.h"
-#include "bench/replay/metered_backend.h"
+#include "command/replay/metered_backend.h"
 #include "tests/support/rig.h"
 
 namespace tally::test {

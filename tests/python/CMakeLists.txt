@@ -9,8 +9,8 @@ foreach(group
     python/package/test_jobs.py python/package/test_memory_saver.py python/package/test_pausing.py
     python/package/test_process.py
     python/package/test_recipes.py python/package/test_rocm.py python/package/test_run.py
-    python/package/test_shapes.py python/package/test_speed_benchmarks.py
-    python/package/test_watching.py python/package/test_workloads.py scripts)
+    bench
+    python/package/test_watching.py  scripts)
   add_test(NAME pytest:${group}
     COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider tests/${group}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

@@ -27,6 +27,11 @@ def check(folder, files):
         ("allocator/a.cpp", "<tallyalloc/tag.h>", "allocator/ may not include it"),
         ("allocator/a.cpp", "<cuda.h>", "no vendor's header belongs here"),
         ("adapters/include/a.h", '"adapters/bridge.h"', "a public header may include only public ones"),
+        ("command/a.cpp", '"traces/readers/trace.h"', None),
+        ("allocator/a.cpp", '"traces/recorder.h"', "allocator/ may not include it"),
+        ("process/a.cpp", '"adapters/bridge.h"', "process/ may not include it"),
+        ("command/a.cpp", '"bench/micro/script.h"', "command/ may not include it"),
+        ("examples/a.cpp", '"allocator/allocator.h"', "examples/ may not include it"),
         ("base/a.h", '"accounting/tally.h"', "base/ may not include it"),
         ("allocator/device/a.h", '"allocator/sharing/exports.h"', None),
         ("allocator/a.h", '"allocator/device/request.h"', None),
@@ -64,7 +69,7 @@ def test_a_lock_that_a_fork_would_miss_is_named(tmp_path, lock, file, status):
         ("backend_.record(device, event, stream);", "allocator/streams", "allocator/memory"),
         ("Tally& tally_;", "accounting", "allocator/device"),
         ("++account.tally.releases;", "accounting", "allocator/reclaim"),
-        ('read("PYTORCH_CUDA_ALLOC_CONF");', "adapters/host", "allocator"),
+        ('read("PYTORCH_CUDA_ALLOC_CONF");', "process/host", "allocator"),
     ],
 )
 def test_what_one_folder_owns_is_refused_in_another(tmp_path, line, owner, other):

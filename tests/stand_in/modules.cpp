@@ -1,5 +1,5 @@
 // Modules from PTX text. The one kernel that can be launched is that of `tallyalloc doctor`, whose
-// effect is written out here; tests/bench/test_doctor.py holds the PTX itself to the same.
+// effect is written out here; tests/command/test_doctor.py holds the PTX itself to the same.
 // STAND_IN_MODULES names a folder that gets a copy of each module.
 #include <cstdlib>
 #include <cstring>

@@ -9,7 +9,7 @@
 #include <string>
 
 #include "base/text.h"
-#include "bench/readers/trace.h"
+#include "traces/readers/trace.h"
 
 namespace tally::test {
 

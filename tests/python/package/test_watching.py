@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from support import BUILD, MIB, ON_A_GPU, ROOT, TALLYALLOC, python, run
 
-sys.path.append(str(ROOT / "tests/bench"))
+sys.path.append(str(ROOT / "tests/command"))
 from chromium import PROGRAM, Chromium  # noqa: E402
 
 RUN = [*TALLYALLOC, "run"]

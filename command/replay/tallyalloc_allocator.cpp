@@ -1,0 +1,87 @@
+#include "allocator/allocator.h"
+#include "command/replay/replay_allocator.h"
+#include "command/replay/replay_machine.h"
+
+namespace tally {
+namespace {
+
+class Tallyalloc final : public ReplayAllocator {
+ public:
+  Tallyalloc(ReplayMachine& machine, const Settings& settings)
+      : machine_(machine),
+        allocator_(machine.backend(), settings),
+        ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {
+    allocator_.act_as_simulation();
+    pages_ = allocator_.mode(machine.device(0)).pages();
+  }
+
+  static Bytes memory(ReplayMachine& machine) { return machine.backend()->describe(0).memory; }
+
+  // The ledger has no count of flushes, so they are told by their marks on the device: with memory
+  // short, a request made the host wait, or gave memory back.
+  Address allocate(const Block& block, PoolId pool) override {
+    constexpr Bytes kLargestPurchaseAhead = 32 * kMiB;
+    const Meter before = machine_.meter();
+    const Address address = allocator_.allocate({.size = block.size,
+                                                 .device = machine_.device(block.device),
+                                                 .stream = block.stream,
+                                                 .pool = pool});
+    const bool tight = before.held + block.size + kLargestPurchaseAhead > ceiling_;
+    if (tight && stalls(machine_.meter()) > stalls(before)) ++flushes_;
+    return address;
+  }
+
+  void free(const Block& block) override {
+    allocator_.deallocate(block.address, {}, machine_.device(block.device));
+  }
+
+  void record_stream(const Block& block, Stream stream) override {
+    allocator_.record_stream(block.address, stream, block.device);
+  }
+
+  void release(int device) override { allocator_.release(machine_.device(device)); }
+  PoolId create_pool(int device) override {
+    return allocator_.create_pool(machine_.device(device));
+  }
+  void release_pool(int device, PoolId pool) override {
+    allocator_.release_pool(machine_.device(device), pool);
+  }
+
+  bool may_overflow() const override { return allocator_.settings().overflow > 0; }
+  void bring_back() override { allocator_.bring_back(); }
+
+  Bytes occupied(const Block& block) const override { return round_up(block.size, 512); }
+
+  Counts counts() override {
+    const Tally tally = allocator_.ledger().snapshot().sum();
+    return {tally.releases, tally.pages_moved, flushes_, pages_};
+  }
+
+  void wind_down() override { allocator_.configure("release_threshold=off"); }
+
+ private:
+  static std::uint64_t stalls(const Meter& meter) {
+    return meter.count(Call::kEventWait) + meter.count(Call::kFree) + meter.count(Call::kRelease);
+  }
+
+  ReplayMachine& machine_;
+  Allocator allocator_;
+  bool pages_ = false;
+  const Bytes ceiling_;
+  std::uint64_t flushes_ = 0;
+};
+
+}  // namespace
+
+AllocatorFactory tallyalloc_factory(const Settings& settings) {
+  return [settings](ReplayMachine& machine, Bytes limit) {
+    Settings limited = settings;
+    if (limit != kUnlimited) {
+      limited.limit = std::min(limit, settings.limit_on(Tallyalloc::memory(machine)));
+      limited.limit_fraction = 1;
+    }
+    return std::make_unique<Tallyalloc>(machine, limited);
+  };
+}
+
+}  // namespace tally

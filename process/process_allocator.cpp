@@ -1,0 +1,98 @@
+#include "process/process_allocator.h"
+
+#include <atomic>
+#include <cstdlib>
+
+#include "backends/cpu/cpu_backend.h"
+#include "backends/cuda/cuda_backend.h"
+#include "backends/hip/hip_backend.h"
+#include "process/exit_report.h"
+#include "process/host/host_program.h"
+#include "process/host/torch_streams.h"
+#include "process/host/transports.h"
+#include "process/nccl.h"
+#include "process/torch_settings.h"
+
+namespace tally {
+namespace {
+
+// PyTorch enables peer access without telling a pluggable allocator.
+std::atomic<bool> peers_are_reported = false;
+
+constexpr DeviceType kUndecided = DeviceType::kCpu;
+std::atomic<DeviceType> gpu_type = kUndecided;
+
+std::shared_ptr<Backend> make_backend(DeviceType type) {
+  if (type == DeviceType::kCuda) return make_cuda_backend();
+  return type == DeviceType::kHip ? make_hip_backend() : make_cpu_backend();
+}
+
+std::atomic<StreamDirectory*> torch_streams = nullptr;
+
+std::string object_to_pages() {
+  std::string reason = nccl_objection_to_pages();
+  if (reason.empty()) note_pages_for_transports();
+  return reason;
+}
+
+HostProgram host_of_process() {
+  review_transports();
+  return {peers_are_reported, find_exporter(reviewed_expandable_segments()), object_to_pages,
+          torch_streams};
+}
+
+Allocator* start() {
+  auto* const allocator = new Allocator(make_backend, Settings{}.with_environment(),
+                                        host_of_process, guess_gpu, review_transports);
+  allocator->set_hooks(process_hooks());
+  std::atexit(finish_process);
+  return allocator;
+}
+
+}  // namespace
+
+Allocator& process_allocator() {
+  static Allocator* const instance = start();
+  return *instance;
+}
+
+NamedPools& process_named_pools() {
+  static auto* const instance = new NamedPools(process_allocator());
+  return *instance;
+}
+
+Device process_gpu(int index) {
+  if (gpu_type.load(std::memory_order_relaxed) == kUndecided) {
+    gpu_type = choose_gpu_type(guess_gpu(), make_backend);
+  }
+  return {gpu_type.load(std::memory_order_relaxed), index};
+}
+
+std::optional<DeviceType> process_gpu_type() {
+  const DeviceType type = gpu_type.load(std::memory_order_relaxed);
+  return type != kUndecided ? std::optional(type) : std::nullopt;
+}
+
+void prepare_for_capture(Allocator& allocator, Device device) {
+  if (allocator.has_pages(device) && !review_nccl_before_capture()) allocator.review_modes();
+}
+
+StreamDirectory* serve_torch_streams() {
+  StreamDirectory* const found = find_torch_streams();
+  if (torch_streams.exchange(found) != found) process_allocator().review_modes();
+  return found;
+}
+
+void promise_peer_reports() {
+  peers_are_reported = true;
+}
+
+std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
+  return make_backend(type);
+}
+
+HostProgram host_of_own_allocator() {
+  return {false, find_exporter(reviewed_expandable_segments()), object_to_pages};
+}
+
+}  // namespace tally
