@@ -59,10 +59,10 @@ Snapshot Ledger::snapshot() const {
   return result;
 }
 
-Snapshot Ledger::whole_run() const {
-  Snapshot result;
+std::map<Device, Mirror> Ledger::whole_run() const {
+  std::map<Device, Mirror> result;
   at_one_instant(*this, [&](Device device, const Account& account) TALLY_REQUIRES(account.mutex) {
-    result.devices.emplace(device, account.whole_run());
+    result.emplace(device, account.figures());
   });
   return result;
 }

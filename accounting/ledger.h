@@ -72,7 +72,7 @@ class Ledger {
 
   Snapshot snapshot() const;
   /// The same, with the peaks and totals as they would be had nobody reset them.
-  Snapshot whole_run() const;
+  std::map<Device, Mirror> whole_run() const;
   /// Empty for a device that has no account.
   Statistics statistics(Device device) const;
 

@@ -29,7 +29,7 @@ struct MemoryEvent {
     kOutOfMemory,   ///< A request of this size has failed.
     kStep,          ///< The job has ended an iteration. The size is its number.
     kPause,         ///< Live blocks of this size have been paused.
-    kPauseAndDrop,
+
     kResume,
     kBringBack,  ///< Live blocks of this size have moved from host pages to the device.
 

@@ -6,7 +6,8 @@ set(bridge_headers
   accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
   backends/backend.h backends/gate.h backends/types.h
   allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
-  allocator/heap/views.h allocator/memory/segment_source.h allocator/reclaim/release.h
+  allocator/heap/pool_options.h allocator/heap/views.h
+  allocator/memory/segment_source.h allocator/reclaim/release.h
   allocator/memory/pause_request.h allocator/streams/lifetime.h
   adapters/bridge.h process/scope.h)
 set(stamp "")

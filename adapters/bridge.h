@@ -19,6 +19,7 @@
 #include "allocator/checkpoint.h"
 #include "allocator/device/out_of_memory.h"
 #include "allocator/device/request.h"
+#include "allocator/heap/pool_options.h"
 #include "allocator/heap/views.h"
 #include "allocator/memory/pause_request.h"
 #include "allocator/reclaim/release.h"
@@ -40,60 +41,46 @@ struct SharedBlock {
 /// What PyTorch's pluggable allocator takes beside the C ABI, by the name of the hook's setter.
 using PluggableHooks = std::vector<std::pair<std::string, std::uintptr_t>>;
 
-/// Where a method has no comment, see the one of that name in Allocator, NamedPools, Ledger or
-/// attribution.h.
-class Bridge {
+/// The parts below are never destroyed. Where a method has no comment, see what bridge.cpp calls.
+class BridgePart {
  public:
-  Bridge() = default;
-  Bridge(const Bridge&) = delete;
-  Bridge& operator=(const Bridge&) = delete;
-  virtual ~Bridge() = default;
+  BridgePart() = default;
+  BridgePart(const BridgePart&) = delete;
+  BridgePart& operator=(const BridgePart&) = delete;
+  virtual ~BridgePart() = default;
+};
 
-  // Blocks.
-  /// Follows the pool scopes, and gives the block the thread's tag.
-  virtual Address allocate(Request&& request) = 0;
-  /// Does not use the handle of a stream that may have been destroyed.
-  virtual bool deallocate_if_ours(Address address, Device hint) = 0;
-  virtual bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) = 0;
-  virtual void release(Selection selection) = 0;
-
-  // Devices.
-  virtual void enable_peer(Device device, Device peer) = 0;
-  virtual void set_fraction(Device device, double fraction) = 0;
-  virtual double fraction(Device device) = 0;
-  /// Whether any memory here may be pages, of this process or another.
-  virtual bool has_pages(Device device) = 0;
-  virtual bool in_green_context(Device device) = 0;
-
-  // Pools.
-  virtual void retain_pool(Device device, PoolName name,
-                           const std::shared_ptr<SegmentSource>& source) = 0;
-  virtual void release_pool(Device device, PoolName name) = 0;
-  virtual int pool_references(Device device, PoolName name) = 0;
-  virtual void set_pool_option(Device device, PoolName name, PoolOption option, bool on) = 0;
-  virtual void return_pools(Selection selection, PoolName name) = 0;
-  virtual void begin_pool_scope(Device device, PoolName name, StreamFilter filter,
-                                std::thread::id owner) = 0;
-  virtual void end_pool_scope(Device device, PoolName name, std::thread::id owner) = 0;
+/// Private pools by PyTorch's names for them, and the captures that use them.
+class BridgePools : public BridgePart {
+ public:
+  virtual void retain(Device device, PoolName name,
+                      const std::shared_ptr<SegmentSource>& source) = 0;
+  virtual void release(Device device, PoolName name) = 0;
+  virtual int references(Device device, PoolName name) = 0;
+  virtual void set_option(Device device, PoolName name, PoolOption option, bool on) = 0;
+  virtual void return_released(Selection selection, PoolName name) = 0;
+  virtual void begin_scope(Device device, PoolName name, StreamFilter filter,
+                           std::thread::id owner) = 0;
+  virtual void end_scope(Device device, PoolName name, std::thread::id owner) = 0;
   /// `name` is that of the graph's pool, or empty.
-  virtual void expect_capture(Device device, CurrentStream stream, PoolName name) = 0;
-  virtual void end_expected_capture(Device device, PoolName name) = 0;
+  virtual void begin_capture(Device device, CurrentStream stream, PoolName name) = 0;
+  virtual void end_capture(Device device, PoolName name) = 0;
   virtual Checkpoint take_checkpoint(Device device, PoolName name) = 0;
   virtual std::vector<BlockView> restore_checkpoint(const Checkpoint& checkpoint) = 0;
+};
 
-  // Regions and pauses.
+class BridgePauses : public BridgePart {
+ public:
   virtual void check_regions(std::optional<Device> device) = 0;
   virtual Region find_region(std::string_view name) = 0;
   virtual Paused pause(const PauseTarget& target, const Keeping& keeping) = 0;
   virtual Bytes resume(const PauseTarget& target) = 0;
   virtual Bytes bring_back() = 0;
+};
 
-  // Other processes.
-  virtual SharedBlock share(Address address) = 0;
-  /// The mapping lasts as long as the pointer. Null for a kind of handle that is not known here.
-  virtual std::shared_ptr<void> open_shared(Device device, const std::string& handle) = 0;
-
-  // Figures.
+/// Counts, blocks and events. These open no device.
+class BridgeFigures : public BridgePart {
+ public:
   /// For a caller that links the accounting library, as the Python extension does.
   virtual Ledger& ledger() = 0;
   virtual Statistics statistics(Device device) = 0;
@@ -106,28 +93,34 @@ class Bridge {
                                           const std::function<void()>& meanwhile) = 0;
   virtual Bytes largest_idle(Device device) = 0;
   virtual void add_observer(Observer& observer) = 0;
-  virtual void remove_observer(Observer& observer) = 0;
   virtual ListenerId add_release_listener(ReleaseListener listener) = 0;
-
-  // Who allocates.
-  virtual std::shared_ptr<ScopeLevel> open_level(std::string_view name, bool is_region) = 0;
-  virtual void close_level(ScopeLevel& level) = 0;
-  virtual Levels current_levels() = 0;
-  virtual ScopePtr make_scope(Levels levels) = 0;
-  virtual Tag current_tag() = 0;
-  virtual void set_scope_relay(const ScopeRelay& relay) = 0;
-  virtual void set_scope_finder(const Scope* (*find)()) = 0;
-  virtual void set_allocation_hook(void (*hook)()) = 0;
-  virtual void set_site_finder(Site (*find)()) = 0;
   virtual void mark_step() = 0;
   virtual std::uint64_t steps() = 0;
   virtual std::vector<Growing> growth() = 0;
+};
 
-  // Set-up.
+/// Who allocates. See process/attribution.h.
+struct BridgeScopes {
+  std::shared_ptr<ScopeLevel> (*open_level)(std::string_view name, bool is_region);
+  void (*close_level)(ScopeLevel& level);
+  Levels (*current_levels)();
+  ScopePtr (*make_scope)(Levels levels);
+  Tag (*current_tag)();
+  void (*set_scope_relay)(const ScopeRelay& relay);
+  void (*set_scope_finder)(const Scope* (*find)());
+  void (*set_allocation_hook)(void (*hook)());
+  void (*set_site_finder)(Site (*find)());
+};
+
+/// Settings, and what the host program says of itself.
+class BridgeSetUp : public BridgePart {
+ public:
   /// For ForkGuard::adopt().
   virtual ForkGuard& fork_guard() = 0;
   /// Gives the text of the settings that held before.
   virtual std::string configure(std::string_view text) = 0;
+  virtual void set_fraction(Device device, double fraction) = 0;
+  virtual double fraction(Device device) = 0;
   /// Those built with and running. Empty for what is absent.
   virtual std::pair<std::string, std::string> cuda_versions() = 0;
   /// The caller will report all peer access, so pages are safe beside several GPUs.
@@ -137,24 +130,52 @@ class Bridge {
   /// Takes in PyTorch's settings, or if there is no text those of the environment. `pinned` says
   /// whether the ones for pinned memory are ours to follow.
   virtual void review_torch_settings(std::optional<std::string_view> text, bool pinned) = 0;
-  /// See process_allocator.h.
   virtual void serve_torch_streams() = 0;
   virtual void note_torch_starting() = 0;
   /// The program has given PyTorch a stream of its own.
   virtual void meet_stream(int device, Stream stream) = 0;
-  /// Before and after a network library is imported. See host/transports.h.
+  /// Before and after a network library is imported. See process/host/transports.h.
   virtual void expect_transport() = 0;
   virtual void review_transports() = 0;
   virtual PluggableHooks pluggable_hooks() = 0;
-  /// See exit_report.h.
+};
+
+/// What is said at the end of a process, or of all those under a launcher. See
+/// process/exit_report.h.
+class BridgeReports : public BridgePart {
+ public:
   virtual void report_at_exit() = 0;
   virtual std::string take_failure_trace() = 0;
   virtual void finish() = 0;
-  // For a launcher. See RunFolder.
   /// Gives the value of TALLYALLOC_REPORT.
   virtual std::string begin_run() = 0;
   /// Gives the closing lines of its processes, and their traces of out-of-memory errors.
   virtual std::pair<std::string, std::vector<std::string>> end_run() = 0;
+};
+
+class Bridge : public BridgePart {
+ public:
+  /// Follows the pool scopes, and gives the block the thread's tag.
+  virtual Address allocate(Request&& request) = 0;
+  /// Does not use the handle of a stream that may have been destroyed.
+  virtual bool deallocate_if_ours(Address address, Device hint) = 0;
+  virtual bool record_stream(Address address, Stream stream, int device, Lifetime lifetime) = 0;
+  virtual void release(Selection selection) = 0;
+
+  virtual void enable_peer(Device device, Device peer) = 0;
+  /// Whether any memory here may be pages, of this process or another.
+  virtual bool has_pages(Device device) = 0;
+  virtual bool in_green_context(Device device) = 0;
+  virtual SharedBlock share(Address address) = 0;
+  /// The mapping lasts as long as the pointer. Null for a kind of handle that is not known here.
+  virtual std::shared_ptr<void> open_shared(Device device, const std::string& handle) = 0;
+
+  virtual BridgePools& pools() = 0;
+  virtual BridgePauses& pauses() = 0;
+  virtual BridgeFigures& figures() = 0;
+  virtual const BridgeScopes& scopes() = 0;
+  virtual BridgeSetUp& set_up() = 0;
+  virtual BridgeReports& reports() = 0;
 };
 
 }  // namespace tally

@@ -1,5 +1,7 @@
 #include "adapters/c_calls.h"
 
+#include "base/process_size.h"
+
 #include <algorithm>
 #include <cstring>
 #include <new>
@@ -69,7 +71,9 @@ tally_status note_failure() noexcept {
     keep(last_error, error.what());
     return status_of(error.code());
   } catch (const std::bad_alloc&) {
-    keep(last_error, "the host is out of memory for tallyalloc's own bookkeeping");
+    keep(last_error, out_of_mappings()
+                         ? "the process has used up its memory mappings (vm.max_map_count)"
+                         : "the host is out of memory for tallyalloc's own bookkeeping");
     return TALLY_OUT_OF_MEMORY;
   } catch (const std::exception& error) {
     keep(last_error, error.what());

@@ -11,6 +11,7 @@
 struct tally_allocator {
   tally::Allocator& allocator;
   tally::NamedPools& named_pools;
+  bool is_process_wide = false;
   std::atomic<int> pools = 0;
 };
 
@@ -18,6 +19,18 @@ namespace tally {
 
 inline Allocator& allocator_of(tally_allocator* allocator) {
   return not_null(allocator, "allocator")->allocator;
+}
+
+/// The process-wide allocator's. Throws if the process's settings are bad.
+tally_allocator& process_instance();
+
+/// Each function of the process-wide allocator is the one for an instance, called on that.
+template <typename... Parameters>
+tally_status on_process(tally_status (*call)(tally_allocator*, Parameters...),
+                        std::type_identity_t<Parameters>... arguments) {
+  tally_allocator* instance = nullptr;
+  const tally_status status = guarded([&] { instance = &process_instance(); });
+  return status == TALLY_OK ? call(instance, arguments...) : status;
 }
 
 }  // namespace tally

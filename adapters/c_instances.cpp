@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "adapters/c_instance.h"
+#include "allocator/peers.h"
 #include "base/mutex.h"
 #include "process/attribution.h"
 #include "process/host/host_program.h"
@@ -28,14 +29,15 @@ struct tally_pool {
   const PoolName name;
   Mutex mutex;
   std::optional<Capture> capture TALLY_GUARDED_BY(mutex);
+  /// Falls only when `mutex` has been unlocked after a capture, as the pool may go at once then.
+  std::atomic<int> open_captures = 0;
 };
 
 namespace {
 
 struct OwnParts {
   explicit OwnParts(Settings settings)
-      : own_allocator(backend_of_own_allocator, std::move(settings), host_of_own_allocator,
-                      guess_gpu, review_transports) {}
+      : own_allocator(hosting_of_own_allocator(), std::move(settings)) {}
 
   Allocator own_allocator;
   NamedPools own_named_pools{own_allocator};
@@ -45,8 +47,6 @@ struct OwnInstance : OwnParts, tally_allocator {
   explicit OwnInstance(Settings settings)
       : OwnParts(std::move(settings)), tally_allocator{own_allocator, own_named_pools} {}
 };
-
-std::atomic<tally_allocator*> process_instance = nullptr;
 
 /// PyTorch names its pools by small numbers.
 PoolName new_pool_name() {
@@ -61,12 +61,16 @@ bool same_for_all_threads(Stream stream) {
 
 }  // namespace
 
+tally_allocator& tally::process_instance() {
+  static auto* const instance =
+      new tally_allocator{process_allocator(), process_named_pools(), true};
+  return *instance;
+}
+
 tally_status tally_process_allocator(tally_allocator** allocator) {
   return guarded([&] {
     *not_null(allocator, "allocator") = nullptr;
-    static tally_allocator* const instance = process_instance =
-        new tally_allocator{process_allocator(), process_named_pools()};
-    *allocator = instance;
+    *allocator = &process_instance();
   });
 }
 
@@ -82,7 +86,7 @@ tally_status tally_allocator_create(tally_allocator** allocator, const char* set
 tally_status tally_allocator_destroy(tally_allocator* allocator) {
   if (allocator == nullptr) return TALLY_OK;
   return guarded([&] {
-    if (allocator == process_instance) {
+    if (allocator->is_process_wide) {
       throw Error(Errc::kInvalidArgument, "the process-wide allocator cannot be destroyed");
     }
     if (allocator->pools > 0) {
@@ -126,7 +130,9 @@ tally_status tally_allocator_record_stream(tally_allocator* allocator, void* poi
 tally_status tally_allocator_reserve(tally_allocator* allocator, size_t size, int type, int index,
                                      void* stream) {
   return guarded_on(type, [&] {
-    allocator_of(allocator).reserve({type_of(type), index}, size, stream_of(stream));
+    Allocator& owner = allocator_of(allocator);
+    const Device device{type_of(type), index};
+    if (size > 0) owner.device(device).reserve(size, stream_of(stream));
   });
 }
 
@@ -135,19 +141,21 @@ tally_status tally_allocator_release(tally_allocator* allocator, int type, int i
 }
 
 tally_status tally_allocator_configure(tally_allocator* allocator, const char* settings) {
-  return guarded([&] { allocator_of(allocator).configure(not_null(settings, "settings")); });
+  return guarded(
+      [&] { allocator_of(allocator).configuration.change(not_null(settings, "settings")); });
 }
 
 tally_status tally_allocator_enable_peer(tally_allocator* allocator, int type, int device,
                                          int peer) {
-  return guarded(
-      [&] { allocator_of(allocator).enable_peer({type_of(type), device}, {type_of(type), peer}); });
+  return guarded([&] {
+    enable_peer(allocator_of(allocator), {type_of(type), device}, {type_of(type), peer});
+  });
 }
 
 tally_status tally_allocator_get_figures(tally_allocator* allocator, int type, int index,
                                          tally_figures* figures, size_t size) {
   return guarded([&] {
-    const Snapshot now = allocator_of(allocator).ledger().snapshot();
+    const Snapshot now = allocator_of(allocator).ledger.snapshot();
     copy_figures(now.sum(selection_of(type, index)), figures, size);
   });
 }
@@ -164,8 +172,8 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
     std::unique_ptr<tally_pool> made(
         new tally_pool{*not_null(allocator, "allocator"), device, name});
     allocator->named_pools.retain(device, name);
-    allocator->allocator.set_pool_option(device, allocator->named_pools.id(device, name),
-                                         PoolOption::kOutlastsLaunches, true);
+    allocator->allocator.device(device).pools.set_option(allocator->named_pools.id(device, name),
+                                                         &PoolOptions::outlasts_launches, true);
     ++allocator->pools;
     *pool = made.release();
   });
@@ -174,7 +182,7 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
 tally_status tally_pool_destroy(tally_pool* pool) {
   if (pool == nullptr) return TALLY_OK;
   return guarded([&] {
-    if (const MutexLock lock(pool->mutex); pool->capture) {
+    if (pool->open_captures > 0) {
       throw Error(Errc::kCapturing, "the pool cannot be destroyed before its capture has ended");
     }
     pool->owner.named_pools.release(pool->device, pool->name);
@@ -198,13 +206,14 @@ tally_status tally_pool_begin_capture(tally_pool* pool, void* stream) {
     // The pool's own reference outlasts the route.
     owner.named_pools.release(pool->device, pool->name);
     try {
-      owner.allocator.begin_capture(pool->device, capture.stream,
-                                    owner.named_pools.life(pool->device, pool->name));
+      owner.allocator.device(pool->device)
+          .captures.begin(capture.stream, owner.named_pools.life(pool->device, pool->name));
     } catch (const std::exception&) {
       owner.named_pools.end(pool->device, pool->name);
       throw;
     }
     pool->capture = capture;
+    ++pool->open_captures;
   });
 }
 
@@ -222,7 +231,8 @@ tally_status tally_pool_end_capture(tally_pool* pool) {
       pool->owner.named_pools.end(device, pool->name);
       pool->capture.reset();
     }
+    --pool->open_captures;
     // A deferred release runs now, and calls the user's callbacks.
-    allocator.end_capture(device, stream);
+    allocator.device(device).captures.end(stream);
   });
 }

@@ -1,5 +1,6 @@
 // The C ABI for regions, pauses and overflow.
 #include "adapters/c_instance.h"
+#include "allocator/pausing.h"
 #include "process/attribution.h"
 
 using namespace tally;
@@ -18,19 +19,11 @@ tally_status guarded_move(uint64_t* moved, Move move) {
   return status;
 }
 
-template <typename... Arguments>
-tally_status on_process_allocator(tally_status (*call)(tally_allocator*, Arguments...),
-                                  Arguments... arguments) {
-  tally_allocator* allocator = nullptr;
-  const tally_status status = tally_process_allocator(&allocator);
-  return status == TALLY_OK ? call(allocator, arguments...) : status;
-}
-
 }  // namespace
 
 tally_status tally_allocator_push_region(tally_allocator* allocator, const char* name) {
   return guarded([&] {
-    allocator_of(allocator).check_regions();
+    check_regions(allocator_of(allocator));
     push_region(not_null(name, "name"));
   });
 }
@@ -38,7 +31,7 @@ tally_status tally_allocator_push_region(tally_allocator* allocator, const char*
 tally_status tally_allocator_pause(tally_allocator* allocator, const char* region, int keep,
                                    uint64_t* moved) {
   return guarded_move(moved, [&] {
-    const Paused paused = allocator_of(allocator).pause(region_or_all(region), keep != 0);
+    const Paused paused = pause(allocator_of(allocator), region_or_all(region), keep != 0);
     if (!paused.warning.empty()) tell_user(paused.warning);
     return paused.moved;
   });
@@ -46,25 +39,26 @@ tally_status tally_allocator_pause(tally_allocator* allocator, const char* regio
 
 tally_status tally_allocator_resume(tally_allocator* allocator, const char* region,
                                     uint64_t* moved) {
-  return guarded_move(moved, [&] { return allocator_of(allocator).resume(region_or_all(region)); });
+  return guarded_move(moved,
+                      [&] { return resume(allocator_of(allocator), region_or_all(region)); });
 }
 
 tally_status tally_allocator_bring_back(tally_allocator* allocator, uint64_t* moved) {
-  return guarded_move(moved, [&] { return allocator_of(allocator).bring_back(); });
+  return guarded_move(moved, [&] { return bring_back(allocator_of(allocator)); });
 }
 
 tally_status tally_push_region(const char* name) {
-  return on_process_allocator(tally_allocator_push_region, name);
+  return on_process(tally_allocator_push_region, name);
 }
 
 tally_status tally_pause(const char* region, int keep, uint64_t* moved) {
-  return on_process_allocator(tally_allocator_pause, region, keep, moved);
+  return on_process(tally_allocator_pause, region, keep, moved);
 }
 
 tally_status tally_resume(const char* region, uint64_t* moved) {
-  return on_process_allocator(tally_allocator_resume, region, moved);
+  return on_process(tally_allocator_resume, region, moved);
 }
 
 tally_status tally_bring_back(uint64_t* moved) {
-  return on_process_allocator(tally_allocator_bring_back, moved);
+  return on_process(tally_allocator_bring_back, moved);
 }

@@ -24,7 +24,7 @@ void empty_cache() {
 }
 
 void set_fraction(double fraction, int device) {
-  process_allocator().set_fraction(process_gpu(device), fraction);
+  process_allocator().configuration.set_fraction(process_gpu(device), fraction);
 }
 
 void* base_allocation(void* pointer, std::size_t* size) {
@@ -34,24 +34,24 @@ void* base_allocation(void* pointer, std::size_t* size) {
 }
 
 // Graph captures are all that this route has pools for. It is not told which stream will capture.
-void begin_pool(int device, MempoolId id, std::function<bool(CUstream_st*)> filter) {
-  prepare_for_capture(process_allocator(), process_gpu(device));
-  process_named_pools().begin(process_gpu(device), id,
-                              [accepts = std::move(filter)](Stream stream) {
-                                return accepts(reinterpret_cast<CUstream_st*>(stream));
-                              });
-  process_allocator().expect_capture(process_gpu(device), {}, Lifetime::kUnknown, id,
-                                     process_named_pools().life(process_gpu(device), id));
+void begin_pool(int index, MempoolId id, std::function<bool(CUstream_st*)> filter) {
+  const Device device = process_gpu(index);
+  NamedPools& pools = process_named_pools();
+  prepare_for_capture(process_allocator(), device);
+  pools.begin(device, id, [accepts = std::move(filter)](Stream stream) {
+    return accepts(reinterpret_cast<CUstream_st*>(stream));
+  });
+  process_allocator().device(device).captures.begin(Stream::kDefault, pools.life(device, id), id);
 }
 
-void end_pool(int device, MempoolId id) {
-  process_named_pools().end(process_gpu(device), id);
-  process_allocator().end_expected_capture(process_gpu(device), id);
+void end_pool(int index, MempoolId id) {
+  process_named_pools().end(process_gpu(index), id);
+  process_allocator().device(process_gpu(index)).captures.end(id);
 }
 
-void release_pool(int device, MempoolId id) {
-  process_allocator().end_expected_capture(process_gpu(device), id);
-  process_named_pools().release(process_gpu(device), id);
+void release_pool(int index, MempoolId id) {
+  process_allocator().device(process_gpu(index)).captures.end(id);
+  process_named_pools().release(process_gpu(index), id);
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 namespace tally {
 
 [[gnu::flatten]] Address Allocator::allocate(const Request& request) {
-  DeviceCache* const cache = find(request.device);
+  DeviceCache* const cache = devices.find(request.device);
   try {
     const Address block = cache != nullptr && request.is_plain() ? cache->allocate_plain(request)
                                                                  : check_and_allocate(request);
@@ -17,8 +17,8 @@ namespace tally {
   }
 }
 
-[[gnu::flatten]] bool Allocator::deallocate_near(Address address, Stream stream, Device hint) {
-  DeviceCache* const likely = hint.index >= 0 ? find(hint) : last_found(hint.type).load();
+[[gnu::flatten]] bool Allocator::deallocate_if_ours(Address address, Stream stream, Device hint) {
+  DeviceCache* const likely = hint.index >= 0 ? devices.find(hint) : last_found(hint.type).load();
   if (likely == nullptr || !likely->deallocate(address, stream)) [[unlikely]] {
     return search_and_deallocate(address, stream, hint.type);
   }

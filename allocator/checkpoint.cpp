@@ -30,20 +30,21 @@ Blocks without(const Blocks& all, const Blocks& excepted) {
 }  // namespace
 
 Checkpoint take_checkpoint(Allocator& allocator, Device device, PoolId pool) {
-  allocator.set_pool_option(device, pool, PoolOption::kShrinks, false);
-  return {device, pool, blocks_in(allocator.layout(device, pool), BlockView::State::kLive)};
+  DeviceCache& cache = allocator.device(device);
+  cache.pools.set_option(pool, &PoolOptions::shrinks, false);
+  return {device, pool, blocks_in(cache.views.layout(pool), BlockView::State::kLive)};
 }
 
 Blocks restore_checkpoint(Allocator& allocator, const Checkpoint& checkpoint) {
   const auto& [device, pool, wanted] = checkpoint;
-  const std::vector<SegmentView> segments = allocator.layout(device, pool);
+  const std::vector<SegmentView> segments = allocator.device(device).views.layout(pool);
   Blocks live = blocks_in(segments, BlockView::State::kLive);
   const Blocks surplus = without(live, wanted);
 
   // Found out now, as a failure half way would leave the caller with blocks that are not its own.
   const bool must_wait = std::ranges::any_of(surplus, &BlockView::recorded) ||
                          !blocks_in(segments, BlockView::State::kPending).empty();
-  if (must_wait && allocator.capturing(device)) {
+  if (must_wait && allocator.device(device).captures.under_way()) {
     throw Error(Errc::kCapturing,
                 "cannot restore a pool whose blocks wait for other streams during a graph capture");
   }

@@ -4,24 +4,8 @@
 
 namespace tally {
 
-DeviceType choose_gpu_type(GpuGuess guess, const std::function<void(DeviceType)>& open) {
-  const auto [likely, certain] = guess;
-  const DeviceType other = likely == DeviceType::kCuda ? DeviceType::kHip : DeviceType::kCuda;
-  std::string reasons;
-  for (const DeviceType type : {likely, other}) {
-    try {
-      open(type);
-      return type;
-    } catch (const Error& error) {
-      if (error.code() != Errc::kNoDevice || certain) throw;
-      reasons += concat(reasons.empty() ? "" : "; ", error.what());
-    }
-  }
-  throw Error(Errc::kNoDevice, reasons);
-}
-
 ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostProgram& host,
-                       const std::optional<Paging>& known) {
+                       const Paging* known) {
   if (device == kPinnedHost) return {.reason = "pinned memory has no pages"};
   if (const std::string library = backend.malloc_replaced_by(); !library.empty()) {
     return {.reason = concat(printable(library),
@@ -42,7 +26,7 @@ ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostP
                   "mode=pages if the job uses one GPU or calls tally_enable_peer"};
     }
   }
-  const Paging paging = known ? *known : backend.open(device.index);
+  const Paging paging = known != nullptr ? *known : backend.open(device.index);
   if (paging.granularity == 0 || (wanted == Mode::kAuto && !paging.advised)) {
     return {.reason = paging.note};
   }
@@ -51,6 +35,11 @@ ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostP
   }
   return {paging, concat(wanted == Mode::kPages ? "set by mode=pages" : "virtual memory works",
                          paging.note.empty() ? "" : "; ", paging.note)};
+}
+
+void refuse_region(std::string_view where, std::string_view reason) {
+  throw Error(Errc::kDriver,
+              concat("a region needs pages, but ", where, " can use only segments: ", reason));
 }
 
 }  // namespace tally

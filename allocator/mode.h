@@ -1,14 +1,9 @@
-// Choices that depend on the program: between pages and segments for a device, and between CUDA and
-// HIP where a caller names neither. process/host finds out the facts that they rest on.
+// The choice between pages and segments for a device. process/host finds out the facts it rests on.
 #pragma once
 
-#include <functional>
-#include <optional>
 #include <string>
 
-#include "allocator/device/mode_choice.h"
 #include "allocator/settings.h"
-#include "backends/backend.h"
 
 namespace tally {
 
@@ -29,15 +24,8 @@ struct HostProgram {
 
 /// Opens the device only if pages are in question, and `known` is not there to say how they work.
 ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostProgram& host,
-                       const std::optional<Paging>& known = {});
+                       const Paging* known = nullptr);
 
-/// The kind of GPU that the program is likely to use.
-struct alignas(2) GpuGuess {
-  DeviceType type = DeviceType::kCuda;
-  bool certain = false;  ///< It can use no other, as PyTorch uses only the kind it was built for.
-};
-
-/// The first type for which `open` does not throw Errc::kNoDevice, starting with the likely one.
-DeviceType choose_gpu_type(GpuGuess guess, const std::function<void(DeviceType)>& open);
+[[noreturn]] void refuse_region(std::string_view where, std::string_view reason);
 
 }  // namespace tally

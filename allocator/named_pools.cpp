@@ -21,11 +21,12 @@ NamedPools::Lease NamedPools::add_reference(const Key& key,
   const PoolName name = key.second;
   auto entry = pools_.find(key);
   if (entry == pools_.end()) {
-    const auto end_lease = [&allocator = allocator_, device](const PoolId* id) {
-      attempt([&] { allocator.release_pool(device, *id); });
+    DevicePools& pools = allocator_.device(device).pools;
+    const auto end_lease = [&pools](const PoolId* id) {
+      attempt([&] { pools.release(*id); });
       delete id;
     };
-    const Lease lease(new PoolId(allocator_.create_pool(device, source, name)), end_lease);
+    const Lease lease(new PoolId(pools.create(source, name)), end_lease);
     entry = pools_.emplace(key, Named{lease}).first;
   } else if (source != nullptr) {
     reject(device, name, "exists, and cannot be given another allocator");

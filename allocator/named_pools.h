@@ -44,8 +44,7 @@ class NamedPools {
 
  private:
   using Key = std::pair<Device, PoolName>;
-  /// Holds the allocator's one reference, so that a pool outlasts a request that is on its way
-  /// there.
+  /// The last copy releases the pool, so that it outlasts a request that is on its way there.
   using Lease = std::shared_ptr<const PoolId>;
 
   struct Named {

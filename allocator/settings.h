@@ -6,8 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "accounting/release_trigger.h"
-#include "allocator/memory/moves.h"
+#include "allocator/memory/tuning.h"
 #include "base/bytes.h"
 
 namespace tally {

@@ -19,6 +19,9 @@ struct TALLY_LOCKABLE LockName{};
 inline constexpr LockName device_lock;
 inline constexpr LockName mapping_lock;
 
+/// For a function that may unlock the device in order to wait, or take the mapping lock.
+#define TALLY_DEVICE_LOCK_ONLY TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock)
+
 /// Shares its mutex with the device's account in the ledger, so that counting takes no second lock.
 class DeviceMutex {
  public:
@@ -46,7 +49,7 @@ class TALLY_SCOPED_LOCKABLE DeviceLock {
   DeviceMutex& mutex_;
 };
 
-/// Unlocks the device for one scope. Other threads may change anything that is not claimed.
+/// Unlocks the device for one scope. The allocator does that through DeviceDriver::transact().
 class TALLY_SCOPED_LOCKABLE DeviceUnlock {
  public:
   explicit DeviceUnlock(DeviceMutex& mutex) TALLY_RELEASES_FOR_A_SCOPE(device_lock)

@@ -1,6 +1,5 @@
-// The library's one kind of mutex: a QuickLock that a forked child always finds unlocked.
-// scripts/layers.py refuses any other kind. A fork waits for it, so it must not be held across a
-// wait for a device or for another process.
+// The library's mutexes, which a forked child always finds unlocked. scripts/layers.py refuses any
+// other kind.
 #pragma once
 
 #include "base/annotations.h"
@@ -8,6 +7,7 @@
 
 namespace tally {
 
+/// A fork waits for it, so it must not be held across a wait for a device or for another process.
 class TALLY_LOCKABLE Mutex {
  public:
   void lock() TALLY_ACQUIRES() { mutex_.lock(); }
@@ -17,6 +17,19 @@ class TALLY_LOCKABLE Mutex {
  private:
   QuickLock mutex_;
   ForkGuard::Entry entry_{mutex_};
+};
+
+/// For a long operation that waits for a device. A fork does not wait for it, so it can guard no
+/// data that a child needs.
+class LongMutex {
+ public:
+  void lock() { mutex_.lock(); }
+  bool try_lock() { return mutex_.try_lock(); }
+  void unlock() { mutex_.unlock(); }
+
+ private:
+  QuickLock mutex_;
+  ForkGuard::Entry in_child_{[this] { mutex_.unlock(); }};
 };
 
 /// Holds a mutex for one scope. Unlike std::lock_guard, it is visible to the compiler's analysis.

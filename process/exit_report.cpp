@@ -37,17 +37,22 @@ Ending& ending() {
 // In one write, so that the lines of processes that end together do not mix.
 void write_report(const Ending& state) {
   std::string text;
-  Ledger& ledger = process_allocator().ledger();
-  for (const auto& [device, tally] : ledger.snapshot().devices) {
-    if (state.inherited.devices.contains(device)) continue;
-    const Account& account = ledger.account(device);
-    const MutexLock lock(account.mutex);
-    text += closing_line(getpid(), own_role(), device, account.figures());
+  for (const auto& [device, figures] : process_allocator().ledger.whole_run()) {
+    if (!state.inherited.devices.contains(device))
+      text += closing_line(getpid(), own_role(), device, figures);
   }
   std::fputs(text.c_str(), stderr);
 }
 
-void on_open(Device device, const Settings& settings) {
+void after_fork_in_child(Ending& state) {
+  if (!state.asked) return;
+  state.finished = false;
+  attempt([&] { state.inherited = process_allocator().ledger.snapshot(); });
+}
+
+}  // namespace
+
+void start_watching(Device device, const Settings& settings) {
   if (!settings.top && settings.oom_reports.empty()) return;
   Ending& state = ending();
   if (settings.top) state.publisher.add(device);
@@ -57,20 +62,8 @@ void on_open(Device device, const Settings& settings) {
       [&state](std::string_view path) { state.publisher.set_failure_trace(path); });
 }
 
-void on_failure(const Request& request, const Shortage& shortage) {
+void note_out_of_memory(const Request& request, const Shortage& shortage) {
   if (FailureTraces* const failures = ending().failures) failures->note(request, shortage);
-}
-
-void after_fork_in_child(Ending& state) {
-  if (!state.asked) return;
-  state.finished = false;
-  attempt([&] { state.inherited = process_allocator().ledger().snapshot(); });
-}
-
-}  // namespace
-
-Allocator::Hooks process_hooks() {
-  return {on_open, on_failure};
 }
 
 void ask_for_exit_report() {

@@ -9,8 +9,9 @@
 
 namespace tally {
 
-/// Those that the settings `top` and `oom_reports` need.
-Allocator::Hooks process_hooks();
+// What the settings `top` and `oom_reports` need of Hosting.
+void start_watching(Device device, const Settings& settings);
+void note_out_of_memory(const Request& request, const Shortage& shortage);
 
 /// From now on the process prints its closing lines on standard error, unless a launcher will.
 void ask_for_exit_report();

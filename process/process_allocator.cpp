@@ -12,6 +12,7 @@
 #include "process/host/transports.h"
 #include "process/nccl.h"
 #include "process/torch_settings.h"
+#include "traces/recorder.h"
 
 namespace tally {
 namespace {
@@ -42,9 +43,11 @@ HostProgram host_of_process() {
 }
 
 Allocator* start() {
-  auto* const allocator = new Allocator(make_backend, Settings{}.with_environment(),
-                                        host_of_process, guess_gpu, review_transports);
-  allocator->set_hooks(process_hooks());
+  Hosting hosting = hosting_of_own_allocator();
+  hosting.program = host_of_process;
+  hosting.on_open = start_watching;
+  hosting.on_failure = note_out_of_memory;
+  auto* const allocator = new Allocator(std::move(hosting), Settings{}.with_environment());
   std::atexit(finish_process);
   return allocator;
 }
@@ -74,12 +77,13 @@ std::optional<DeviceType> process_gpu_type() {
 }
 
 void prepare_for_capture(Allocator& allocator, Device device) {
-  if (allocator.has_pages(device) && !review_nccl_before_capture()) allocator.review_modes();
+  const bool has_pages = allocator.device(device).views.paging() != nullptr;
+  if (has_pages && !review_nccl_before_capture()) allocator.configuration.review_modes();
 }
 
 StreamDirectory* serve_torch_streams() {
   StreamDirectory* const found = find_torch_streams();
-  if (torch_streams.exchange(found) != found) process_allocator().review_modes();
+  if (torch_streams.exchange(found) != found) process_allocator().configuration.review_modes();
   return found;
 }
 
@@ -87,12 +91,16 @@ void promise_peer_reports() {
   peers_are_reported = true;
 }
 
-std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type) {
-  return make_backend(type);
-}
-
-HostProgram host_of_own_allocator() {
-  return {false, find_exporter(reviewed_expandable_segments()), object_to_pages};
+Hosting hosting_of_own_allocator() {
+  return {.backend = make_backend,
+          .gpu_type = [] { return choose_gpu_type(guess_gpu(), make_backend); },
+          .program =
+              [] {
+                return HostProgram{false, find_exporter(reviewed_expandable_segments()),
+                                   object_to_pages};
+              },
+          .program_version = review_transports,
+          .open_trace = open_trace};
 }
 
 }  // namespace tally

@@ -27,7 +27,6 @@ void promise_peer_reports();
 StreamDirectory* serve_torch_streams();
 
 /// What any other allocator in the process is made from. Nobody promises to tell it of peer access.
-std::shared_ptr<Backend> backend_of_own_allocator(DeviceType type);
-HostProgram host_of_own_allocator();
+Hosting hosting_of_own_allocator();
 
 }  // namespace tally

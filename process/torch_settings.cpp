@@ -33,8 +33,8 @@ bool first_mention(const std::string& key) {
 void follow_expandable(Allocator& allocator, bool wanted) {
   const Said said = wanted ? Said::kTrue : Said::kFalse;
   if (expandable.exchange(said) == said) return;
-  const Mode mode = allocator.settings().mode;
-  if (mode == Mode::kAuto) allocator.review_modes();
+  const Mode mode = allocator.configuration.settings().mode;
+  if (mode == Mode::kAuto) allocator.configuration.review_modes();
   if (mode == Mode::kPages && !wanted && first_mention("expandable_segments")) {
     tell_user(
         "expandable_segments:False is ignored under mode=pages, so only tallyalloc can open a "
@@ -53,7 +53,7 @@ void review_torch_settings(Allocator& allocator, std::optional<std::string_view>
   static std::atomic<bool> reuse_is_set = false;
   if (const auto reuse = conf.find("graph_capture_record_stream_reuse");
       reuse != conf.end() && (!reuse_is_set.exchange(true) || text)) {
-    allocator.set_reuse_in_graphs(reuse->second == "true");
+    allocator.configuration.set_reuse_in_graphs(reuse->second == "true");
   }
   for (const auto& [key, value] : conf) {
     if (std::ranges::count(kHonoured, key) > 0 || (key.starts_with("pinned_") && !pinned) ||

@@ -9,12 +9,12 @@ get_directory_property(warnings COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   native/ledger.cpp native/lines.cpp native/module.cpp native/onnxruntime.cpp native/profile.cpp
-  native/regions.cpp native/scopes.cpp native/tracker.cpp)
+  native/regions.cpp native/scopes.cpp native/tracker.cpp native/values.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_options(_core PRIVATE ${warnings})
 target_compile_definitions(_core PRIVATE
   TALLY_STAMP="${TALLY_STAMP}" TALLY_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE tally::tallyalloc tally::accounting ${CMAKE_DL_LIBS})
+target_link_libraries(_core PRIVATE tally::tallyalloc tally::traces ${CMAKE_DL_LIBS})
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN/lib)
 # A RUNPATH would hide the interpreter's own search path. Under conda the system's libstdc++ would
 # then be loaded, and torch, which needs conda's newer one, could not be imported afterwards.

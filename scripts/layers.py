@@ -29,7 +29,7 @@ LAYERS = [
     "tests",
 ]
 #: The folders of allocator/, lowest first. "" stands for its own files.
-CORE = ("heap", "streams", "memory", "reclaim", "sharing", "device", "")
+CORE = ("driver", "heap", "streams", "memory", "reclaim", "sharing", "device", "")
 CONTRACT = re.compile(r"backends/[^/]+\.h")
 VENDOR_HEADER = re.compile(r"cuda[._/]|cub/|thrust/|hip/|c10/|ATen/")
 WITHOUT_VENDORS = re.compile(
@@ -57,16 +57,22 @@ OWNERSHIP = (
         "use tally::Mutex, which a forked child finds unlocked",
     ),
     Rule(
-        r"\b(DeviceLock|(Device|Mapping)Mutex \w+)",
+        r"\b(DeviceUnlock|(Device|Mapping)Mutex \w+)",
+        LIBRARY,
+        r"allocator/driver/|base/device_locks\.h",
+        "only allocator/driver/ owns the two locks and lets the device lock go: use DeviceDriver::transact()",
+    ),
+    Rule(
+        r"\bDeviceLock\b",
         LIBRARY,
         r"allocator/device/|base/device_locks\.h",
-        "only allocator/device/ owns the two locks and takes the device lock",
+        "only allocator/device/ takes the device lock",
     ),
     Rule(
         r"\b((allocate|free)_(segment|pinned)|(create|release)_page)(?=\()|backend_?(\.|->)((un)?(map|reserve)|grant)\b",
         "allocator/",
-        "allocator/memory/",
-        "only allocator/memory/ makes memory calls to a back end",
+        "allocator/(driver|memory)/|allocator/sharing/imports",
+        "only allocator/memory/ and the imports make memory calls to a back end",
     ),
     Rule(
         r"\b(describe_stream|(create|destroy)_event|record_device)(?=\()|backend_?(\.|->)(record|is_done|is_idle|wait)\b",

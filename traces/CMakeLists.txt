@@ -1,3 +1,6 @@
+tally_layer(traces format.cpp history.cpp recorder.cpp trace_file.cpp trace_lines.cpp)
+target_link_libraries(tally_traces PUBLIC tally::allocator)
+
 if(NOT TALLY_NEEDS_COMMAND)
   return()
 endif()
@@ -8,4 +11,4 @@ tally_layer(readers
   readers/minimalloc.cpp readers/pickle.cpp readers/rmm_log.cpp readers/snapshot.cpp
   readers/snapshot_file.cpp readers/trace.cpp readers/trace_builder.cpp)
 target_link_libraries(tally_readers
-  PUBLIC tally::allocator PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)
+  PUBLIC tally::traces PRIVATE ZLIB::ZLIB nlohmann_json::nlohmann_json)

@@ -55,7 +55,7 @@ const char* enter(Bridge* given, Install install) noexcept {
   static std::string failure;
   try {
     bridge = given;
-    ForkGuard::adopt(bridge->fork_guard());
+    ForkGuard::adopt(bridge->set_up().fork_guard());
     install();
     return nullptr;
   } catch (const c10::Error& error) {

@@ -54,7 +54,7 @@ TALLY_ENTRY const char* tally_torch_serve_cpu(Bridge* given) {
     c10::SetCPUAllocator(allocator, 1);
     TORCH_CHECK(c10::GetCPUAllocator() == allocator,
                 "another CPU allocator has been installed at a higher priority");
-    bridge->allow_timer(DeviceType::kCpu);
+    bridge->set_up().allow_timer(DeviceType::kCpu);
   });
 }
 

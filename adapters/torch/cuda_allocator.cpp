@@ -33,12 +33,12 @@ class CudaAllocator final : public native::CUDAAllocator {
   bool initialized() override { return device_count_ > 0; }
 
   void init(int device_count) override {
-    bridge->note_torch_starting();
+    bridge->set_up().note_torch_starting();
     CudaBlocks::review_settings();
     for (; device_count_ < device_count; ++device_count_) {
 #if TALLY_TORCH >= 210
-      bridge->set_fraction(gpu(device_count_),
-                           native::CUDAAllocatorConfig::per_process_memory_fraction());
+      bridge->set_up().set_fraction(gpu(device_count_),
+                                    native::CUDAAllocatorConfig::per_process_memory_fraction());
 #endif
     }
   }
@@ -46,9 +46,11 @@ class CudaAllocator final : public native::CUDAAllocator {
   void enable(bool value) override { enabled_ = value; }
   bool isEnabled() const override { return enabled_; }
 
-  double getMemoryFraction(DeviceIndex device) override { return bridge->fraction(known(device)); }
+  double getMemoryFraction(DeviceIndex device) override {
+    return bridge->set_up().fraction(known(device));
+  }
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    bridge->set_fraction(known(device), fraction);
+    bridge->set_up().set_fraction(known(device), fraction);
   }
 
   // ---- Blocks ----
@@ -95,12 +97,12 @@ class CudaAllocator final : public native::CUDAAllocator {
     if (pool == MempoolId_t{}) {
       bridge->release(kGpuType);
     } else {
-      bridge->return_pools(kGpuType, pool);
+      bridge->pools().return_released(kGpuType, pool);
     }
   }
 
   void* getBaseAllocation(void* pointer, std::size_t* size) override {
-    const Placement segment = bridge->segment_of(address_of(pointer));
+    const Placement segment = bridge->figures().segment_of(address_of(pointer));
     if (size != nullptr) *size = segment.span;
     return pointer_to(segment.base);
   }
@@ -119,7 +121,7 @@ class CudaAllocator final : public native::CUDAAllocator {
   // With no capture named, a pool's block is cloned at once, which is always right.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(
       const void* pointer) const override {
-    const std::optional<Placement> found = bridge->locate(address_of(pointer), gpu(0));
+    const std::optional<Placement> found = bridge->figures().locate(address_of(pointer), gpu(0));
     if (!found || !found->device.is_gpu()) return {};
     const DeviceIndex device = torch_index(found->device);
     cudaStream_t handle = cuda_stream(found->block.stream);
@@ -169,26 +171,26 @@ class CudaAllocator final : public native::CUDAAllocator {
     // the current stream, and a capture's filter accepts no stream until it has begun.
     const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
     const bool for_capture = !filter(current.stream());
-    bridge->begin_pool_scope(
+    bridge->pools().begin_scope(
         known(device), pool,
         [accepts = std::move(filter)](Stream it) { return accepts(cuda_stream(it)); }, {});
     if (for_capture) {
-      bridge->expect_capture(gpu(device), {stream_of(current.stream()), lifetime_of(current)},
-                             pool);
+      bridge->pools().begin_capture(gpu(device),
+                                    {stream_of(current.stream()), lifetime_of(current)}, pool);
     }
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    bridge->end_pool_scope(known(device), pool, {});
-    bridge->end_expected_capture(gpu(device), pool);
+    bridge->pools().end_scope(known(device), pool, {});
+    bridge->pools().end_capture(gpu(device), pool);
   }
 
   void releasePool(DeviceIndex device, MempoolId_t pool) override {
-    bridge->release_pool(known(device), pool);
+    bridge->pools().release(known(device), pool);
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
-    return bridge->pool_references(known(device), pool);
+    return bridge->pools().references(known(device), pool);
   }
 
 #if TALLY_TORCH >= 211
@@ -199,7 +201,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool lends) override {
     if (!lends && getPoolUseCount(device, pool) == 0) return;
-    bridge->set_pool_option(known(device), pool, PoolOption::kLends, lends);
+    bridge->pools().set_option(known(device), pool, &PoolOptions::lends, lends);
   }
 #else
   // The Python package keeps the plug-in alive.
@@ -208,30 +210,31 @@ class CudaAllocator final : public native::CUDAAllocator {
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool) override {
-    bridge->set_pool_option(known(device), pool, PoolOption::kLends, true);
+    bridge->pools().set_option(known(device), pool, &PoolOptions::lends, true);
   }
 #endif
 
 #if TALLY_TORCH >= 210
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    bridge->set_pool_option(known(device), pool, PoolOption::kUnsplit, true);
+    bridge->pools().set_option(known(device), pool, &PoolOptions::unsplit, true);
   }
 #endif
 
 #if TALLY_TORCH >= 213
   void markCaptureBegin(DeviceIndex device) override {
     const CUDAStream stream = c10::cuda::getCurrentCUDAStream(device);
-    bridge->expect_capture(known(device), {stream_of(stream.stream()), lifetime_of(stream)}, {});
+    bridge->pools().begin_capture(known(device), {stream_of(stream.stream()), lifetime_of(stream)},
+                                  {});
   }
 
   void markCaptureEnd(DeviceIndex device) override {
-    bridge->end_expected_capture(known(device), {});
+    bridge->pools().end_capture(known(device), {});
   }
 #endif
 
   std::shared_ptr<native::AllocatorState> getCheckpointState(DeviceIndex device,
                                                              MempoolId_t pool) override {
-    return std::make_shared<SavedPool>(bridge->take_checkpoint(known(device), pool));
+    return std::make_shared<SavedPool>(bridge->pools().take_checkpoint(known(device), pool));
   }
 
   native::CheckpointDelta setCheckpointPoolState(
@@ -241,7 +244,7 @@ class CudaAllocator final : public native::CUDAAllocator {
                 "the checkpoint is not one that tallyalloc took on this device");
     const History::Scope scope(blocks_.history, RecordContext::STATE);
     native::CheckpointDelta delta;
-    for (const BlockView& block : bridge->restore_checkpoint(saved->checkpoint)) {
+    for (const BlockView& block : bridge->pools().restore_checkpoint(saved->checkpoint)) {
       delta.ptrs_freed.push_back(pointer_to(block.address));
     }
     for (const BlockView& block : saved->checkpoint.blocks) {
@@ -256,7 +259,7 @@ class CudaAllocator final : public native::CUDAAllocator {
                                 const std::unordered_set<void*>& expected) override {
     // By name, since a pool that has been released lives on in its tensors.
     std::unordered_set<void*> live;
-    for (const SegmentView& segment : bridge->layout(known(device), {})) {
+    for (const SegmentView& segment : bridge->figures().layout(known(device), {})) {
       if (segment.pool_name != PoolName(pool)) continue;
       for (const BlockView& block : segment.blocks) {
         if (block.state == BlockView::State::kLive) live.insert(pointer_to(block.address));
@@ -276,11 +279,11 @@ class CudaAllocator final : public native::CUDAAllocator {
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    bridge->reset_totals(known(device));
+    bridge->figures().reset_totals(known(device));
     blocks_.rejections(device) = 0;
   }
 
-  void resetPeakStats(DeviceIndex device) override { bridge->reset_peaks(known(device)); }
+  void resetPeakStats(DeviceIndex device) override { bridge->figures().reset_peaks(known(device)); }
 
   void cacheInfo(DeviceIndex device, std::size_t* largest) override {
     if (*largest == 0) {
@@ -288,13 +291,13 @@ class CudaAllocator final : public native::CUDAAllocator {
       std::size_t total = 0;
       C10_CUDA_CHECK(cudaMemGetInfo(largest, &total));
     }
-    *largest = std::max<std::size_t>(*largest, bridge->largest_idle(known(device)));
+    *largest = std::max<std::size_t>(*largest, bridge->figures().largest_idle(known(device)));
   }
 
 #if TALLY_TORCH >= 210
   std::vector<native::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::map<std::uint64_t, SegmentView> reservations;
-    for (const SegmentView& run : bridge->layout(known(device), {})) {
+    for (const SegmentView& run : bridge->figures().layout(known(device), {})) {
       if (!run.paged) continue;
       const auto [entry, added] = reservations.try_emplace(run.serial, run);
       if (!added) entry->second.size += run.size;
@@ -358,7 +361,7 @@ class CudaAllocator final : public native::CUDAAllocator {
 
 #if TALLY_TORCH >= 212
   Context getContextForPointer(const void* pointer) override {
-    const std::optional<Placement> found = bridge->locate(address_of(pointer), gpu(0));
+    const std::optional<Placement> found = bridge->figures().locate(address_of(pointer), gpu(0));
     if (!found || !found->device.is_gpu()) return nullptr;
     return blocks_.history.stack_of(found->device, found->block.address);
   }
@@ -372,7 +375,7 @@ class CudaAllocator final : public native::CUDAAllocator {
   bool supportsUserMetadata() override { return true; }
 
   void annotateMemory(const void* pointer, const std::string& text) override {
-    const std::optional<Placement> found = bridge->locate(address_of(pointer), gpu(0));
+    const std::optional<Placement> found = bridge->figures().locate(address_of(pointer), gpu(0));
     TORCH_CHECK(found && found->device.is_gpu() && found->block.address == address_of(pointer),
                 "no live allocation starts at ", pointer);
     const History::Scope scope(blocks_.history, RecordContext::ALLOC);
@@ -409,11 +412,11 @@ class CudaAllocator final : public native::CUDAAllocator {
   void retain_pool(DeviceIndex device, MempoolId_t pool,
                    const std::shared_ptr<SegmentSource>& source) {
     const bool is_new = getPoolUseCount(device, pool) == 0;
-    bridge->retain_pool(known(device), pool, source);
+    bridge->pools().retain(known(device), pool, source);
     if (!is_new || source != nullptr) return;
-    bridge->set_pool_option(known(device), pool, PoolOption::kShrinks, true);
+    bridge->pools().set_option(known(device), pool, &PoolOptions::shrinks, true);
     // NCCL attaches a tracker to register the segments of pools, and it would overlook pages.
-    bridge->set_pool_option(known(device), pool, PoolOption::kSegments, tracked_);
+    bridge->pools().set_option(known(device), pool, &PoolOptions::segments, tracked_);
   }
 
   void* allocate_on(std::size_t size, CUDAStream stream, const void* address = nullptr) {
@@ -457,10 +460,10 @@ TALLY_ENTRY const char* tally_torch_serve_cuda(Bridge* given) {
     // torch.accelerator follows the first of these, and tensors and torch.cuda the second.
     c10::SetAllocator(c10::kCUDA, allocator, 1);
     native::allocator.store(allocator);
-    bridge->promise_peer_reports();
-    bridge->serve_torch_streams();
-    bridge->allow_timer(kGpuType);
-    bridge->set_scope_relay(kScopeRelay);
+    bridge->set_up().promise_peer_reports();
+    bridge->set_up().serve_torch_streams();
+    bridge->set_up().allow_timer(kGpuType);
+    bridge->scopes().set_scope_relay(kScopeRelay);
   });
 }
 

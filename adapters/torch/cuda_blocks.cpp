@@ -63,7 +63,8 @@ void* CudaBlocks::allocate(std::size_t size, c10::DeviceIndex device, cudaStream
   } catch (const Error& error) {
     throw_for_torch(error);
   }
-  if (c10::memoryProfilingEnabled()) tell_profiler(*bridge->locate(block, gpu(device)), true);
+  if (c10::memoryProfilingEnabled())
+    tell_profiler(*bridge->figures().locate(block, gpu(device)), true);
   tell_sanitizer(pointer_to(block), true);
   return pointer_to(block);
 }
@@ -73,7 +74,8 @@ bool CudaBlocks::free(void* pointer) const {
   tell_sanitizer(pointer, false);
   const Device hint = gpu(-1);
   if (c10::memoryProfilingEnabled()) {
-    if (const auto found = bridge->locate(address_of(pointer), hint)) tell_profiler(*found, false);
+    if (const auto found = bridge->figures().locate(address_of(pointer), hint))
+      tell_profiler(*found, false);
   }
   const History::Scope scope(history, RecordContext::ALL);
   return bridge->deallocate_if_ours(address_of(pointer), hint);
@@ -124,8 +126,8 @@ void CudaBlocks::on_miss() {
 }
 
 void CudaBlocks::review_settings() {
-  bridge->review_torch_settings(torch_settings().last_allocator_settings,
-                                instance().pinned_is_served);
+  bridge->set_up().review_torch_settings(torch_settings().last_allocator_settings,
+                                         instance().pinned_is_served);
 }
 
 void CudaBlocks::add_oom_observer(native::OutOfMemoryObserver observer) {

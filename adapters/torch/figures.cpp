@@ -61,7 +61,7 @@ Stat stat_of(const Gauge& gauge) {
 }
 
 native::DeviceStats stats_of(Device device) {
-  const Statistics statistics = bridge->statistics(device);
+  const Statistics statistics = bridge->figures().statistics(device);
   native::DeviceStats stats;
   stats.allocation = array_of(statistics.blocks.live(Unit::kBlocks));
   stats.allocated_bytes = array_of(statistics.blocks.live(Unit::kBytes));
@@ -78,7 +78,7 @@ native::DeviceStats stats_of(Device device) {
   }
 #endif
   stats.num_alloc_retries = signed_count(statistics.retries);
-  stats.num_ooms = signed_count(bridge->snapshot().devices[device].out_of_memory_errors);
+  stats.num_ooms = signed_count(bridge->figures().snapshot().devices[device].out_of_memory_errors);
   stats.num_sync_all_streams = signed_count(statistics.waits);
   stats.num_device_alloc = signed_count(statistics.driver_allocations.count);
   stats.num_device_free = signed_count(statistics.driver_frees.count);

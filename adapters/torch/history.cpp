@@ -82,7 +82,7 @@ void History::configure(const Options& options, bool clear) {
     if (!options.enabled) log.segment_stacks.clear();
     log.review_use();
   }
-  if (options.enabled) bridge->add_observer(*this);
+  if (options.enabled) bridge->figures().add_observer(*this);
 }
 
 void History::add_tracker(const native::AllocatorTraceTracker& tracker) {
@@ -91,7 +91,7 @@ void History::add_tracker(const native::AllocatorTraceTracker& tracker) {
     log.trackers.push_back(tracker);
     log.review_use();
   }
-  bridge->add_observer(*this);
+  bridge->figures().add_observer(*this);
 }
 
 void History::Log::enter(TraceEntry::Action action, const MemoryEvent& subject,
@@ -180,7 +180,7 @@ Context History::stack_of(Device device, Address block) {
 History::Moment History::capture(Device device, bool with_entries) {
   Moment moment;
   Log& log = log_of(device);
-  moment.segments = bridge->layout(device, [&] {
+  moment.segments = bridge->figures().layout(device, [&] {
     const MutexLock lock(log.mutex);
     if (with_entries) moment.entries.assign(log.entries.begin(), log.entries.end());
     moment.block_stacks = log.block_stacks;

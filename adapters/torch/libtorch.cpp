@@ -29,7 +29,7 @@ void v1::install_in_torch(const TorchOptions& options) {
   serve(torch::tally_torch_serve_cuda, *bridge);
   if (options.pinned) serve(torch::tally_torch_serve_pinned, *bridge);
   pinned |= options.pinned;
-  bridge->review_torch_settings({}, pinned);
+  bridge->set_up().review_torch_settings({}, pinned);
   has_gpu = dlopen("libcuda.so.1", RTLD_LAZY) != nullptr;
 #endif
   if (options.cpu.value_or(!has_gpu)) serve(torch::tally_torch_serve_cpu, *bridge);

@@ -47,7 +47,8 @@ class PinnedAllocator final : public at::HostAllocator {
   // The context finds a block at once. A tensor made from another's memory has only its pointer.
   bool record_event(void* pointer, void* context, c10::Stream stream) override {
     for (const void* const inside : {context, pointer}) {
-      const std::optional<Placement> found = bridge->locate(address_of(inside), kPinnedHost);
+      const std::optional<Placement> found =
+          bridge->figures().locate(address_of(inside), kPinnedHost);
       if (found && found->device == kPinnedHost) return record_use(inside, CUDAStream(stream));
       if (found) break;
     }
@@ -60,7 +61,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   at::HostStats get_stats() override {
-    const Statistics statistics = bridge->statistics(kPinnedHost);
+    const Statistics statistics = bridge->figures().statistics(kPinnedHost);
     at::HostStats stats;
 #if TALLY_TORCH >= 210
     stats.active_requests = stat_of(statistics.blocks.active(Unit::kBlocks).all);
@@ -80,32 +81,32 @@ class PinnedAllocator final : public at::HostAllocator {
     return stats;
   }
 
-  void reset_accumulated_stats() override { bridge->reset_totals(kPinnedHost); }
-  void reset_peak_stats() override { bridge->reset_peaks(kPinnedHost); }
+  void reset_accumulated_stats() override { bridge->figures().reset_totals(kPinnedHost); }
+  void reset_peak_stats() override { bridge->figures().reset_peaks(kPinnedHost); }
 
 #if TALLY_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> filter) override {
-    bridge->begin_pool_scope(kPinnedHost, pool,
-                             [accepts = std::move(filter)](Stream /*unnamed*/) {
-                               return accepts(c10::cuda::getCurrentCUDAStream());
-                             },
-                             {});
+    bridge->pools().begin_scope(kPinnedHost, pool,
+                                [accepts = std::move(filter)](Stream /*unnamed*/) {
+                                  return accepts(c10::cuda::getCurrentCUDAStream());
+                                },
+                                {});
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    bridge->end_pool_scope(kPinnedHost, pool, {});
+    bridge->pools().end_scope(kPinnedHost, pool, {});
   }
 
   void release_pool(c10::MempoolId_t pool) override {
-    if (bridge->pool_references(kPinnedHost, pool) == 0) {
+    if (bridge->pools().references(kPinnedHost, pool) == 0) {
       previous_->release_pool(pool);
       return;
     }
-    bridge->release_pool(kPinnedHost, pool);
+    bridge->pools().release(kPinnedHost, pool);
 #if TALLY_TORCH >= 216
     if (is_host_mem_pool(pool) && get_pool_use_count(pool) == 0)
-      bridge->return_pools(kPinnedHost, pool);
+      bridge->pools().return_released(kPinnedHost, pool);
 #endif
   }
 #endif
@@ -162,7 +163,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
 #if TALLY_TORCH >= 216
   void create_pool(c10::MempoolId_t pool) override {
-    bridge->retain_pool(kPinnedHost, pool, nullptr);
+    bridge->pools().retain(kPinnedHost, pool, nullptr);
     const MutexLock lock(mutex_);
     user_pools_.insert(pool);
   }
@@ -173,19 +174,19 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   int get_pool_use_count(c10::MempoolId_t pool) override {
-    return bridge->pool_references(kPinnedHost, pool);
+    return bridge->pools().references(kPinnedHost, pool);
   }
 
   bool retain_pool(c10::MempoolId_t pool) override {
     if (!is_live_user_pool(pool)) return false;
-    bridge->retain_pool(kPinnedHost, pool, nullptr);
+    bridge->pools().retain(kPinnedHost, pool, nullptr);
     return true;
   }
 
   void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
     TORCH_CHECK(is_live_user_pool(pool),
                 "the host memory pool does not exist, or has been released");
-    bridge->begin_pool_scope(
+    bridge->pools().begin_scope(
         kPinnedHost, pool, [](Stream /*any*/) { return true; }, std::this_thread::get_id());
     thread_routes().push_back(pool);
   }
@@ -214,7 +215,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   void end_thread_route(c10::MempoolId_t pool) {
-    bridge->end_pool_scope(kPinnedHost, pool, std::this_thread::get_id());
+    bridge->pools().end_scope(kPinnedHost, pool, std::this_thread::get_id());
     release_pool(pool);
   }
 

@@ -1,244 +1,306 @@
 #include "allocator/device/device_cache.h"
 
-#include <utility>
+#include <bit>
 
-#include "base/attempt.h"
-#include "base/host_memory.h"
+#include "allocator/device/hit_path.h"
+#include "allocator/streams/block_event.h"
 #include "base/text.h"
 
 namespace tally {
 
 DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
-                         CacheOwner owner)
-    : mutex_(account.mutex),
-      backend_(backend),
-      device_(device),
-      capacity_(device == kPinnedHost ? host_memory().total
-                                      : backend.describe(device.index).memory),
-      journal_(device, account),
-      streams_(backend, device == kPinnedHost ? std::nullopt : std::optional(device.index),
-               durable_streams),
-      owner_(std::move(owner)),
-      budget_(backend, journal_, capacity_,
+                         std::atomic<std::uint64_t>& last_pool, CacheOwner owner)
+    : memory_(backend, device, account, last_pool,
               [this](Bytes size, Nanos now)
-                  TALLY_REQUIRES(device_lock) { releases_.note_growth(size, now); }) {}
+                  TALLY_REQUIRES(device_lock) { releases.note_growth(size, now); }),
+      streams_(memory_.driver, memory_.heap, durable_streams),
+      releases(memory_, streams_, reclaimer_, std::move(owner.on_release),
+               std::move(owner.wake_timer)),
+      on_miss_(std::move(owner.on_miss)) {
+  StreamState& first = streams_.table.default_stream();
+  if (!first.is_host()) hit_lists_ = &first.free_lists();
+}
 
 DeviceCache::~DeviceCache() {
   attempt([this] {
     {
-      const DeviceLock lock(mutex_);
-      pools_.drop_all_references();
+      const DeviceLock lock(memory_.driver.mutex);
+      memory_.pools.abandon_all();
     }
-    if (may_have_paused()) prune_paused();
-    const DeviceLock lock(mutex_);
-    if (!forked_ && !captures_.under_way(Gate::Look::kEverywhere)) reclaimer_.flush();
+    pauses.forget_freed();
+    const DeviceLock lock(memory_.driver.mutex);
+    if (!driver().forked() && !streams_.captures.any_found()) reclaimer_.flush();
   });
 }
 
-ModeChoice DeviceCache::mode() {
-  const DeviceLock lock(mutex_);
-  return mode_;
+Address DeviceCache::allocate(const Request& request) {
+  const DeviceLock lock(memory_.driver.mutex);
+  return allocate_slowly(request, nullptr);
+}
+
+Address DeviceCache::allocate_slowly(const Request& request, const FreeList* searched) {
+  driver().refuse_if_forked();
+  if (const Bytes most = std::max(request.size, request.alignment); most > kLargestBlock)
+    throw_out_of_memory(memory_, most);
+  const Bytes size = round_up(request.size, driver().unit);
+  const Bytes alignment = std::max(request.alignment, driver().unit);
+  if (request.address % alignment != 0) {
+    throw Error(Errc::kInvalidArgument,
+                concat("the address ", hex(request.address), " is no multiple of ", alignment));
+  }
+
+  const bool names_stream = request.stream != kNoStream;
+  StreamState& stream = streams_.table.resolve(names_stream ? request.stream : Stream::kDefault,
+                                               Naming::kOwn, request.lifetime);
+  const StreamRef keep_stream(stream);
+  std::optional<Graph> graph;
+  if (stream.captured_itself() && request.pool == PoolId::kNone) {
+    graph = driver().gate().graph_of(driver().backend, stream.name());
+  }
+  // The pool learns of a capture now, because the lock may be let go below. Another thread can then
+  // assume that the capture has ended, if it was not announced and its stream cannot be asked.
+  if (request.pool != PoolId::kNone) note_pool_call(&memory_.pools.at(request.pool), 0);
+
+  // Both of these can add to the free list.
+  if (streams_.pending.return_to_own(stream)) searched = nullptr;
+  if (reclaimer_.schedule.count_call()) {
+    releases.run_maintenance(stream);
+    searched = nullptr;
+  }
+  // Only now, as another thread's release could have taken the pool while the lock was let go.
+  Request served = request;
+  if (graph) served.pool = memory_.pools.for_graph(*graph, stream).id;
+  if (graph) note_pool_call(&memory_.pools.at(served.pool), 0);
+
+  StreamState& owner = streams_.table.owner_for(stream);
+  const Range* const site = request.address != 0 ? memory_.heap.range_at(request.address) : nullptr;
+  const Band band = site != nullptr ? site->extent->band : band_of(size);
+  const Region region = site != nullptr   ? site->extent->region
+                        : allows_regions_ ? request.region
+                                          : nullptr;
+  Miss miss =
+      miss_for(memory_.pools.free_list_for(owner, band, served.pool, region), size, alignment);
+  miss.may_overflow = device().is_gpu();
+  miss.tag = request.tag;
+  miss.site = request.site;
+
+  live_.make_room();
+  absl::Cleanup cancel_room = [this]() TALLY_REQUIRES(device_lock) { live_.cancel(); };
+  Range* const fit = request.address == 0 && &miss.free_list != searched ? find_fit(miss) : nullptr;
+  Range* const block = claim(miss, request, fit);
+  if (&owner != &stream && names_stream) {
+    absl::Cleanup give_back = [&]() TALLY_REQUIRES(device_lock) {
+      memory_.heap.give(block, *block->free_list, block->epoch);
+    };
+    streams_.pending.record_use(*block, stream);
+    std::move(give_back).Cancel();
+  }
+  std::move(cancel_room).Cancel();
+
+  Pool* const pool = block->free_list->pool;
+  note_pool_call(pool, 1);
+  if (pool != nullptr && pool->options.unsplit && !block->extent->paged &&
+      block->after != nullptr && block->after->state == RangeState::kFree) {
+    memory_.heap.unlist(block->after);
+    memory_.heap.join(block, block->after);
+  }
+  block->capture = stream.capture_number();
+  const Address address =
+      hand_out(block, *block->free_list, served, block->place == Place::kDevice);
+  if (fit == nullptr) memory_.journal.refresh_mirror();
+  return address;
+}
+
+Miss DeviceCache::miss_for(FreeList& free_list, Bytes size, Bytes alignment) {
+  const bool segments_only = !memory_.mode.pages() && free_list.region == nullptr;
+  return {free_list, streams_.graphs, size, alignment, segments_only};
+}
+
+Range* DeviceCache::find_fit(const Miss& miss) const {
+  if (miss.free_list.pool != nullptr) return miss.find_own();
+  Range* range = miss.free_list.index.find(miss.size);
+  if (range != nullptr && !range->fits(miss.size, miss.alignment)) {
+    range = miss.free_list.index.find(miss.size + miss.alignment - driver().unit);
+  }
+  return range != nullptr && miss.shuns(*range->extent) ? miss.find_own() : range;
+}
+
+Range* DeviceCache::claim(Miss miss, const Request& request, Range* fit) {
+  if (fit != nullptr) return memory_.heap.carve(fit, miss.size, miss.alignment);
+  const Pools::Hold hold(memory_.pools, miss.free_list.pool);
+  ++miss.free_list.misses;
+  const absl::Cleanup end = [&miss] { --miss.free_list.misses; };
+  if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
+  if (request.on_miss != nullptr) memory_.driver.transact(request.on_miss);
+  if (device().is_gpu()) memory_.driver.transact([this] { attempt(on_miss_); });
+  // Either of those may have changed the mode.
+  miss.segments_only = !memory_.mode.pages() && miss.free_list.region == nullptr;
+  return misses_.serve(miss, request.size);
+}
+
+void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) {
+  if (pool == nullptr) return;
+  const Gate& gate = driver().gate();
+  pool->note_call(gate.graphs_so_far(driver().place()), gate.has_signs(driver().place()));
+  pool->live_blocks += change_in_blocks;
+}
+
+void DeviceCache::reserve(Bytes size, Stream handle) {
+  const DeviceLock lock(memory_.driver.mutex);
+  driver().refuse_if_forked();
+  if (size > kLargestBlock) throw_out_of_memory(memory_, size);
+  StreamState& caller = streams_.table.resolve(handle, Naming::kOwn);
+  const StreamRef keep_caller(caller);
+  if (caller.captured_itself()) {
+    throw Error(Errc::kCapturing,
+                "the stream is being captured into a graph; reserve before the capture begins");
+  }
+  const Bytes rounded = round_up(size, driver().unit);
+  FreeList& free_list = streams_.table.owner_for(caller).free_lists()[band_of(rounded)];
+  const Miss miss = miss_for(free_list, rounded, driver().unit);
+  Range* const range = claim(miss, {size}, find_fit(miss));
+  memory_.heap.give(range, *range->free_list, range->epoch);
+  releases.keep_reserve(rounded);
+}
+
+void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
+  Range* const block = entry;
+  streams_.pending.make_room();
+  const Freer freer = streams_.table.find_freer(*block, handle, !is_plain_free(*block, handle));
+  const StreamRef keep_freer(*freer.stream);
+
+  Pool* const pool = block->free_list->pool;
+  note_pool_call(pool, -1);
+  if (block->place == Place::kOverflowed) reclaimer_.schedule.note_new_leaving();
+  end_life(entry, block->place == Place::kDevice);
+  Journal& journal = memory_.journal;
+  if (journal.wants_events(block->size)) journal.publish(block_event(Journal::Kind::kFree, *block));
+  streams_.pending.free(block, freer);
+  if (pool != nullptr && pool->released && !driver().forked()) reclaimer_.start_return(*pool);
+  if (!maintenance_due_after_free()) return;
+  releases.run_maintenance(freer.own_may_be_destroyed ? streams_.table.default_stream()
+                                                      : *freer.stream);
+}
+
+bool DeviceCache::record_stream(Address address, Stream handle, std::optional<int> stream_device,
+                                Lifetime lifetime) {
+  const DeviceLock lock(memory_.driver.mutex);
+  Range* const block = live_block_around(address);
+  if (block == nullptr) return false;
+  Backend& backend = driver().backend;
+  if (stream_device) require_device(backend, {backend.type(), *stream_device});
+  const std::optional<int> likely = stream_device ? stream_device : driver().index;
+  std::uint64_t devices = likely ? std::uint64_t{1} << *likely : 0;
+  if (!stream_device && (!likely || backend.stream_kind(handle) != StreamKind::kCreated)) {
+    devices |= peers_ | std::uint64_t{1} << backend.current_device();
+  }
+  for (; devices != 0; devices &= devices - 1) {
+    const int device = std::countr_zero(devices);
+    streams_.pending.record_use(*block,
+                                streams_.table.resolve(handle, Naming::kOther, lifetime, device));
+  }
+  if (memory_.journal.wants_events(block->size)) {
+    MemoryEvent event = block_event(Journal::Kind::kRecordStream, *block);
+    event.stream = static_cast<std::uintptr_t>(handle);
+    memory_.journal.publish(event);
+  }
+  return true;
+}
+
+Range* DeviceCache::live_block_around(Address address) {
+  Range* block = live_.entry(address);
+  if (block == nullptr) block = memory_.heap.range_at(address);
+  return block != nullptr && block->state == RangeState::kLive ? block : nullptr;
+}
+
+std::optional<Placement> DeviceCache::locate(Address address) {
+  const DeviceLock lock(memory_.driver.mutex);
+  const Range* const block = live_block_around(address);
+  return block != nullptr ? std::optional(placement_of(device(), memory_.tally(), *block))
+                          : std::nullopt;
+}
+
+[[gnu::flatten]] void DeviceCache::publish_allocation(const Range& block,
+                                                      const Request& request) noexcept {
+  MemoryEvent event = block_event(Journal::Kind::kAllocate, block);
+  const Stream named = request.stream != kNoStream ? request.stream : Stream::kDefault;
+  event.named = {static_cast<std::uintptr_t>(named), request.pool, block.free_list->region};
+  memory_.journal.publish(event);
+}
+
+[[gnu::flatten]] void DeviceCache::publish_plain_free(const Range& block) noexcept {
+  Journal& journal = memory_.journal;
+  journal.publish(block_event(Journal::Kind::kFree, block));
+  if (journal.has_observers()) journal.publish(block_event(Journal::Kind::kReusable, block));
 }
 
 void DeviceCache::learn_paging(const Paging& paging) {
-  if (has_pages_) return;
-  const MappingLock mapping(mapping_mutex_.lock_in_order());
-  paging_ = paging;
-  pager_.set_paging(paging_);
-  has_pages_ = true;
+  if (memory_.has_pages) return;
+  const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+  memory_.paging = paging;
+  memory_.granule = std::max(paging.granularity, memory_.granule);
+  memory_.has_pages = true;
+}
+
+void DeviceCache::set_mode(ModeChoice mode) {
+  const DeviceLock lock(memory_.driver.mutex);
+  if (mode.streams != nullptr) streams_.table.set_directory(mode.streams);
+  if (mode.pages()) learn_paging(mode.paging);
+  // A hit takes any free range, and the free lists of a device that has had pages hold some of
+  // those.
+  if (mode.pages() != memory_.mode.pages()) {
+    hit_lists_ = mode.pages() ? &streams_.table.default_stream().free_lists() : nullptr;
+  }
+  memory_.mode = std::move(mode);
 }
 
 void DeviceCache::allow_regions(const Paging& paging) {
-  const DeviceLock lock(mutex_);
+  const DeviceLock lock(memory_.driver.mutex);
   learn_paging(paging);
   allows_regions_ = true;
 }
 
-void DeviceCache::set_mode(ModeChoice mode) {
-  const DeviceLock lock(mutex_);
-  if (mode.streams != nullptr) streams_.set_directory(mode.streams);
-  if (mode.pages()) {
-    learn_paging(mode.paging);
-    pager_.enable();
-  }
-  Pool* ended = nullptr;
-  if (mode.pages() && pools_.has_ordinary_pool()) {
-    ended = &pools_.end_ordinary_pool();
-  } else if (!mode.pages() && pager_.enabled() && !pools_.has_ordinary_pool()) {
-    pools_.begin_ordinary_pool();
-  }
-  mode_ = std::move(mode);
-  const bool hits = device_ != kPinnedHost && !pools_.has_ordinary_pool();
-  hit_lists_ = hits ? &streams_.default_stream().free_lists() : nullptr;
-  if (ended != nullptr) reclaimer_.retire(*ended);
-}
-
-std::optional<Paging> DeviceCache::paging() {
-  const DeviceLock lock(mutex_);
-  return has_pages_ ? std::optional(paging_) : std::nullopt;
-}
-
 void DeviceCache::tune(const Tuning& tuning) {
-  const DeviceLock lock(mutex_);
-  releases_.configure(tuning.threshold, tuning.policy, tuning.cache_limit);
-  if (tuning.limit != budget_.limit()) journal_.note_limit(std::min(tuning.limit, capacity_));
-  budget_.set_limit(tuning.limit);
-  pager_.set_moves(tuning.moves);
-  misses_.set_trim(tuning.trim);
-  pending_.set_reuse_in_graphs(tuning.reuse_in_graphs);
-  timer_.on = tuning.timer;
-  if (forked_) return;
-  overflow_.configure(tuning.overflow, tuning.quiet);
-  releases_.shrink_to(tuning.limit, tuning.limit_cause);
-}
-
-StreamState& DeviceCache::resolve(Stream handle, Naming naming, Lifetime lifetime) {
-  return streams_.resolve(ordinal_of(backend_, device_), handle, naming, lifetime);
+  const DeviceLock lock(memory_.driver.mutex);
+  const Tuning before = std::exchange(memory_.tuning, tuning);
+  if (tuning.limit != before.limit) memory_.journal.note_limit(memory_.ceiling());
+  streams_.pending.reuse_in_graphs = tuning.reuse_in_graphs;
+  // The trial's kernel needs device memory, and there is none left when a block overflows.
+  if (before.overflow == 0 && tuning.overflow > 0 && memory_.mode.pages() && device().is_gpu() &&
+      !driver().forked()) {
+    attempt([this]() TALLY_REQUIRES(device_lock) { pauses.host_pages.find_fault(); });
+  }
+  releases.follow_tuning();
 }
 
 void DeviceCache::meet_stream(Stream handle) {
-  const DeviceLock lock(mutex_);
-  streams_.meet(handle);
+  const DeviceLock lock(memory_.driver.mutex);
+  streams_.table.meet(handle);
 }
 
-void DeviceCache::create_pool(PoolId id, std::shared_ptr<SegmentSource> source, PoolName name) {
-  const DeviceLock lock(mutex_);
-  pools_.create(id, std::move(source), name);
-}
-
-void DeviceCache::set_pool_option(PoolId id, PoolOption option, bool on) {
-  const DeviceLock lock(mutex_);
-  Pool& pool = pools_.at(id);
-  switch (option) {
-    case PoolOption::kLends:
-      pool.lends = on;
-      break;
-    case PoolOption::kUnsplit:
-      pool.unsplit = on;
-      break;
-    case PoolOption::kShrinks:
-      pool.shrinks = on;
-      break;
-    case PoolOption::kSegments:
-      pool.segments = on;
-      break;
-    case PoolOption::kOutlastsLaunches:
-      pool.outlasts_launches = on;
-      break;
+void DeviceCache::add_peer(int peer, bool its_streams) {
+  const std::uint64_t bit = std::uint64_t{1} << peer;
+  if ((peers_ & bit) == 0) {
+    imports.open_to(peer);
+    const MappingLock mapping(memory_.driver.mapping.lock());
+    memory_.table.add_accessor(peer);
+    peers_ |= bit;
   }
+  if (!its_streams || (peers_with_streams_ & bit) != 0) return;
+  const DeviceLock lock(memory_.driver.mutex);
+  streams_.table.add_peer(peer);
+  peers_with_streams_ |= bit;
 }
 
-void DeviceCache::add_pool_references(PoolId id, int change) {
-  const DeviceLock lock(mutex_);
-  Pool& pool = pools_.add_references(id, change);
-  if (pool.references == 0 && !forked_) reclaimer_.retire(pool);
-}
-
-void DeviceCache::announce(StreamState& stream, GraphLife life, std::optional<PoolName> name) {
-  reclaimer_.review_graphs();
-  streams_.close_epoch();
-  graph_memory_.note_announcement(streams_.epoch());
-  captures_.announce(stream, std::move(life), name);
-}
-
-void DeviceCache::begin_capture(Stream stream, GraphLife life) {
-  const DeviceLock lock(mutex_);
-  refuse_if_forked();
-  announce(resolve(stream, Naming::kOwn), std::move(life), {});
-}
-
-void DeviceCache::end_capture(Stream stream) {
-  const DeviceLock lock(mutex_);
-  StreamState& captured = resolve(stream, Naming::kOther);
-  captures_.withdraw(captured);
-  attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.review_graphs(); });
-  run_maintenance(captured, true);
-}
-
-void DeviceCache::expect_capture(std::optional<Stream> stream, Lifetime lifetime, PoolName name,
-                                 GraphLife life) {
-  const DeviceLock lock(mutex_);
-  refuse_if_forked();
-  announce(stream ? resolve(*stream, Naming::kOwn, lifetime) : streams_.default_stream(),
-           std::move(life), name);
-}
-
-void DeviceCache::end_expected_capture(PoolName name) {
-  const DeviceLock lock(mutex_);
-  captures_.withdraw(name);
-  attempt([this]() TALLY_REQUIRES(device_lock) { reclaimer_.review_graphs(); });
-  schedule_.run_at_next_call();
-}
-
-bool DeviceCache::capturing() {
-  const DeviceLock lock(mutex_);
-  return !forked_ && captures_.under_way(Gate::Look::kEverywhere);
-}
-
-void DeviceCache::count_streams_of(int peer) {
-  const DeviceLock lock(mutex_);
-  streams_.add_peer(peer);
-}
-
-void DeviceCache::open_to(int accessor) {
-  imports_.open_to(accessor);
-  const MappingLock mapping(mapping_mutex_.lock());
-  pager_.table().add_accessor(accessor);
-}
-
-Exports& DeviceCache::exports() {
-  refuse_if_forked();
-  return exports_;
-}
-
-Imports& DeviceCache::imports() {
-  refuse_if_forked();
-  return imports_;
-}
-
-void DeviceCache::drop_import(const std::string& key) {
-  if (forked_) return;
-  imports_.remove_user(key);
-  // What a failure leaves open is closed at the next release.
-  attempt([&] { imports_.close_unused(); });
-}
-
-void DeviceCache::note_step(std::uint64_t number) {
-  const DeviceLock lock(mutex_);
-  journal_.note_step(number);
-}
-
-void DeviceCache::add_observer(Observer& observer) {
-  const DeviceLock lock(mutex_);
-  journal_.add_observer(observer);
-}
-
-void DeviceCache::remove_observer(Observer& observer) noexcept {
-  const DeviceLock lock(mutex_);
-  journal_.remove_observer(observer);
+void DeviceCache::with_journal(absl::FunctionRef<void(Journal&)> use) {
+  const DeviceLock lock(memory_.driver.mutex);
+  use(memory_.journal);
 }
 
 void DeviceCache::after_fork() {
-  const DeviceLock lock(mutex_);
-  budget_.after_fork();
-  segments_.after_fork();
-  forked_ = device_ != kHost;
-  timer_.awake = turn_taken_ = false;
-  // The parent will write to its idle pages again, and the child would then keep a copy of each.
-  if (!forked_)
-    attempt([this]() TALLY_REQUIRES(device_lock) {
-      reclaimer_.return_all({}, Wait::kNever, Cause::kUnasked);
-    });
-  schedule_.run_at_next_call();
-}
-
-void DeviceCache::refuse_if_forked() const {
-  if (!forked_) return;
-  throw Error(
-      Errc::kForked,
-      concat(to_string(device_),
-             " cannot be used after a fork from the process that opened it; start the child "
-             "with spawn, or fork before the first allocation"));
+  const DeviceLock lock(memory_.driver.mutex);
+  memory_.driver.after_fork();
+  releases.after_fork();
 }
 
 }  // namespace tally

@@ -8,49 +8,50 @@
 namespace tally {
 
 inline Address DeviceCache::allocate_plain(const Request& request) {
-  const DeviceLock lock(mutex_);
+  const DeviceLock lock(memory_.driver.mutex);
   FreeLists* lists = hit_lists_;
   StreamState* created = nullptr;
   if (request.stream != Stream::kDefault && lists != nullptr) {
-    created = streams_.recent(request.stream, request.lifetime);
+    created = streams_.table.recent(request.stream, request.lifetime);
     lists = created != nullptr ? &created->free_lists() : nullptr;
   }
-  if (lists == nullptr || schedule_.count_call() || !heap_.has_spare_node()) [[unlikely]] {
+  if (lists == nullptr || reclaimer_.schedule.count_call() || !memory_.heap.has_spare_node())
+      [[unlikely]] {
     return allocate_slowly(request, nullptr);
   }
-  const Bytes size = round_up(request.size, unit_);
+  const Bytes size = round_up(request.size, memory_.driver.unit);
   FreeList& free_list = (*lists)[band_of(size)];
   Range* const range = free_list.index.find(size);
   if (range == nullptr) [[unlikely]] {
     return allocate_slowly(request, &free_list);
   }
-  if ((created != nullptr && !streams_.unchanged(*created)) || !live_.try_to_make_room())
+  if ((created != nullptr && !streams_.table.unchanged(*created)) || !live_.try_to_make_room())
       [[unlikely]] {
     return allocate_slowly(request, nullptr);
   }
-  heap_.take_front(range, size);
+  memory_.heap.take_front(range, size);
   return hand_out(range, free_list, request, true);
 }
 
 inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Request& request,
                                      bool on_device) {
-  block->state = Range::State::kLive;
+  block->state = RangeState::kLive;
   block->requested = request.size;
   block->tag = request.tag;
   block->site = request.site;
   free_list.stream->retain();
   raise_to(free_list.peak_live, free_list.live += block->size);
   live_.insert(block);
-  journal_.count_allocation({free_list.band, block->size, block->requested, on_device});
-  releases_.note_allocation(journal_.tally());
-  if (journal_.wants_events(block->size)) [[unlikely]] {
+  memory_.journal.count_allocation({free_list.band, block->size, block->requested, on_device});
+  releases.note_allocation(memory_.tally());
+  if (memory_.journal.wants_events(block->size)) [[unlikely]] {
     publish_allocation(*block, request);
   }
   return block->address;
 }
 
 inline bool DeviceCache::deallocate(Address address, Stream stream) {
-  const DeviceLock lock(mutex_);
+  const DeviceLock lock(memory_.driver.mutex);
   Range*& entry = live_.entry(address);
   Range* const block = entry;
   if (block == nullptr) [[unlikely]] {
@@ -63,13 +64,13 @@ inline bool DeviceCache::deallocate(Address address, Stream stream) {
   FreeList& free_list = *block->free_list;
   StreamState& own = *free_list.stream;
   end_life(entry, true);
-  if (journal_.wants_events(block->size)) [[unlikely]] {
+  if (memory_.journal.wants_events(block->size)) [[unlikely]] {
     publish_plain_free(*block);
   }
   own.release();
-  heap_.give(block, free_list, streams_.stamp_free(own));
+  memory_.heap.give(block, free_list, streams_.table.stamp_free(own));
   if (maintenance_due_after_free()) [[unlikely]] {
-    run_maintenance(own);
+    releases.run_maintenance(own);
   }
   return true;
 }
@@ -78,18 +79,18 @@ inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const 
   const StreamState& own = *block.free_list->stream;
   return own.fenced() && (stream >= kNoStream || stream == own.handle()) && block.uses == nullptr &&
          block.free_list->pool == nullptr && block.place == Place::kDevice &&
-         !streams_.may_be_capturing();
+         !streams_.table.may_be_capturing();
 }
 
 inline void DeviceCache::end_life(Range*& entry, bool on_device) {
   const Range& block = *entry;
   live_.erase(entry);
   block.free_list->live -= block.size;
-  journal_.count_free({block.free_list->band, block.size, block.requested, on_device});
+  memory_.journal.count_free({block.free_list->band, block.size, block.requested, on_device});
 }
 
 inline bool DeviceCache::maintenance_due_after_free() {
-  return releases_.due(journal_.tally()) || schedule_.count_call();
+  return releases.due(memory_.tally()) || reclaimer_.schedule.count_call();
 }
 
 }  // namespace tally

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <utility>
 
-#include "allocator/device/layout.h"
-#include "allocator/device/out_of_memory.h"
-#include "allocator/heap/window.h"
+#include "allocator/device/device_views.h"
+#include "allocator/memory/idle_pages.h"
+#include "allocator/memory/segments.h"
 #include "base/attempt.h"
-#include "base/host_memory.h"
 #include "base/text.h"
 
 namespace tally {
@@ -21,265 +20,271 @@ constexpr int kMostFlushes = 8;
 constexpr std::size_t kEnoughLists = 64;
 constexpr std::size_t kEnoughRangesOfAList = 1024;
 
-bool is_segment_of_its_size(const Range& range, const Miss& miss) {
-  return range.before == nullptr && range.after == nullptr &&
-         range.size == round_up(miss.size, kSegmentUnit);
-}
-
+// A segment that is in use on several streams is less often idle as a whole, and only then can a
+// flush return it. So on a device that is filling up, one passes to another stream only whole.
 template <typename Visit>
-void for_each_free_of_others(const Miss& miss, Visit visit) {
-  for (const FreeList* const other : miss.others) {
-    if (other->band != miss.free_list.band || other->region != miss.free_list.region) continue;
-    other->index.for_each_of_largest(miss.at_most(kEnoughRangesOfAList), [&](Range* range) {
-      if (range->extent->paged || miss.shares_segments || is_segment_of_its_size(*range, miss)) {
-        visit(range);
-      }
+void for_each_free_of_others(const Search& search, Visit visit) {
+  const bool cuts_segments = search.half_empty || search.effort == Effort::kAnything;
+  for (const FreeList* const other : search.others) {
+    if (other->band != search.free_list.band || other->region != search.free_list.region) continue;
+    other->index.for_each_of_largest(search.at_most(kEnoughRangesOfAList), [&](Range* it) {
+      const bool whole = it->is_whole_extent() && it->size == round_up(search.size, kSegmentUnit);
+      if (it->extent->paged || cuts_segments || whole) visit(it);
     });
   }
 }
 
 }  // namespace
 
-MissHandler::MissHandler(Backend& backend, Device device, DeviceMutex& mutex,
-                         MappingMutex& mapping_mutex, Heap& heap, Journal& journal,
-                         StreamTable& streams, Captures& captures, Fences& fences, Budget& budget,
-                         Pools& pools, Pager& pager, Segments& segments, Reclaimer& reclaimer,
-                         Overflow& overflow)
-    : backend_(backend),
-      device_(device),
-      mutex_(mutex),
-      mapping_mutex_(mapping_mutex),
-      heap_(heap),
-      journal_(journal),
-      streams_(streams),
-      captures_(captures),
-      fences_(fences),
-      budget_(budget),
-      pools_(pools),
-      pager_(pager),
-      segments_(segments),
-      reclaimer_(reclaimer),
-      overflow_(overflow),
-      idle_regions_(heap, streams) {}
-
 Range* MissHandler::serve(Miss miss, Bytes requested) {
-  if (miss.size > excess(budget_.ceiling(), journal_.tally().on_device())) {
-    return fall_back(miss, requested, false);
+  Obstacles obstacles;
+  Range* block = nullptr;
+  if (miss.size <= excess(memory_.ceiling(), memory_.tally().on_device())) {
+    miss.zone = accumulation_.note_miss(memory_.tally(), miss.size);
+    miss.accumulating = accumulation_.under_way();
+    miss.half_empty = memory_.tally().reserved < memory_.ceiling() / 2;
+    block = take(miss, Effort::kQuick, obstacles);
+    if (block == nullptr) block = take(miss, Effort::kThorough, obstacles);
+    if (block == nullptr) block = borrow_from_a_pool(miss);
+    if (block == nullptr) block = take_after_waiting(miss, obstacles);
+    if (block == nullptr && !obstacles.capturing) block = take_after_flushing(miss, obstacles);
+    if (block == nullptr) block = take_segment_if_pages_are_refused(miss, obstacles);
   }
-  miss.zone = accumulation_.note_miss(journal_.tally(), miss.size);
-  miss.accumulating = accumulation_.under_way();
-  miss.shares_segments = journal_.tally().reserved < budget_.ceiling() / 2;
-  if (Range* const block = try_to_serve(miss)) return block;
-  miss.memory_is_short = true;
-  if (Range* const block = try_to_serve(miss)) return block;
-  if (Range* const lent = pools_.find_to_borrow(miss)) {
-    return heap_.carve(lent, miss.size, miss.alignment);
-  }
-
-  // PyTorch would flush beside a capture that nobody has announced, and a flush does it no more
-  // harm.
-  if (!miss.free_list.stream->capturing())
-    backend_.gate()->assume_unwatched_ended(streams_.place());
-  if (captures_.under_way(Gate::Look::kEverywhere)) {
-    miss.no_flush_left = true;
-    if (Range* const block = try_to_serve(miss)) return block;
-    return fall_back(miss, requested, true);
-  }
-  fences_.fence_and_wait(miss.free_list.stream);
-  if (Range* const block = try_to_serve(miss)) return block;
-
-  journal_.count_retry();
-  for (int flushes = 0; flushes < kMostFlushes; ++flushes) {
-    const std::uint64_t frees_before = journal_.tally().frees;
-    const bool others_were_allocating = budget_.any_in_flight();
-    reclaimer_.flush();
-    if (Range* const block = try_to_serve(miss)) return block;
-    if (!std::exchange(miss.no_flush_left, true)) {
-      miss.shares_segments = true;
-      if (Range* const block = try_to_serve(miss)) return block;
-    }
-    if (!others_were_allocating && journal_.tally().frees == frees_before) break;
-  }
-  return fall_back(miss, requested, false);
+  if (block == nullptr && miss.may_overflow) block = overflow(miss, obstacles);
+  if (block == nullptr) throw_out_of_memory(memory_, requested, &miss, obstacles);
+  return block;
 }
 
-Range* MissHandler::try_to_serve(Miss& miss) {
-  miss.refusal.clear();
+Range* MissHandler::take(const Miss& miss, Effort effort, Obstacles& obstacles) {
+  Search search{miss, effort};
+  obstacles.refusal.clear();
   try {
     {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
-      if (Range* const block = from_cache(miss)) return block;
-      if (std::optional<Window> window = find_window(miss)) {
-        return pager_.serve(miss, std::move(*window));
-      }
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+      if (Range* const block = from_cache(search)) return block;
+      if (auto window = find_window(search)) return pager_.serve(search, std::move(*window));
     }
-    return miss.free_list.region == nullptr ? from_segment(miss) : nullptr;
+    if (miss.free_list.region != nullptr) return nullptr;
+    const Tally& tally = memory_.tally();
+    if (memory_.tuning.trim &&
+        tally.reserved + segment_size_for(memory_, search) > tally.peak_reserved) {
+      reclaimer_.trim(*miss.free_list.stream);
+    }
+    streams_.fences.note_driver_work(miss.size);
+    return allocate_in_segment(memory_, search);
   } catch (const PagesRefused& error) {
-    miss.refusal = error.what();
-    return nullptr;
+    obstacles.refusal = error.what();
   } catch (const Error& error) {
     if (error.code() != Errc::kOutOfMemory) throw;
+  }
+  return nullptr;
+}
+
+Range* MissHandler::borrow_from_a_pool(const Miss& miss) {
+  Range* const lent = memory_.pools.find_to_borrow(miss);
+  return lent != nullptr ? memory_.heap.carve(lent, miss.size, miss.alignment) : nullptr;
+}
+
+Range* MissHandler::take_after_waiting(const Miss& miss, Obstacles& obstacles) {
+  // PyTorch would flush beside a capture that nobody has announced, so we do it no more harm.
+  StreamState& own = *miss.free_list.stream;
+  if (!own.capturing()) memory_.driver.gate().assume_unwatched_ended(memory_.driver.place());
+  obstacles.capturing = streams_.captures.any_found();
+  if (obstacles.capturing) return take(miss, Effort::kSmallest, obstacles);
+  streams_.fences.fence_and_wait(&own);
+  return take(miss, Effort::kThorough, obstacles);
+}
+
+Range* MissHandler::take_after_flushing(const Miss& miss, Obstacles& obstacles) {
+  memory_.journal.count_retry();
+  for (int flushes = 0; flushes < kMostFlushes; ++flushes) {
+    const std::uint64_t frees_before = memory_.tally().frees;
+    const bool others_were_allocating = memory_.driver.in_flight() > 0;
+    reclaimer_.flush();
+    Range* block = flushes == 0 ? take(miss, Effort::kThorough, obstacles) : nullptr;
+    if (block == nullptr) block = take(miss, Effort::kAnything, obstacles);
+    const bool nothing_changed = !others_were_allocating && memory_.tally().frees == frees_before;
+    if (block != nullptr || nothing_changed) return block;
+  }
+  return nullptr;
+}
+
+Range* MissHandler::take_segment_if_pages_are_refused(const Miss& miss,
+                                                      const Obstacles& obstacles) {
+  if (obstacles.refusal.empty() || miss.free_list.region != nullptr) return nullptr;
+  Range* block = nullptr;
+  try {
+    block = allocate_in_segment(memory_, {miss, Effort::kSmallest});
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+  }
+  if (block == nullptr || std::exchange(told_of_segments_, true)) return block;
+  attempt([&] {
+    tell_user(concat(to_string(memory_.driver.device), " gets no more pages (", obstacles.refusal,
+                     "), so plain segments serve such requests, each after the cache has been "
+                     "emptied. mode=segments avoids that delay"));
+  });
+  return block;
+}
+
+Range* MissHandler::overflow(const Miss& miss, Obstacles& obstacles) {
+  DeviceDriver& driver = memory_.driver;
+  std::string cause = miss.free_list.pool != nullptr
+                          ? "the blocks of graphs and pools never overflow"
+                      : miss.segments_only ? "it needs pages, and this device uses segments"
+                                           : "";
+  if (memory_.tuning.overflow == 0) {
+    if (cause.empty() && driver.device.type == DeviceType::kCuda &&
+        miss.size <= driver.transact([&] { return driver.backend.available_on_host(); })) {
+      obstacles.on_overflow =
+          "With the setting overflow=SIZE, such a block would go to host memory instead.";
+    }
     return nullptr;
   }
+
+  if (cause.empty()) cause = host_pages_.find_fault();
+  Range* block = nullptr;
+  for (bool again = cause.empty(), waited = false; again && block == nullptr; waited = true) {
+    try {
+      block = host_pages_.allocate(miss);
+    } catch (const Error& error) {
+      if (error.code() != Errc::kOutOfMemory) throw;
+      cause = error.what();
+      // The host pages of freed blocks count until the streams are done with them.
+      const Heap& heap = memory_.heap;
+      again = !waited && (heap.has_stale_host_pages() || !heap.all(RangeState::kPending).empty()) &&
+              !streams_.captures.any_found();
+      if (again) reclaimer_.finish_returns();
+    }
+  }
+  if (block == nullptr) {
+    obstacles.on_overflow = concat("The overflow setting did not help: ", cause, ".");
+  } else if (!memory_.tuning.quiet && !std::exchange(told_of_overflow_, true)) {
+    attempt([&]() TALLY_REQUIRES(device_lock) {
+      tell_of_overflow(driver.device, memory_.tally().reserved, miss.size,
+                       holders_of(memory_.heap));
+    });
+  }
+  return block;
 }
 
 // Polling the streams can add ranges to the request's free list, so it is searched again.
-Range* MissHandler::from_cache(Miss& miss) {
-  if (miss.memory_is_short || fences_.take_turn()) {
-    const Epoch latest = latest_free_of_use_to(miss);
-    reclaimer_.catch_up(latest, miss.memory_is_short ? kUnlimited : latest > 0 ? miss.size : 0);
-    miss.shareable = fences_.safe(miss.free_list.stream);
+Range* MissHandler::from_cache(Search& search) {
+  Fences& fences = streams_.fences;
+  Heap& heap = memory_.heap;
+  if (search.memory_is_short() || fences.take_turn_to_poll()) {
+    const Epoch latest = latest_free_of_use_to(search);
+    reclaimer_.catch_up(latest, search.memory_is_short() ? kUnlimited
+                                : latest > 0             ? search.size
+                                                         : 0);
+    search.shareable = fences.safe(search.free_list.stream);
   } else {
-    reclaimer_.review_graphs();
-    miss.shareable = fences_.known_safe();
+    streams_.review_graphs(heap);
+    search.shareable = fences.known_safe();
   }
-  if (miss.free_list.pool == nullptr && (miss.free_list.region != nullptr || pager_.enabled())) {
-    idle_regions_.hand_over_to(miss);
-  }
-  choose_others(miss);
-  adopt_working_set(miss);
+  if (search.free_list.pool == nullptr && !search.segments_only)
+    idle_regions_.hand_over_to(search, heap, streams_.table);
+  choose_others(search);
+  adopt_working_set(search);
 
-  const std::size_t most = miss.at_most(kEnoughRangesOfAList);
-  Range* range = miss.free_list.search(miss.size, miss.alignment, most);
-  if (range == nullptr && !heap_.draining().empty()) {
-    segments_.take_back(miss);
-    pager_.take_back(miss);
-    choose_others(miss);
-    range = miss.free_list.search(miss.size, miss.alignment, most);
+  Range* range = search.find_own(search.at_most(kEnoughRangesOfAList));
+  if (range == nullptr && !heap.all(RangeState::kLeaving).empty()) {
+    take_back_segment(heap, search);
+    take_back_pages(memory_, search);
+    choose_others(search);
+    range = search.find_own(search.at_most(kEnoughRangesOfAList));
   }
-  return range != nullptr ? heap_.carve(range, miss.size, miss.alignment) : nullptr;
+  return range != nullptr ? heap.carve(range, search.size, search.alignment) : nullptr;
 }
 
 // The epoch of the latest free whose memory the request could have after a fence, or 0.
 Epoch MissHandler::latest_free_of_use_to(const Miss& miss) {
-  if (miss.free_list.pool != nullptr || streams_.has_strangers()) return 0;
+  if (miss.free_list.pool != nullptr || streams_.table.has_strangers()) return 0;
   const auto has_ranges = [](const FreeList& it) { return !it.index.empty(); };
   Epoch latest = 0;
-  for (const StreamState& stream : streams_) {
+  for (const StreamState& it : streams_.table) {
     const bool needs_fence =
-        &stream != miss.free_list.stream || pager_.moves() == Moves::kCompleted;
-    if (needs_fence && (stream.any_free_list(has_ranges) || stream.may_have_orphans())) {
-      latest = std::max(latest, stream.last_free());
+        &it != miss.free_list.stream || memory_.tuning.moves == Moves::kCompleted;
+    if (needs_fence && (it.any_free_list(has_ranges) || it.may_have_orphans())) {
+      latest = std::max(latest, it.last_free());
     }
   }
   return latest;
 }
 
-void MissHandler::choose_others(Miss& miss) {
-  if (miss.free_list.pool != nullptr) return;
-  miss.others = heap_.stocked_lists().next(miss.at_most(kEnoughLists));
-  std::erase(miss.others, &miss.free_list);
+void MissHandler::choose_others(Search& search) {
+  if (search.free_list.pool != nullptr) return;
+  search.others = memory_.heap.stocked.next(search.at_most(kEnoughLists));
+  std::erase(search.others, &search.free_list);
 }
 
 // If a stream took other streams' memory one request at a time, that memory would end up in patches
 // that only moves could join again. So it takes as much as it has needed before, all at once. It
 // takes no more, or streams that are busy together would empty each other's free lists in turn, and
 // the heap would grow each time.
-void MissHandler::adopt_working_set(const Miss& miss) {
-  FreeList& free_list = miss.free_list;
+void MissHandler::adopt_working_set(const Search& search) {
+  FreeList& free_list = search.free_list;
   Bytes wanted = excess(free_list.peak_live, free_list.live);
-  if (wanted == 0 || miss.others.empty()) return;
+  if (wanted == 0 || search.others.empty()) return;
   free_list.index.for_each_of_largest(
       kEnoughRangesOfAList, [&](const Range* range) { wanted = excess(wanted, range->size); });
   if (wanted == 0) return;
+
   std::vector<Range*> ranges;
-  for_each_free_of_others(miss, [&](Range* range) {
-    if (miss.may_take(*range)) ranges.push_back(range);
+  for_each_free_of_others(search, [&](Range* range) {
+    if (search.may_take(*range)) ranges.push_back(range);
   });
   std::ranges::sort(ranges, {}, &Range::address);
   for (Range* const range : ranges) {
-    if (wanted == 0) break;
-    const Address end = std::min(
-        range->end(), pager_.page_end(*range, range->address + std::min(wanted, range->size)));
-    Range* const taken = heap_.cut(range, range->address, end);
-    wanted = excess(wanted, taken->size);
-    heap_.give(taken, free_list, taken->epoch);
+    if (wanted > 0) wanted = excess(wanted, memory_.hand_over(range, wanted, free_list));
   }
 }
 
 // Without pages, a window can still be made of other streams' parts of a segment.
-std::optional<Window> MissHandler::find_window(const Miss& miss) {
-  const Pool* const pool = miss.free_list.pool;
-  const bool in_region = miss.free_list.region != nullptr;
-  if (pool != nullptr && !in_region && (!pager_.serves(*pool) || pools_.has_ordinary_pool())) {
+std::optional<Window> MissHandler::find_window(const Search& search) {
+  const Pool* const pool = search.free_list.pool;
+  if (pool != nullptr && search.free_list.region == nullptr &&
+      (search.segments_only || !memory_.paging.advised || !pool->allows_pages())) {
     return {};
   }
-  const auto search = [&]() TALLY_REQUIRES(device_lock) {
-    WindowSearch windows(heap_, miss);
-    for_each_free_of_others(miss, [&](Range* it) { windows.search_around(it); });
+  const auto find = [&]() TALLY_REQUIRES(device_lock) {
+    WindowSearch windows(memory_.heap, search);
+    for_each_free_of_others(search, [&](Range* it) { windows.search_around(it); });
     return std::move(windows).best();
   };
-  std::optional<Window> window = search();
-  if (!window && (in_region || pager_.enabled()) && pager_.add_addresses(miss)) window = search();
-  return window;
+  std::optional<Window> window = find();
+  return !window && !search.segments_only && pager_.add_addresses(search) ? find() : window;
 }
 
-Range* MissHandler::from_segment(const Miss& miss) {
-  const Tally& tally = journal_.tally();
-  if (trim_ && tally.reserved + segments_.size_for(miss) > tally.peak_reserved) {
-    reclaimer_.trim(*miss.free_list.stream);
-  }
-  fences_.note_driver_work(miss.size);
-  return segments_.allocate(miss);
-}
-
-Range* MissHandler::fall_back(const Miss& miss, Bytes requested, bool capturing) {
-  Range* block = nullptr;
-  try {
-    if (!miss.refusal.empty() && miss.free_list.region == nullptr) block = segments_.allocate(miss);
-  } catch (const Error& error) {
-    if (error.code() != Errc::kOutOfMemory) throw;
-  }
-  if (block == nullptr) {
-    const Overflow::Outcome outcome = overflow_.serve(miss);
-    if (outcome.block != nullptr) return outcome.block;
-    out_of_memory(requested, &miss, capturing, outcome.why_not);
-  }
-  if (!std::exchange(told_of_fallback_, true)) {
-    attempt([&] {
-      tell_user(concat(to_string(device_), " gets no more pages (", miss.refusal,
-                       "), so plain segments serve such requests, each after the cache has been "
-                       "emptied. mode=segments avoids that delay"));
-    });
-  }
-  return block;
-}
-
-Range* MissHandler::serve_at(Miss miss, Address address, Bytes requested) {
-  miss.memory_is_short = true;
+Range* MissHandler::serve_at(const Miss& miss, Address address, Bytes requested) {
   for (bool waited = false;; waited = true) {
     {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
       reclaimer_.catch_up(0, 0);
-      miss.shareable = fences_.safe(miss.free_list.stream);
-      choose_others(miss);
-      if (const std::optional<Window> window = window_at(heap_, miss, address)) {
-        if (Range* const block = pager_.fill(miss, *window)) return block;
+      Search search{miss, Effort::kThorough, streams_.fences.safe(miss.free_list.stream)};
+      choose_others(search);
+      if (const std::optional<Window> window = window_at(memory_.heap, search, address)) {
+        if (Range* const block = pager_.fill(search, *window)) return block;
         break;
       }
     }
-    if (waited || captures_.under_way(Gate::Look::kEverywhere)) {
+    if (waited || streams_.captures.any_found()) {
       throw Error(Errc::kInvalidArgument,
                   concat("cannot allocate ", requested, " bytes at ", hex(address),
                          ": they are in use, or not in the memory of this stream and pool"));
     }
-    fences_.fence_and_wait();
+    streams_.fences.fence_and_wait();
   }
-  out_of_memory(requested, &miss);
+  throw_out_of_memory(memory_, requested, &miss);
 }
 
-void MissHandler::out_of_memory(Bytes requested, const Miss* miss, bool capturing,
-                                const std::string& on_overflow) {
+void throw_out_of_memory(Memory& memory, Bytes requested, const Miss* miss,
+                         const Obstacles& obstacles) {
+  DeviceDriver& driver = memory.driver;
   std::optional<Bytes> free;
-  {
-    const DeviceUnlock asking(mutex_);
-    attempt([&] {
-      free = device_ == kPinnedHost ? host_memory().free : backend_.free_memory(device_.index);
-    });
-  }
-  const Tally& tally = journal_.tally();
-  const Bytes room =
-      std::min(budget_.ceiling(), tally.reserved + free.value_or(budget_.capacity()));
+  driver.transact([&] { attempt([&] { free = driver.free_memory(); }); });
+  const Tally& tally = memory.tally();
+  const Bytes room = std::min(memory.ceiling(), tally.reserved + free.value_or(driver.capacity));
   MemoryEvent failure{
       .kind = Journal::Kind::kOutOfMemory, .size = requested, .requested = requested};
   if (miss != nullptr) {
@@ -287,22 +292,20 @@ void MissHandler::out_of_memory(Bytes requested, const Miss* miss, bool capturin
     failure.tag = miss->tag;
     failure.site = miss->site;
   }
-  journal_.count_out_of_memory(failure, room);
-  throw OutOfMemory({.device = device_,
+  memory.journal.count_out_of_memory(failure, room);
+  throw OutOfMemory({.device = driver.device,
                      .request = requested,
                      .live = tally.on_device(),
                      .cached = tally.cached(),
                      .pending = tally.pending,
-                     .limit = budget_.limit(),
-                     .device_total = budget_.capacity(),
+                     .limit = memory.tuning.limit,
+                     .device_total = driver.capacity,
                      .device_free = free,
-                     .capturing = capturing,
-                     .holders = holders_of(heap_),
-                     .refusal = miss != nullptr ? miss->refusal : "",
+                     .holders = holders_of(memory.heap),
                      .room = room,
                      .paused = tally.paused,
                      .overflowed = tally.overflowed,
-                     .on_overflow = on_overflow});
+                     .obstacles = obstacles});
 }
 
 }  // namespace tally

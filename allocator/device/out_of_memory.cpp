@@ -8,6 +8,17 @@
 namespace tally {
 namespace {
 
+/// A sentence that names the first few, after a blank. Empty if there are none.
+std::string describe_holders(std::span<const Holder> holders) {
+  constexpr std::size_t kMostNamed = 5;
+  std::string text;
+  for (const Holder& it : holders.first(std::min(holders.size(), kMostNamed))) {
+    text += concat(text.empty() ? " The largest holders: " : ", ", describe_holder(it), " ",
+                   format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
+  }
+  return text.empty() ? text : text + ".";
+}
+
 // The driver also says "out of memory" when one of the host's limits is reached.
 std::string describe_host_limits(const Shortage& it) {
   if (it.request > excess(std::min(it.limit, it.device_total), it.live)) return "";
@@ -18,7 +29,7 @@ std::string describe_host_limits(const Shortage& it) {
                   " of address space (ulimit -v).");
   }
   const bool fits = it.device == kHost || it.request + kRounding <= it.device_free.value_or(0);
-  if (fits && it.limit == kUnlimited && process_mappings() + 8 >= mapping_limit()) {
+  if (fits && it.limit == kUnlimited && out_of_mappings()) {
     return concat(" The process has used up its ", mapping_limit(),
                   " memory mappings (vm.max_map_count).");
   }
@@ -28,6 +39,7 @@ std::string describe_host_limits(const Shortage& it) {
 // Training libraries look for PyTorch's opening words to decide on a smaller batch.
 std::string describe(const Shortage& it) {
   const DeviceType type = it.device.type;
+  const auto& [capturing, refusal, on_overflow] = it.obstacles;
   return concat(
       type == DeviceType::kCuda  ? "CUDA"
       : type == DeviceType::kHip ? "HIP"
@@ -44,10 +56,10 @@ std::string describe(const Shortage& it) {
       it.overflowed > 0
           ? concat(" Another ", format_bytes(it.overflowed), " has overflowed to host memory.")
           : "",
-      it.capturing ? " The cache cannot be released while a graph is being captured." : "",
-      it.refusal.empty() ? "" : concat(" The driver refused pages: ", it.refusal, "."),
-      describe_host_limits(it), describe_holders(it.holders), it.on_overflow.empty() ? "" : " ",
-      it.on_overflow);
+      capturing ? " The cache cannot be released while a graph is being captured." : "",
+      refusal.empty() ? "" : concat(" The driver refused pages: ", refusal, "."),
+      describe_host_limits(it), describe_holders(it.holders), on_overflow.empty() ? "" : " ",
+      on_overflow);
 }
 
 }  // namespace
@@ -57,14 +69,15 @@ std::string describe_holder(const Holder& it) {
   return concat(it.tag != nullptr ? quote(it.tag->path) + " at " : "", printable(it.site->text));
 }
 
-std::string describe_holders(std::span<const Holder> holders) {
-  constexpr std::size_t kMostNamed = 5;
-  std::string text;
-  for (const Holder& it : holders.first(std::min(holders.size(), kMostNamed))) {
-    text += concat(text.empty() ? " The largest holders: " : ", ", describe_holder(it), " ",
-                   format_bytes(it.requested), " in ", count_of(it.blocks, "block"));
-  }
-  return text.empty() ? text : text + ".";
+void tell_of_overflow(Device device, Bytes reserved, Bytes size, std::span<const Holder> holders) {
+  tell_user(
+      concat(to_string(device), " is full, with ", format_bytes(reserved),
+             " reserved, so a block of ", format_bytes(size),
+             " has overflowed to host memory. Kernels that use such blocks are far slower, "
+             "until the blocks are freed or brought back with bring_back(). A search that relies "
+             "on running out of memory, such as a batch size finder or cudnn.benchmark, will now "
+             "choose too much: run it inside `with tallyalloc.flags(overflow=\"off\"):`.",
+             describe_holders(holders)));
 }
 
 OutOfMemory::OutOfMemory(const Shortage& shortage)

@@ -12,6 +12,13 @@
 
 namespace tally {
 
+/// What has stood in the way of a request, besides a lack of memory.
+struct Obstacles {
+  bool capturing = false;   ///< The cache could not be flushed.
+  std::string refusal;      ///< The driver's reason, if it refused pages alone.
+  std::string on_overflow;  ///< A sentence on why the block did not get host pages, if it matters.
+};
+
 struct Shortage {
   Device device;
   Bytes request = 0;
@@ -21,19 +28,17 @@ struct Shortage {
   Bytes limit = kUnlimited;
   Bytes device_total = 0;
   std::optional<Bytes> device_free;  ///< Absent if the driver would not say.
-  bool capturing = false;            ///< The cache could not be flushed.
   std::vector<Holder> holders;       ///< The largest first.
-  std::string refusal;               ///< The driver's reason, if it refused pages alone.
   Bytes room = 0;                    ///< How much of the device the job could have had.
   Bytes paused = 0;
   Bytes overflowed = 0;
-  std::string on_overflow;  ///< A sentence on why the block did not get host pages, if it matters.
+  Obstacles obstacles;
 };
 
 /// Its tag and its line, fit for a terminal.
 std::string describe_holder(const Holder& it);
-/// A sentence that names the first few, after a blank. Empty if there are none.
-std::string describe_holders(std::span<const Holder> holders);
+/// For the first request that overflows in place of failing.
+void tell_of_overflow(Device device, Bytes reserved, Bytes size, std::span<const Holder> holders);
 
 class OutOfMemory : public Error {
  public:

@@ -20,9 +20,9 @@ Region region_of(const Range& block) {
 void PauseOutcome::add(Device device, const ModeChoice& mode, Heap& heap, const PausePlan& plan) {
   const ObjectBlocks objects = blocks_of_objects(heap, target_);
   Bytes in_segments = 0;
-  for (const auto& [base, extent] : heap.extents()) {
+  for (const auto& [base, extent] : heap.extents) {
     for (const Range* it = extent.first; it != nullptr; it = it->after) {
-      const bool live = it->state == Range::State::kLive;
+      const bool live = it->state == RangeState::kLive;
       if (!live && (is_hole(it) || !is_graph_pool(extent))) continue;
       const Region region = live ? region_of(*it) : extent.region;
       const bool named = std::ranges::count(target_.regions, region) > 0;
@@ -41,13 +41,13 @@ void PauseOutcome::add(Device device, const ModeChoice& mode, Heap& heap, const 
   }
   for (const PausePlan::Slice& slice : plan.slices) in_pages_ += slice.goes ? slice.size() : 0;
   if (in_segments == 0) return;
-  const bool only_regions = !target_.all && target_.objects.empty();
-  on_segments_.push_back(
-      concat(format_bytes(in_segments), " of live memory stays on ", to_string(device),
-             ", as only pages can be paused and it is in segments (",
-             mode.pages() || only_regions ? "those of a pool, or from a time when pages were off"
-                                          : mode.reason,
-             ")"));
+
+  on_segments_.push_back(concat(
+      format_bytes(in_segments), " of live memory stays on ", to_string(device),
+      ", as only pages can be paused and it is in segments (",
+      mode.pages() || target_.only_regions() ? "those of a pool, or from a time when pages were off"
+                                             : mode.reason,
+      ")"));
 }
 
 void PauseOutcome::add_namesake(const Range& block) {

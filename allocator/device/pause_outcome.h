@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "allocator/device/mode_choice.h"
 #include "allocator/memory/pause_plan.h"
+#include "allocator/memory/tuning.h"
 
 namespace tally {
 

@@ -35,12 +35,4 @@ struct Request {
 /// Says whether a request on a stream goes to a pool. Called on the allocating thread.
 using StreamFilter = std::function<bool(Stream)>;
 
-enum class PoolOption : std::uint8_t {
-  kLends,     ///< Ordinary requests that are short of memory may take its free blocks.
-  kUnsplit,   ///< Each block gets a segment to itself.
-  kShrinks,   ///< Until a graph uses it, an explicit release or a flush returns its idle memory.
-  kSegments,  ///< It gets segments, even where ordinary memory is pages.
-  kOutlastsLaunches,  ///< Its last reference goes only after the launches of its graphs have ended.
-};
-
 }  // namespace tally

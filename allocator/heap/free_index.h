@@ -46,10 +46,12 @@ class FreeIndex {
   }
 
   /// Finds a fit if there is any among the first `most` ranges of each bin.
-  Range* search(Bytes size, Bytes alignment, std::size_t most = SIZE_MAX) const {
+  Range* search(Bytes size, Bytes alignment, bool segments_only,
+                std::size_t most = SIZE_MAX) const {
     for (unsigned bin = next_bin(bin_of(size)); bin < kBins; bin = next_bin(bin + 1)) {
       std::size_t looked = 0;
       for (Range* const range : bins_[bin]) {
+        if (segments_only && range->extent->paged) continue;
         if (looked++ == most) break;
         if (range->fits(size, alignment)) return range;
       }
@@ -58,7 +60,8 @@ class FreeIndex {
   }
 
   /// The smallest fit, and of equal ones the first in the oldest segment. The choice depends
-  /// neither on the order of earlier frees nor on the addresses that the driver gave.
+  /// neither on the order of earlier frees nor on the addresses that the driver gave. So ranks that
+  /// make the same requests of a pool get the same offsets, as symmetric memory and NCCL need.
   Range* best_fit(Bytes size, Bytes alignment) const {
     const auto rank = [](const Range* it) {
       return std::tuple(it->size, it->extent->serial, it->address);
@@ -189,12 +192,6 @@ struct FreeList {
   FreeList* next_stocked = nullptr;
   FreeIndex index;
   RangeList holes;  ///< In a pool, each free list has address reservations of its own.
-
-  /// Finds a fit if there is any. Ranks that make the same requests of a pool must get the same
-  /// offsets, as symmetric memory and NCCL's windows address a peer's blocks by their own.
-  Range* search(Bytes size, Bytes alignment, std::size_t most = SIZE_MAX) const {
-    return pool != nullptr ? index.best_fit(size, alignment) : index.search(size, alignment, most);
-  }
 };
 
 /// A free list for each band.

@@ -6,19 +6,14 @@
 
 namespace tally {
 
-GraphMemory::GraphMemory(Gate& gate, std::optional<int> device)
-    : gate_(gate),
-      device_(device.value_or(0)),
-      graphs_so_far_(device ? gate.graphs_so_far(*device) : kNoGraphs) {}
-
 bool GraphMemory::keeps(Span span) const {
-  if (graphs_so_far_.load(std::memory_order_relaxed) != settled_) return true;
+  if (graphs_so_far() != settled_) return true;
   const auto after = spans_.lower_bound(span.to);
   return after != spans_.begin() && std::prev(after)->second.to > span.from;
 }
 
 std::vector<Span> GraphMemory::kept_parts(Span span) const {
-  if (graphs_so_far_.load(std::memory_order_relaxed) != settled_) return {span};
+  if (graphs_so_far() != settled_) return {span};
   std::vector<Span> parts;
   auto it = spans_.upper_bound(span.from);
   if (it != spans_.begin() && std::prev(it)->second.to > span.from) --it;
@@ -32,15 +27,21 @@ void GraphMemory::note_announcement(Epoch epoch) {
   if (announced_++ == 0) began_ = epoch;
 }
 
+void GraphMemory::review(Heap& heap, absl::FunctionRef<bool()> capturing, NoteUse note_use) {
+  const std::uint64_t graphs = graphs_so_far();
+  if (graphs != settled_ && !capturing()) settle(heap, graphs);
+  if (!spans_.empty()) forget_dead(heap, note_use);
+}
+
 void GraphMemory::settle(const Heap& heap, std::uint64_t graphs) {
   // Of any other capture it is not known when it began.
   const Epoch began = graphs - settled_ == announced_ ? began_ : 0;
   const auto was_in_use = [began](const Range* it) {
     if (it == nullptr || it->is_block()) return it != nullptr;
-    const bool idle = it->state == Range::State::kFree || it->state == Range::State::kSetAside;
+    const bool idle = it->state == RangeState::kFree || it->state == RangeState::kSetAside;
     return idle && (it->epoch >= began || it->extent->pool != nullptr);
   };
-  for (const auto& [base, extent] : heap.extents()) {
+  for (const auto& [base, extent] : heap.extents) {
     for (const Range* it = extent.first; it != nullptr; it = it->after) {
       if (!was_in_use(it)) continue;
       const Address from = it->address;
@@ -67,10 +68,10 @@ void GraphMemory::add(Span span) {
   }
 }
 
-void GraphMemory::forget_dead(Heap& heap, const std::function<void(Range&)>& note_use) {
-  const std::uint64_t newest = gate_.newest_graph(device_);
+void GraphMemory::forget_dead(Heap& heap, NoteUse note_use) {
+  const std::uint64_t newest = gate_.newest_graph(*device_);
   if (newest >= latest_first_graph_) return;
-  for (auto& [base, extent] : heap.extents()) {
+  for (auto& [base, extent] : heap.extents) {
     for (Range* range = extent.first; range != nullptr; range = range->after) {
       auto span = spans_.lower_bound(range->end());
       for (; span != spans_.begin() && std::prev(span)->second.to > range->address; --span) {

@@ -12,8 +12,8 @@
 // Lock: the device lock.
 #pragma once
 
-#include <atomic>
-#include <functional>
+#include <absl/functional/function_ref.h>
+
 #include <map>
 #include <optional>
 #include <vector>
@@ -27,11 +27,13 @@ class Heap;
 
 class GraphMemory {
  public:
+  using NoteUse = absl::FunctionRef<void(Range&)>;
+
   /// Without a device nothing is ever kept.
-  GraphMemory(Gate& gate, std::optional<int> device);
+  GraphMemory(Gate& gate, std::optional<int> device) : gate_(gate), device_(device) {}
 
   bool keeps(Span span) const;
-  bool keeps(const Range& range) const { return keeps(Span{range.address, range.end()}); }
+
   /// In order of address.
   std::vector<Span> kept_parts(Span span) const;
 
@@ -40,13 +42,7 @@ class GraphMemory {
 
   /// Settles the captures that have ended, and lets go of what no living graph may use. A graph's
   /// last replay may outlast it, so `note_use` gets each range that is let go.
-  void review(Heap& heap, const std::function<bool()>& capturing,
-              const std::function<void(Range&)>& note_use) {
-    const std::uint64_t graphs = graphs_so_far_;
-    if (graphs != settled_ && !capturing()) settle(heap, graphs);
-    if (!spans_.empty()) forget_dead(heap, note_use);
-  }
-
+  void review(Heap& heap, absl::FunctionRef<bool()> capturing, NoteUse note_use);
   /// These addresses are on their way back to the driver.
   void give_up(Span span);
 
@@ -58,14 +54,12 @@ class GraphMemory {
 
   void settle(const Heap& heap, std::uint64_t graphs);
   void add(Span span);
-  void forget_dead(Heap& heap, const std::function<void(Range&)>& note_use);
-
-  static constinit inline const std::atomic<std::uint64_t> kNoGraphs = 0;
+  void forget_dead(Heap& heap, NoteUse note_use);
+  std::uint64_t graphs_so_far() const { return device_ ? gate_.graphs_so_far(*device_).load() : 0; }
 
   Gate& gate_;
-  const int device_;
-  const std::atomic<std::uint64_t>& graphs_so_far_;
-  std::uint64_t settled_ = graphs_so_far_;
+  const std::optional<int> device_;
+  std::uint64_t settled_ = graphs_so_far();
   // Of the graphs since then: how many this cache has announced, and when the first began.
   std::uint64_t announced_ = 0;
   Epoch began_ = 0;

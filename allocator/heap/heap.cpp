@@ -25,7 +25,7 @@ Heap::Detached Heap::make_extent(Extent extent) {
 
 Range* Heap::add_extent(Detached extent, Bytes unit) noexcept {
   extent.entry_.key() = extent->base;
-  Extent& added = extents_.insert(std::move(extent.entry_)).position->second;
+  Extent& added = extents.insert(std::move(extent.entry_)).position->second;
   added.serial = extents_ever_++;
   const Address from = round_up(added.base, unit);
   *added.first = {
@@ -42,12 +42,12 @@ void Heap::remove_host_user(Extent& extent) noexcept {
     join(pages, pages->after);
   }
   pages->free_list = nullptr;
-  list(pages, State::kStale);
+  list(pages, RangeState::kStale);
 }
 
 Range* Heap::range_at(Address address) {
-  const auto after = extents_.upper_bound(address);
-  if (after == extents_.begin()) return nullptr;
+  const auto after = extents.upper_bound(address);
+  if (after == extents.begin()) return nullptr;
   const Extent& extent = std::prev(after)->second;
   if (address - extent.base >= extent.size) return nullptr;
   Range* range = extent.first;
@@ -68,12 +68,13 @@ Range* Heap::range_at(Address address) {
   return range != nullptr && range->address <= address ? range : nullptr;
 }
 
-std::map<Heap::State, Bytes> Heap::validate() const {
-  std::map<State, Bytes> bytes;
+std::map<RangeState, Bytes> Heap::validate() const {
+  std::map<RangeState, Bytes> bytes;
   std::set<const FreeList*> free_lists;
-  std::set<const RangeList*> lists{&pending_, &stale_, &draining_, &set_aside_};
+  std::set<const RangeList*> lists;
+  for (const RangeList& list : lists_) lists.insert(&list);
   Bytes gap_bytes = 0;
-  for (const auto& [base, extent] : extents_) {
+  for (const auto& [base, extent] : extents) {
     if (extent.paged) lists.insert(extent.holes);
     require_invariant(extent.first->before == nullptr, "an extent starts with its first range");
     for (const Range* range = extent.first; range != nullptr; range = range->after) {
@@ -81,7 +82,7 @@ std::map<Heap::State, Bytes> Heap::validate() const {
       require_invariant(range->size > 0 && range->extent == &extent && range->address >= base &&
                             range->end() <= base + extent.size,
                         "a range lies inside its extent");
-      if (range->state == State::kFree) {
+      if (range->state == RangeState::kFree) {
         require_invariant(range->free_list->band == extent.band &&
                               range->free_list->pool == extent.pool &&
                               range->free_list->region == extent.region && !extent.on_host,
@@ -90,19 +91,20 @@ std::map<Heap::State, Bytes> Heap::validate() const {
                           "other streams can find a free list that has ranges");
         free_lists.insert(range->free_list);
       }
-      if (range->state == State::kFree && is_gap(*range)) gap_bytes += range->size;
+      if (range->state == RangeState::kFree && is_gap(*range)) gap_bytes += range->size;
       const Range* const after = range->after;
       if (after == nullptr) continue;
       require_invariant(after->before == range && after->address == range->end(),
                         "ranges tile their extent");
-      require_invariant(after->state != range->state || after->free_list != range->free_list ||
-                            (range->state != State::kFree && range->state != State::kHole),
-                        "like neighbours are merged");
+      require_invariant(
+          after->state != range->state || after->free_list != range->free_list ||
+              (range->state != RangeState::kFree && range->state != RangeState::kHole),
+          "like neighbours are merged");
     }
   }
 
-  std::map<State, Bytes> listed{{State::kLive, bytes[State::kLive]},
-                                {State::kClaimed, bytes[State::kClaimed]}};
+  std::map<RangeState, Bytes> listed{{RangeState::kLive, bytes[RangeState::kLive]},
+                                     {RangeState::kClaimed, bytes[RangeState::kClaimed]}};
   const auto count = [&listed](const Range* range) { listed[range->state] += range->size; };
   for (const FreeList* free_list : free_lists) {
     require_invariant(free_list->index.valid(), "an index agrees with its ranges");
@@ -112,7 +114,7 @@ std::map<Heap::State, Bytes> Heap::validate() const {
     for (const Range* range : *list) count(range);
   }
   require_invariant(listed == bytes, "each range is in the list for its state");
-  require_invariant(gap_bytes == journal_.statistics().gap_bytes.all.current(),
+  require_invariant(gap_bytes == journal.statistics().gap_bytes.all.current(),
                     "the statistics count the gaps");
   return bytes;
 }

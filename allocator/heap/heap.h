@@ -19,10 +19,13 @@ namespace tally {
 
 class Heap {
  public:
-  using State = Range::State;
+  explicit Heap(Journal& its_journal) : journal(its_journal) {}
 
-  /// Tells `journal` of the gaps in segments.
-  explicit Heap(Journal& journal) : journal_(journal) {}
+  Journal& journal;  ///< Is told of the gaps in segments.
+  std::map<Address, Extent> extents;
+  StockedLists stocked;
+  std::map<Region, std::array<RangeList, kZones>> holes;  ///< Those outside the pools.
+  RangeList host_holes;  ///< Those beside host pages. No miss looks there.
 
   /// After this, `count` calls of cut() or carve() cannot fail.
   void reserve_cuts(std::size_t count) { nodes_.reserve(2 * count); }
@@ -35,7 +38,7 @@ class Heap {
     /// Takes an extent out of the heap. `whole` is listed, and is the extent's only range.
     Detached(Heap& heap, Range* whole) noexcept : nodes_(heap.nodes_) {
       heap.unlist(whole);
-      entry_ = heap.extents_.extract(whole->extent->base);
+      entry_ = heap.extents.extract(whole->extent->base);
     }
     Detached(Detached&&) = default;
     ~Detached() {
@@ -58,9 +61,6 @@ class Heap {
   Detached make_extent(Extent extent);
   /// Gives the claimed range that covers the extent from its first multiple of `unit` to its last.
   Range* add_extent(Detached extent, Bytes unit) noexcept;
-  std::map<Address, Extent>& extents() { return extents_; }
-  const std::map<Address, Extent>& extents() const { return extents_; }
-
   /// The range that holds `address`, or null.
   Range* range_at(Address address);
 
@@ -68,7 +68,7 @@ class Heap {
   /// node, so that several cuts from one range can be made in falling order of address.
   Range* cut(Range* range, Address from, Address to) {
     reserve_cuts(1);
-    const State state = range->state;
+    const RangeState state = range->state;
     unlist(range);
     if (to < range->end()) list(split(range, to), state);
     if (from > range->address) {
@@ -97,40 +97,41 @@ class Heap {
   Range* give(Range* range, FreeList& free_list, Epoch epoch) {
     range->free_list = &free_list;
     range->epoch = epoch;
-    return merge(range, State::kFree);
+    return merge(range, RangeState::kFree);
   }
 
   void make_hole(Range* range) {
     range->free_list = nullptr;
     range->epoch = 0;
-    merge(range, State::kHole);
+    merge(range, RangeState::kHole);
   }
 
   /// In place of give(), for a block that was not on the device.
   void set_aside(Range* block) {
     block->place = Place::kDevice;
-    list(block, State::kSetAside);
+    list(block, RangeState::kSetAside);
     if (block->extent->on_host) remove_host_user(*block->extent);
   }
   /// After the last one, the extent's pages become one stale range.
   void remove_host_user(Extent& extent) noexcept;
 
   /// Puts a claimed range in the list for `state`, without merging.
-  void list(Range* range, State state) {
-    if (state == State::kFree) return list_free(range);
+  void list(Range* range, RangeState state) {
+    if (state == RangeState::kFree) return list_free(range);
     range->state = state;
-    if (state == State::kHole && range->after == nullptr) range->extent->top = range->address;
-    if (state == State::kStale || state == State::kDraining) raise_to(last_leaving_, range->epoch);
-    if (state == State::kStale && range->extent->on_host) ++stale_on_host_;
+    if (state == RangeState::kHole && range->after == nullptr) range->extent->top = range->address;
+    if (state == RangeState::kStale || state == RangeState::kLeaving)
+      raise_to(last_leaving_, range->epoch);
+    if (state == RangeState::kStale && range->extent->on_host) ++stale_on_host_;
     list_for(*range).push(range);
   }
 
   /// Claims the whole of a listed range.
   void unlist(Range* range) {
-    if (range->state == State::kFree) return unlist_free(range);
-    if (range->state == State::kStale && range->extent->on_host) --stale_on_host_;
+    if (range->state == RangeState::kFree) return unlist_free(range);
+    if (range->state == RangeState::kStale && range->extent->on_host) --stale_on_host_;
     list_for(*range).remove(range);
-    range->state = State::kClaimed;
+    range->state = RangeState::kClaimed;
   }
 
   /// Makes one of two claimed neighbours.
@@ -150,45 +151,34 @@ class Heap {
     return split_off(range, at);
   }
 
-  StockedLists& stocked_lists() { return stocked_; }
-  /// Those outside the pools.
-  RangeList& holes(Region region, Zone zone) {
-    return holes_[region][static_cast<std::size_t>(zone)];
-  }
-  std::map<Region, std::array<RangeList, kZones>>& holes_by_region() { return holes_; }
-  /// Those beside host pages. No miss looks there.
-  RangeList& host_holes() { return host_holes_; }
-  const RangeList& set_aside() const { return set_aside_; }
-  const RangeList& pending() const { return pending_; }
-  const RangeList& stale() const { return stale_; }
-  const RangeList& draining() const { return draining_; }
-
+  /// The ranges that are pending, stale, leaving or set aside.
+  const RangeList& all(RangeState state) const { return lists_[static_cast<std::size_t>(state)]; }
   /// Whether host pages are waiting to be unmapped.
   bool has_stale_host_pages() const { return stale_on_host_ > 0; }
 
-  /// No stale or draining range has a later epoch.
-  Epoch last_leaving() const { return stale_.empty() && draining_.empty() ? 0 : last_leaving_; }
+  /// No stale or leaving range has a later epoch.
+  Epoch last_leaving() const {
+    return all(RangeState::kStale).empty() && all(RangeState::kLeaving).empty() ? 0 : last_leaving_;
+  }
 
   /// Bytes in each state, counted the slow way. Throws std::logic_error if an invariant is broken.
-  std::map<State, Bytes> validate() const;
+  std::map<RangeState, Bytes> validate() const;
 
  private:
   // A range gains its first neighbour or loses its last only while it is claimed.
-  static bool is_gap(const Range& range) {
-    return !range.extent->paged && (range.before != nullptr || range.after != nullptr);
-  }
+  static bool is_gap(const Range& it) { return !it.extent->paged && !it.is_whole_extent(); }
 
   void list_free(Range* range) {
-    range->state = State::kFree;
+    range->state = RangeState::kFree;
     range->free_list->index.insert(range);
-    stocked_.note(*range->free_list);
-    if (is_gap(*range)) journal_.add_gap(range->extent->band, range->size);
+    stocked.note(*range->free_list);
+    if (is_gap(*range)) journal.add_gap(range->extent->band, range->size);
   }
 
   void unlist_free(Range* range) {
-    range->state = State::kClaimed;
+    range->state = RangeState::kClaimed;
     range->free_list->index.remove(range);
-    if (is_gap(*range)) journal_.remove_gap(range->extent->band, range->size);
+    if (is_gap(*range)) journal.remove_gap(range->extent->band, range->size);
   }
 
   // `uses`, `captured` and `place` need no reset: they are cleared before a block becomes free.
@@ -201,7 +191,7 @@ class Heap {
     rest->free_list = range->free_list;
     rest->extent = range->extent;
     rest->epoch = range->epoch;
-    rest->state = State::kClaimed;
+    rest->state = RangeState::kClaimed;
     if (rest->after != nullptr) rest->after->before = rest;
     range->after = rest;
     range->size = at - range->address;
@@ -209,13 +199,11 @@ class Heap {
   }
 
   RangeList& list_for(const Range& range) {
-    if (range.state == State::kHole) return *range.extent->holes;
-    if (range.state == State::kPending) return pending_;
-    if (range.state == State::kSetAside) return set_aside_;
-    return range.state == State::kStale ? stale_ : draining_;
+    return range.state == RangeState::kHole ? *range.extent->holes
+                                            : lists_[static_cast<std::size_t>(range.state)];
   }
 
-  Range* merge(Range* range, State state) {
+  Range* merge(Range* range, RangeState state) {
     const auto alike = [&](const Range* other) {
       return other != nullptr && other->state == state && other->free_list == range->free_list;
     };
@@ -233,19 +221,12 @@ class Heap {
     return range;
   }
 
-  Journal& journal_;
   std::uint64_t extents_ever_ = 0;
   NodePool<Range> nodes_;
-  std::map<Region, std::array<RangeList, kZones>> holes_;
-  RangeList host_holes_;
-  RangeList set_aside_;
-  RangeList pending_;
-  RangeList stale_;
-  RangeList draining_;
+  std::array<RangeList, static_cast<std::size_t>(RangeState::kClaimed)> lists_;
   int stale_on_host_ = 0;
   Epoch last_leaving_ = 0;
-  StockedLists stocked_;
-  std::map<Address, Extent> extents_;
+
   // Ranges that range_at() has passed, so that it need not start from an extent's first. Splits and
   // merges do not keep this up to date. Instead a node loses its extent when it is recycled, and an
   // entry is checked before it is used.

@@ -31,7 +31,6 @@ class LiveTable {
     while (*at != nullptr && (*at)->address != address) at = &(*at)->next;
     return *at;
   }
-  Range* find(Address address) { return entry(address); }
 
   void erase(Range*& entry) {
     entry = entry->next;

@@ -1,7 +1,6 @@
-// A request that its own free list could not serve.
+// A request that its own free list could not serve, and one attempt to find memory for it.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "allocator/heap/free_index.h"
@@ -14,33 +13,47 @@ struct Miss {
   const GraphMemory& graph_memory;
   Bytes size = 0;
   Bytes alignment = 0;
+  /// The device uses segments now. Ordinary memory that is left from a time of pages is no use.
+  bool segments_only = false;
   bool may_overflow = false;  ///< It is of a kind that can be given host pages.
   Tag tag = nullptr;
   Site site = nullptr;
+  Zone zone = Zone::kSmall;
+  bool accumulating = false;  ///< See Accumulation.
+  bool half_empty = false;    ///< More than half of what the cache may hold is still to be taken.
+
+  /// A fit in its own free list, if there is any among the first `most` ranges of each size.
+  Range* find_own(std::size_t most = SIZE_MAX) const {
+    return free_list.pool != nullptr ? free_list.index.best_fit(size, alignment)
+                                     : free_list.index.search(size, alignment, segments_only, most);
+  }
+  bool shuns(const Extent& it) const { return segments_only && it.paged && it.pool == nullptr; }
+};
+
+/// How far an attempt goes. Each does all that the one before it does.
+enum class Effort : std::uint8_t {
+  kQuick,     ///< Its searches are bounded, and it may take spare memory from the driver.
+  kThorough,  ///< It searches everywhere, and takes no more pages than it needs.
+  kSmallest,  ///< It takes the smallest segment that will do, as no flush will make more room.
+  kAnything,  ///< It cuts up other streams' segments, however full the device is.
+};
+
+struct Search : Miss {
+  Effort effort = Effort::kQuick;
   /// The request may take memory that other streams freed in this epoch or earlier.
   Epoch shareable = 0;
-  /// If so, take no more from the driver than the request needs.
-  bool memory_is_short = false;
-  /// The cache has been flushed, or cannot be.
-  bool no_flush_left = false;
-  /// Why the latest try got no pages, if a segment may still work. See PagesRefused.
-  std::string refusal;
-  bool accumulating = false;  ///< See Accumulation.
-  Zone zone = Zone::kSmall;
-  /// Whether it may cut up other streams' segments. One that is in use on several streams is less
-  /// often idle as a whole, and only then can a flush return it.
-  bool shares_segments = false;
   /// The other free lists to look in. They last as long as the mapping lock is held.
   std::vector<FreeList*> others;
 
-  /// Limits a search, unless the request would otherwise fail.
-  std::size_t at_most(std::size_t count) const { return memory_is_short ? SIZE_MAX : count; }
+  bool memory_is_short() const { return effort > Effort::kQuick; }
+  std::size_t at_most(std::size_t count) const { return memory_is_short() ? SIZE_MAX : count; }
 
-  /// Whether free or draining memory may be handed to this request.
+  /// Whether free or leaving memory may be handed to this request.
   bool may_take(const Range& range) const {
-    if (range.extent->pool != free_list.pool) return false;
+    if (range.extent->pool != free_list.pool || shuns(*range.extent)) return false;
     if (range.free_list != nullptr && range.free_list->stream == free_list.stream) return true;
-    return free_list.pool == nullptr && range.epoch <= shareable && !graph_memory.keeps(range);
+    return free_list.pool == nullptr && range.epoch <= shareable &&
+           !graph_memory.keeps(range.span());
   }
 };
 

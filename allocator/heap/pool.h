@@ -1,5 +1,5 @@
 // A private pool: memory that only its own requests use. Its pages never move, and unless it
-// `shrinks`, its memory stays for as long as it is referenced. Lock: the device lock.
+// `shrinks`, its memory stays until it is released. Lock: the device lock.
 #pragma once
 
 #include <map>
@@ -8,26 +8,21 @@
 
 #include "accounting/memory_event.h"
 #include "allocator/heap/free_index.h"
+#include "allocator/heap/pool_options.h"
 
 namespace tally {
 
 struct Pool {
   PoolId id = PoolId::kNone;
   PoolName name;
-  int references = 1;
-  int extents = 0;  ///< Those in the heap, and one for each Pools::Hold.
+  bool released = false;  ///< It lives on only in its blocks and its memory.
+  int extents = 0;        ///< Those in the heap, and one for each Pools::Hold.
   Bytes reserved = 0;
-  bool lends = false;  ///< See PoolOption.
-  bool unsplit = false;
-  bool shrinks = false;
-  bool segments = false;
-  bool outlasts_launches = false;
+  PoolOptions options;
   /// A capture has met the pool in use, so a graph may touch any of its memory.
   bool seen_by_graph = false;
   std::int64_t live_blocks = 0;
   std::uint64_t captures_at_last_call = 0;
-  /// It serves ordinary requests while a device that has had pages is switched to segments.
-  bool ordinary = false;
   /// For a pool that nobody has asked for: it serves the capture of this graph, which a library has
   /// begun on that stream.
   std::optional<Graph> graph;
@@ -51,17 +46,12 @@ struct Pool {
     captures_at_last_call = captures;
   }
   /// Whether nothing that was asked of it calls for segments.
-  bool allows_pages() const { return source == nullptr && !unsplit && !segments; }
+  bool allows_pages() const { return source == nullptr && !options.unsplit && !options.segments; }
   /// Whether no graph can touch its idle memory.
-  bool is_plain() const { return shrinks && !seen_by_graph; }
+  bool is_plain() const { return options.shrinks && !seen_by_graph; }
   /// Whether a graph may still be running in the memory that it gives back.
-  bool may_be_replaying() const { return !is_plain() && !outlasts_launches; }
+  bool may_be_replaying() const { return !is_plain() && !options.outlasts_launches; }
 };
-
-/// Whether idle memory there is ordinary cache, which a release returns like any other.
-inline bool is_cache(const Pool* pool) {
-  return pool == nullptr || (pool->ordinary && pool->references > 0);
-}
 
 inline PoolName name_of(const Pool* pool) {
   return pool != nullptr ? pool->name : PoolName{};

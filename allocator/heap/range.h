@@ -2,6 +2,7 @@
 // Invariant: an extent's ranges tile it, in address order. Lock: the device lock.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -43,6 +44,14 @@ class RangeList;
 class SegmentSource;
 class StreamState;
 
+/// The addresses [from, to).
+struct Span {
+  Address from = 0;
+  Address to = 0;
+
+  Bytes size() const { return to - from; }
+};
+
 /// One address reservation backed by pages, or one segment.
 struct Extent {
   Address base = 0;
@@ -62,16 +71,9 @@ struct Extent {
   /// Its pages are in host memory. They go back together, once `host_users` is 0.
   bool on_host = false;
   int host_users = 0;  ///< Its live and pending blocks, and one while it is being brought back.
-  bool held_on_host =
-      false;  ///< It belongs to something that is paused, so it is not brought back.
-};
+  bool held_on_host = false;  ///< It belongs to something paused, so it is not brought back.
 
-/// The addresses [from, to).
-struct Span {
-  Address from = 0;
-  Address to = 0;
-
-  Bytes size() const { return to - from; }
+  Span span() const { return {base, base + size}; }
 };
 
 /// A stream that uses a block. Once the block is freed, it waits for the work queued there so far.
@@ -80,25 +82,25 @@ struct Use {
   Use* next = nullptr;
 };
 
-struct Range {
-  enum class State : std::uint8_t {
-    kLive,      ///< Handed out.
-    kPending,   ///< Freed, and waiting for its uses or for a capture to end.
-    kFree,      ///< In its free list's index.
-    kHole,      ///< Addresses with nothing behind them.
-    kStale,     ///< The old address of moved pages, to be unmapped.
-    kDraining,  ///< Idle memory on its way back to the driver, which a miss may still take.
-    kSetAside,  ///< An idle part of paused pages or of host pages, which no miss may take.
-    kClaimed,   ///< In no list: one thread is working on it.
-  };
+enum class RangeState : std::uint8_t {
+  kLive,      ///< Handed out.
+  kPending,   ///< Freed, and waiting for its uses or for a capture to end.
+  kFree,      ///< In its free list's index.
+  kHole,      ///< Addresses with nothing behind them.
+  kStale,     ///< The old address of moved pages, to be unmapped.
+  kLeaving,   ///< Idle memory on its way back to the driver, which a miss may still take.
+  kSetAside,  ///< An idle part of paused pages or of host pages, which no miss may take.
+  kClaimed,   ///< In no list: one thread is working on it.
+};
 
+struct Range {
   Address address = 0;
   Bytes size = 0;
   Range* before = nullptr;  ///< Neighbours in the extent.
   Range* after = nullptr;
   Range* previous = nullptr;  ///< Links of whichever list or table holds ranges in this state.
   Range* next = nullptr;
-  /// Null for a hole, a stale range, or draining memory that several streams had parts of.
+  /// Null for a hole, a stale range, or leaving memory that several streams had parts of.
   FreeList* free_list = nullptr;
   Extent* extent = nullptr;
   Bytes requested = 0;  ///< While live or pending.
@@ -111,15 +113,18 @@ struct Range {
   std::uint16_t capture = 0;
   /// While free: neither this range nor any after it in its bin has a whole page.
   bool no_whole_page = false;
-  State state = State::kClaimed;
+  RangeState state = RangeState::kClaimed;
   /// A pool's pinned block that a graph reads or writes at each replay. The host could overwrite it
   /// at any time if it were reused, so once freed it stays pending while the pool is referenced.
   bool captured = false;
   Place place = Place::kDevice;  ///< Of a live or pending block. kDevice in every other state.
 
   Address end() const { return address + size; }
+  Span span() const { return {address, end()}; }
+  Span part_in(Span it) const { return {std::max(address, it.from), std::min(end(), it.to)}; }
 
-  bool is_block() const { return state == State::kLive || state == State::kPending; }
+  bool is_whole_extent() const { return before == nullptr && after == nullptr; }
+  bool is_block() const { return state == RangeState::kLive || state == RangeState::kPending; }
 
   bool fits(Bytes wanted, Bytes alignment) const {
     return round_up(address, alignment) - address + wanted <= size;
@@ -127,7 +132,7 @@ struct Range {
 };
 
 inline bool is_hole(const Range* range) {
-  return range != nullptr && range->state == Range::State::kHole;
+  return range != nullptr && range->state == RangeState::kHole;
 }
 
 /// An intrusive list, newest first. Iteration survives the removal of the current range.

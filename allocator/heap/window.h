@@ -23,7 +23,7 @@ struct Window {
 class WindowSearch {
  public:
   /// Searches around the holes.
-  WindowSearch(Heap& heap, const Miss& miss);
+  WindowSearch(Heap& heap, const Search& search);
 
   /// `seed` is a hole, or another stream's free range.
   void search_around(Range* seed);
@@ -33,10 +33,10 @@ class WindowSearch {
  private:
   bool found() const { return !best_.ranges.empty(); }
   void search_around(const RangeList& holes);
-  bool usable(const Range* range) const;
+
   void consider(std::size_t first);
 
-  const Miss& miss_;
+  const Search& search_;
   const RangeList& own_holes_;
   std::vector<Range*> run_;             // usable neighbours, in address order
   std::vector<Bytes> unmapped_before_;  // the bytes in holes before each of those
@@ -49,10 +49,10 @@ RangeList& holes_for(Heap& heap, const Miss& miss);
 
 /// A window in the largest hole, with up to `headroom` unmapped bytes on each side. The blocks that
 /// later reuse it, and those that reuse the memory before it, can then grow in place.
-std::optional<Window> window_with_headroom(Heap& heap, const Miss& miss, Bytes headroom,
+std::optional<Window> window_with_headroom(Heap& heap, const Search& search, Bytes headroom,
                                            Bytes granule);
 
 /// The window that starts at `start`, if the request may have all of it.
-std::optional<Window> window_at(Heap& heap, const Miss& miss, Address start);
+std::optional<Window> window_at(Heap& heap, const Search& search, Address start);
 
 }  // namespace tally

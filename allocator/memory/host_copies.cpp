@@ -26,20 +26,17 @@ void HostCopies::make_room(const std::vector<Span>& blocks) {
   Bytes needed = 0;
   for (const Span& block : blocks) needed += block.size();
   if (needed == 0) return;
-  {
-    const DeviceUnlock asking(mutex_);
-    if (const Bytes available = backend_.available_on_host(); needed > available) {
-      lack_host_memory(needed, concat("only ", format_bytes(available), " is available"));
-    }
-  }
+  const Bytes available = driver_.transact([this] { return driver_.backend.available_on_host(); });
+  if (needed > available)
+    lack_host_memory(needed, concat("only ", format_bytes(available), " is available"));
+
   for (auto next = blocks.begin(); next != blocks.end();) {
     auto end = std::next(next);
     Bytes size = next->size();
     for (; end != blocks.end() && size + end->size() <= kChunk; ++end) size += end->size();
     Chunk& chunk = chunks_.emplace_back();
     try {
-      const DeviceUnlock pinning(mutex_);
-      chunk.base = backend_.allocate_pinned(device_, size);
+      chunk.base = driver_.transact([&] { return driver_.backend.allocate_pinned(device_, size); });
     } catch (const Error& error) {
       if (error.code() != Errc::kOutOfMemory) throw;
       lack_host_memory(needed, error.what());
@@ -67,25 +64,15 @@ void HostCopies::queue(const DevicePass& pass, Span span, Direction direction) {
     const Bytes size = std::min(block + copy.size, span.to) - from;
     const Address host = copy.host + (from - block);
     queued_ = true;
-    const DeviceUnlock copying(mutex_);
-    backend_.copy(pass, device_, saving ? host : from, saving ? from : host, size, direction);
+    driver_.transact([&] {
+      driver_.backend.copy(pass, device_, saving ? host : from, saving ? from : host, size,
+                           direction);
+    });
   }
-}
-
-void HostCopies::queue_save(const DevicePass& pass, Span span) {
-  queue(pass, span, Direction::kToPinned);
-}
-
-void HostCopies::queue_restore(const DevicePass& pass, Span span) {
-  queue(pass, span, Direction::kFromPinned);
 }
 
 void HostCopies::wait(const DevicePass& pass) {
-  if (!queued_) return;
-  {
-    const DeviceUnlock waiting(mutex_);
-    backend_.synchronize(pass, device_);
-  }
+  if (queued_) driver_.transact([&] { driver_.backend.synchronize(pass, device_); });
   queued_ = false;
 }
 
@@ -114,14 +101,10 @@ void HostCopies::forget(Span span) {
 
 void HostCopies::free_unused(const DevicePass& pass) {
   if (!attempt([&]() TALLY_REQUIRES(device_lock) { wait(pass); })) return;
-  for (auto chunk = chunks_.begin(); chunk != chunks_.end();) {
-    bool gone = chunk->base == 0;
-    if (!gone && chunk->copies == 0) {
-      const DeviceUnlock freeing(mutex_);
-      gone = attempt([&] { backend_.free_pinned(pass, device_, chunk->base); });
-    }
-    chunk = gone ? chunks_.erase(chunk) : std::next(chunk);
-  }
+  chunks_.remove_if([&](const Chunk& it) TALLY_REQUIRES(device_lock) {
+    const auto call = [&] { driver_.backend.free_pinned(pass, device_, it.base); };
+    return it.base == 0 || (it.copies == 0 && driver_.transact([&] { return attempt(call); }));
+  });
 }
 
 }  // namespace tally

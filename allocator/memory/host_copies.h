@@ -1,34 +1,28 @@
 // The contents of paused blocks, in pinned host memory. Each block's copy is contiguous.
-// Lock: the device lock, which is unlocked around driver calls. One thread at a time may be inside,
-// and no graph may be being captured: see DeviceCache::Turn.
+// Lock: the device lock. One thread at a time may be inside: see device/pauses.h.
 #pragma once
 
 #include <list>
 #include <map>
 #include <vector>
 
+#include "allocator/driver/device_driver.h"
 #include "allocator/heap/range.h"
-#include "base/device_locks.h"
 
 namespace tally {
 
 class HostCopies {
  public:
-  HostCopies(Backend& backend, int device, DeviceMutex& mutex)
-      : backend_(backend), device_(device), mutex_(mutex) {}
+  explicit HostCopies(DeviceDriver& driver) : driver_(driver) {}
 
   /// Takes host memory for *new* copies of these spans. Throws Errc::kOutOfMemory if there is too
   /// little.
-  void make_room(const std::vector<Span>& blocks) TALLY_REQUIRES(device_lock);
+  void make_room(const std::vector<Span>& blocks) TALLY_DEVICE_LOCK_ONLY;
 
-  // These two queue transfers of the parts that lie in `span`: to the new copies, and from the
-  // others.
-  void queue_save(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
-  void queue_restore(const DevicePass& pass, Span span) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  /// Queues transfers of the parts that lie in `span`: to the new copies, or from the others.
+  void queue(const DevicePass& pass, Span span, Direction direction) TALLY_DEVICE_LOCK_ONLY;
   /// Waits for the queued copies, if there are any.
-  void wait(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void wait(const DevicePass& pass) TALLY_DEVICE_LOCK_ONLY;
   /// The new copies are complete.
   void accept_new() noexcept TALLY_REQUIRES(device_lock) { copies_.merge(new_copies_); }
   void drop_new() noexcept TALLY_REQUIRES(device_lock);
@@ -36,7 +30,7 @@ class HostCopies {
   /// Drops the parts of copies that lie in `span`. Throws only if that cuts one in two.
   void forget(Span span) TALLY_REQUIRES(device_lock);
   /// Frees the host memory that holds no copy. What the driver refuses waits for the next call.
-  void free_unused(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void free_unused(const DevicePass& pass) TALLY_DEVICE_LOCK_ONLY;
   bool empty() const TALLY_REQUIRES(device_lock) { return chunks_.empty(); }
 
  private:
@@ -48,18 +42,14 @@ class HostCopies {
   struct Copy {
     Address host = 0;
     Bytes size = 0;
-
     Chunk* chunk = nullptr;
   };
   using Copies = std::map<Address, Copy>;
 
   static Copies::iterator first_in(Copies& copies, Span span);
-  void queue(const DevicePass& pass, Span span, Direction direction) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
 
-  Backend& backend_;
-  const int device_;
-  DeviceMutex& mutex_;
+  DeviceDriver& driver_;
+  const int device_ = driver_.device.index;
   std::list<Chunk> chunks_;
   Copies copies_;  // by the block's address
   Copies new_copies_;

@@ -1,10 +1,8 @@
 #include "allocator/memory/host_pages.h"
 
-#include <absl/cleanup/cleanup.h>
-
 #include <algorithm>
 
-#include "allocator/memory/relocation.h"
+#include "allocator/memory/page_plan.h"
 #include "base/attempt.h"
 #include "base/text.h"
 
@@ -24,49 +22,49 @@ Span pages_of(const Extent& extent) {
 
 }  // namespace
 
-std::string HostPages::run_trial(const DevicePass& pass) {
-  std::string fault;
-  {
-    const DeviceUnlock trying(mutex_);
-    fault = backend_.try_host_pages(pass, device_);
-  }
+std::string HostPages::find_fault() {
+  if (trusted_) return "";
+  const std::optional<DevicePass> pass = streams_.captures.to_stop();
+  if (!pass) return "host pages cannot be tried while a graph is being captured";
+  DeviceDriver& driver = memory_.driver;
+  std::string fault =
+      driver.transact([&] { return driver.backend.try_host_pages(*pass, driver.device.index); });
   trusted_ |= fault.empty();
   return fault;
 }
 
 Range* HostPages::allocate(const Miss& miss) {
-  const MappingLock mapping(mapping_mutex_.lock_in_order());
+  const MappingLock mapping(memory_.driver.mapping.lock_in_order());
   Range* room = find_room_beside_small_blocks(miss);
   if (room != nullptr) {
     ++room->extent->host_users;
   } else {
-    const Bytes size = round_up(miss.size, pager_.granule());
-    if (const Bytes held = pager_.table().held_on_host(); size > excess(limit_, held)) {
-      throw Error(Errc::kOutOfMemory, concat("only ", format_bytes(excess(limit_, held)),
-                                             " of its ", format_bytes(limit_), " is left"));
+    const Bytes size = round_up(miss.size, memory_.granule);
+    const Bytes limit = memory_.tuning.overflow;
+    if (const Bytes left = excess(limit, memory_.table.held_on_host()); size > left) {
+      throw Error(Errc::kOutOfMemory,
+                  concat("only ", format_bytes(left), " of its ", format_bytes(limit), " is left"));
     }
-    {
-      const DeviceUnlock asking(mutex_);
-      if (const Bytes available = backend_.available_on_host(); size > available) {
-        throw Error(Errc::kOutOfMemory,
-                    concat("the host has only ", format_bytes(available), " available"));
-      }
+    const auto ask = [this] { return memory_.driver.backend.available_on_host(); };
+    if (const Bytes available = memory_.driver.transact_pages(ask); size > available) {
+      throw Error(Errc::kOutOfMemory,
+                  concat("the host has only ", format_bytes(available), " available"));
     }
     room = add_pages(miss.free_list, size, miss.alignment, true);
   }
   absl::Cleanup undo = [this, &extent = *room->extent]()
-                           TALLY_REQUIRES(device_lock) { heap_.remove_host_user(extent); };
-  Range* const block = heap_.carve(room, miss.size, miss.alignment);
+                           TALLY_REQUIRES(device_lock) { memory_.heap.remove_host_user(extent); };
+  Range* const block = memory_.heap.carve(room, miss.size, miss.alignment);
   std::move(undo).Cancel();
   block->place = Place::kOverflowed;
-  journal_.count_relocation(Place::kDevice, Place::kOverflowed, block->size);
+  memory_.journal.count_relocation(Place::kDevice, Place::kOverflowed, block->size);
   return block;
 }
 
 // As on the device, a stream may reuse at once what it has freed itself.
 Range* HostPages::find_room_beside_small_blocks(const Miss& miss) {
   if (miss.free_list.band != kSmallBand) return nullptr;
-  for (Range* const range : heap_.set_aside()) {
+  for (Range* const range : memory_.heap.all(RangeState::kSetAside)) {
     const bool moving = move_ && (range->extent == move_->extent || range == move_->scratch);
     if (range->extent->on_host && !moving && range->free_list == &miss.free_list &&
         range->fits(miss.size, miss.alignment)) {
@@ -77,54 +75,38 @@ Range* HostPages::find_room_beside_small_blocks(const Miss& miss) {
 }
 
 Range* HostPages::add_pages(FreeList& free_list, Bytes size, Bytes alignment, bool on_host) {
-  PageTable& table = pager_.table();
-  const Bytes granule = pager_.granule();
-  Heap::Detached extent = heap_.make_extent({.size = size + std::max(alignment, granule),
-                                             .band = free_list.band,
-                                             .paged = true,
-                                             .holes = &heap_.host_holes(),
-                                             .device = device_,
-                                             .stream = free_list.stream->handle(),
-                                             .region = free_list.region,
-                                             .on_host = true});
-  {
-    const DeviceUnlock calling(mutex_);
-    extent->base = table.reserve(extent->size);
-  }
-  Range* const whole = heap_.add_extent(std::move(extent), granule);
-  heap_.make_hole(whole);
-  Range* const range = heap_.carve(whole, size, alignment);
+  const Bytes granule = memory_.granule;
+  Range* const whole = memory_.add_addresses({.size = size + std::max(alignment, granule),
+                                              .band = free_list.band,
+                                              .holes = &memory_.heap.host_holes,
+                                              .stream = free_list.stream->handle(),
+                                              .region = free_list.region,
+                                              .on_host = true});
+  Range* const range = memory_.heap.carve(whole, size, alignment);
 
   const Bytes largest = on_host                        ? round_up(kLargestHostPage, granule)
                         : free_list.band == kSmallBand ? granule
                                                        : page_size_for_refill(size, granule);
-  const Nanos start = backend_.now();
-  try {
-    const Budget::InFlight in_flight(budget_, on_host ? 0 : size);
-    const DeviceUnlock calling(mutex_);
+  const auto call = [&]() TALLY_REQUIRES(mapping_lock) {
     for (Bytes done = 0; done < size; done += largest) {
-      const Bytes page = std::min(largest, size - done);
-      on_host ? table.map_new_on_host(range->address + done, page)
-              : table.map_new(range->address + done, page);
+      memory_.table.map_new(range->address + done, std::min(largest, size - done), on_host);
     }
-    table.grant(range->address, size);
-  } catch (...) {
-    pager_.discard(range);
-    throw;
-  }
-  pager_.count_held(start);
+    memory_.table.grant(range->address, size);
+  };
+  memory_.map_pages(on_host ? 0 : size, call,
+                    [&]() TALLY_REQUIRES(device_lock, mapping_lock) { memory_.discard(range); });
   range->free_list = &free_list;
   range->extent->host_users = 1;
-  heap_.list(range, Range::State::kSetAside);
+  memory_.heap.list(range, RangeState::kSetAside);
   return range;
 }
 
 std::vector<Address> HostPages::reservations() {
   std::vector<Address> bases;
-  for (const auto& [base, extent] : heap_.extents()) {
+  for (const auto& [base, extent] : memory_.heap.extents) {
     if (extent.on_host && extent.host_users > 0 && !extent.held_on_host) bases.push_back(base);
   }
-  const auto& extents = heap_.extents();
+  const auto& extents = memory_.heap.extents;
   std::ranges::sort(bases, {},
                     [&](Address base) { return std::pair(extents.at(base).size, base); });
   return bases;
@@ -134,30 +116,29 @@ Bytes HostPages::bring_back(const DevicePass& pass, Address base) {
   Span span;
   Address scratch = 0;
   {
-    const MappingLock mapping(mapping_mutex_.lock_in_order());
-    const auto found = heap_.extents().find(base);
-    if (found == heap_.extents().end() || found->second.host_users == 0) return 0;
+    const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+    const auto found = memory_.heap.extents.find(base);
+    if (found == memory_.heap.extents.end() || found->second.host_users == 0) return 0;
     Extent& extent = found->second;
     span = pages_of(extent);
-    if (span.size() > budget_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
+    if (span.size() > memory_.room()) throw Error(Errc::kOutOfMemory, "above the limit");
     ++extent.host_users;
     move_ = {&extent, span};
     absl::Cleanup undo = [&]() TALLY_REQUIRES(device_lock) {
       move_.reset();
-      heap_.remove_host_user(extent);
+      memory_.heap.remove_host_user(extent);
     };
-    move_->scratch = add_pages(*heap_.range_at(span.from)->free_list, span.size(), 1, false);
+    move_->scratch = add_pages(*memory_.heap.range_at(span.from)->free_list, span.size(), 1, false);
     scratch = move_->scratch->address;
     std::move(undo).Cancel();
   }
-  try {
-    const DeviceUnlock copying(mutex_);
-    backend_.copy(pass, device_, scratch, span.from, span.size(), Direction::kFromHostPages);
-    backend_.synchronize(pass, device_);
-  } catch (...) {
-    attempt([&]() TALLY_REQUIRES(device_lock) { finish_move(pass); });
-    throw;
-  }
+  DeviceDriver& driver = memory_.driver;
+  const auto copy = [&] {
+    const int device = driver.device.index;
+    driver.backend.copy(pass, device, scratch, span.from, span.size(), Direction::kFromHostPages);
+    driver.backend.synchronize(pass, device);
+  };
+  driver.transact(copy, [&] { attempt([&]() TALLY_REQUIRES(device_lock) { finish_move(pass); }); });
   move_->filled = true;
   Bytes live = 0;
   if (attempt([&]() TALLY_REQUIRES(device_lock) { live = finish_move(pass); })) return live;
@@ -167,45 +148,40 @@ Bytes HostPages::bring_back(const DevicePass& pass, Address base) {
 Bytes HostPages::finish_move(const DevicePass& pass) {
   if (!move_) return 0;
   const Move move = *move_;
-  if (!move.filled) {
-    const DeviceUnlock waiting(mutex_);
-    backend_.synchronize(pass, device_);
-  }
-  const MappingLock mapping(mapping_mutex_.lock_in_order());
+  DeviceDriver& driver = memory_.driver;
+  if (!move.filled) driver.transact([&] { driver.backend.synchronize(pass, driver.device.index); });
+  const MappingLock mapping(driver.mapping.lock_in_order());
   Bytes live = 0;
   if (move.filled) {
     try {
-      const DeviceUnlock calling(mutex_);
-      swap_pages(move);
+      driver.transact_pages([&]() TALLY_REQUIRES(mapping_lock) { swap_pages(move); });
     } catch (const std::exception& error) {
-      throw Error(Errc::kDriver,
-                  concat("the memory at ", hex(move.span.from),
-                         " is between the host and the "
-                         "device, and must not be used until it has been brought back: ",
-                         error.what()));
+      throw Error(Errc::kDriver, concat("the memory at ", hex(move.span.from),
+                                        " is between the host and the device, and must not be used "
+                                        "until it has been brought back: ",
+                                        error.what()));
     }
     move.extent->on_host = false;
     move.extent->host_users = 0;
-    live = put_on_device(*heap_.range_at(move.span.from), move.span, heap_, journal_, streams_,
-                         budget_);
+    live = memory_.put_on_device(move.span, streams_.table);
   } else {
-    heap_.remove_host_user(*move.extent);
+    memory_.heap.remove_host_user(*move.extent);
   }
   move_.reset();
   move.scratch->extent->host_users = 0;
-  heap_.unlist(move.scratch);
-  pager_.discard(move.scratch);
+  memory_.heap.unlist(move.scratch);
+  memory_.discard(move.scratch);
   return live;
 }
 
 // Each step is left out if an earlier try has done it.
 void HostPages::swap_pages(const Move& move) {
-  PageTable& table = pager_.table();
+  PageTable& table = memory_.table;
   const Span span = move.span;
   if (const PageTable::Page* const first = table.find(span.from); first && first->on_host) {
     table.unmap_or_throw(span.from, span.to);
   }
-  for (Address at = span.from; at < span.to; at += table.page_at(at).size) {
+  for (Address at = span.from; at < span.to; at = table.span_at(at).to) {
     if (table.find(at) == nullptr) table.map_again(at, move.scratch->address + (at - span.from));
   }
   table.grant(span.from, span.size());

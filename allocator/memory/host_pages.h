@@ -4,53 +4,36 @@
 // single page. A reservation is wholly on the host or wholly on the device, so no copy or fill
 // spans both kinds of page. Its host pages go back once its last block has been freed.
 //
-// Locks: the device lock, which is unlocked around driver calls, and the mapping lock.
+// Locks: the device lock and the mapping lock.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "allocator/memory/pager.h"
+#include "allocator/memory/memory.h"
+#include "allocator/streams/streams.h"
 
 namespace tally {
 
 class HostPages {
  public:
-  HostPages(Backend& backend, int device, DeviceMutex& mutex, MappingMutex& mapping_mutex,
-            Heap& heap, Journal& journal, StreamTable& streams, Budget& budget, Pager& pager)
-      : backend_(backend),
-        device_(device),
-        mutex_(mutex),
-        mapping_mutex_(mapping_mutex),
-        heap_(heap),
-        journal_(journal),
-        streams_(streams),
-        budget_(budget),
-        pager_(pager) {}
+  HostPages(Memory& memory, Streams& streams) : memory_(memory), streams_(streams) {}
 
-  /// The `overflow` setting.
-  void set_limit(Bytes limit) TALLY_REQUIRES(device_lock) { limit_ = limit; }
-  Bytes limit() const TALLY_REQUIRES(device_lock) { return limit_; }
-
-  bool trusted() const TALLY_REQUIRES(device_lock) { return trusted_; }
-  /// Gives what is wrong with host pages, or nothing. Waits for the whole device.
-  std::string run_trial(const DevicePass& pass) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
-
+  /// What is wrong with host pages, or nothing. Until they have passed a trial, this makes one,
+  /// which waits for the whole device.
+  std::string find_fault() TALLY_DEVICE_LOCK_ONLY;
   /// Claims a block on the host. Errc::kOutOfMemory says why there is no room for it.
-  Range* allocate(const Miss& miss) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  Range* allocate(const Miss& miss) TALLY_DEVICE_LOCK_ONLY;
 
-  // For these, no work may be using the blocks. See DeviceCache::Turn too.
+  // For these, no work may be using the blocks. One thread at a time: see device/pauses.h.
   /// The bases of the reservations that are on the host and may come back, the smallest first.
   std::vector<Address> reservations() TALLY_REQUIRES(device_lock);
   /// Moves one to the device, and gives the bytes of its live blocks. Errc::kOutOfMemory means that
   /// there is no room, and that nothing has changed.
-  Bytes bring_back(const DevicePass& pass, Address base) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  Bytes bring_back(const DevicePass& pass, Address base) TALLY_DEVICE_LOCK_ONLY;
   /// Ends a move that the driver has failed in the middle of, if there is one.
-  Bytes finish_move(const DevicePass& pass) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  Bytes finish_move(const DevicePass& pass) TALLY_DEVICE_LOCK_ONLY;
 
  private:
   /// The device pages are filled at scratch addresses, and only then take the host pages' place.
@@ -67,16 +50,8 @@ class HostPages {
       TALLY_REQUIRES(device_lock, mapping_lock);
   void swap_pages(const Move& move) TALLY_REQUIRES(mapping_lock) TALLY_EXCLUDES(device_lock);
 
-  Backend& backend_;
-  const int device_;
-  DeviceMutex& mutex_;
-  MappingMutex& mapping_mutex_;
-  Heap& heap_ TALLY_GUARDED_BY(device_lock);
-  Journal& journal_ TALLY_GUARDED_BY(device_lock);
-  StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
-  Budget& budget_ TALLY_GUARDED_BY(device_lock);
-  Pager& pager_;
-  Bytes limit_ TALLY_GUARDED_BY(device_lock) = 0;
+  Memory& memory_;
+  Streams& streams_;
   bool trusted_ TALLY_GUARDED_BY(device_lock) = false;
   std::optional<Move> move_ TALLY_GUARDED_BY(device_lock);
 };

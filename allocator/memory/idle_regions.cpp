@@ -14,11 +14,11 @@ constexpr std::size_t kEnoughRegions = 64;
 
 /// Nothing if it has a block, or memory that is paused or that a graph may use.
 std::optional<Bytes> idle_bytes_of(const Extent& extent, const GraphMemory& graph_memory) {
-  using enum Range::State;
+  using enum RangeState;
   Bytes idle = 0;
   for (const Range* it = extent.first; it != nullptr; it = it->after) {
     if (it->state == kHole || it->state == kStale) continue;
-    if ((it->state != kFree && it->state != kDraining) || graph_memory.keeps(*it)) return {};
+    if ((it->state != kFree && it->state != kLeaving) || graph_memory.keeps(it->span())) return {};
     idle += it->size;
   }
   return idle;
@@ -27,12 +27,12 @@ std::optional<Bytes> idle_bytes_of(const Extent& extent, const GraphMemory& grap
 }  // namespace
 
 // The smallest that has enough pages. Failing that, a region with no addresses takes the largest.
-Extent* IdleRegions::choose(const Miss& miss) {
-  const bool takes_any = miss.free_list.region != nullptr && holes_for(heap_, miss).empty();
+Extent* IdleRegions::choose(const Miss& miss, Heap& heap) {
+  const bool takes_any = miss.free_list.region != nullptr && holes_for(heap, miss).empty();
   const auto rank = [&](Bytes idle) { return idle >= miss.size ? idle : kUnlimited - 1 - idle; };
   Extent* best = nullptr;
   Bytes best_rank = kUnlimited;
-  auto& regions = heap_.holes_by_region();
+  auto& regions = heap.holes;
   auto next = regions.upper_bound(last_looked_at_);
   for (std::size_t left = std::min(regions.size(), kEnoughRegions); left > 0; --left, ++next) {
     if (next == regions.end()) next = regions.begin();
@@ -49,38 +49,39 @@ Extent* IdleRegions::choose(const Miss& miss) {
   return best;
 }
 
-void IdleRegions::hand_over_to(const Miss& miss) {
+void IdleRegions::hand_over_to(const Miss& miss, Heap& heap, StreamTable& streams) {
   const Region region = miss.free_list.region;
-  if (heap_.holes_by_region().size() > most_regions_) forget_empty(region);
-  Extent* const extent = choose(miss);
+  if (heap.holes.size() > most_regions_) forget_empty(region, heap, streams);
+  Extent* const extent = choose(miss, heap);
   if (extent == nullptr) return;
   // All that can throw comes first.
-  RangeList& holes = holes_for(heap_, miss);
+  RangeList& holes = holes_for(heap, miss);
   for (const Range* it = extent->first; it != nullptr; it = it->after) {
     if (it->free_list != nullptr) it->free_list->stream->free_lists(region);
   }
   for (Range* it = extent->first; it != nullptr; it = it->after) {
-    const Range::State state = it->state;
-    RangeList* const old_holes = extent->holes;
-    heap_.unlist(it);
-    if (it->free_list != nullptr)
+    if (is_hole(it)) {
+      extent->holes->remove(it);
+      holes.push(it);
+    } else if (it->free_list != nullptr) {
+      const RangeState state = it->state;
+      heap.unlist(it);
       it->free_list = &it->free_list->stream->free_lists(region)[extent->band];
-    extent->holes = &holes;
-    heap_.list(it, state);
-    extent->holes = old_holes;
+      heap.list(it, state);
+    }
   }
   extent->holes = &holes;
   extent->region = region;
 }
 
-void IdleRegions::forget_empty(Region spared) {
+void IdleRegions::forget_empty(Region spared, Heap& heap, StreamTable& streams) {
   std::set<Region> in_use{nullptr, spared};
-  for (const auto& [base, extent] : heap_.extents()) in_use.insert(extent.region);
+  for (const auto& [base, extent] : heap.extents) in_use.insert(extent.region);
   const auto is_empty = [&](Region it) { return !in_use.contains(it); };
-  heap_.stocked_lists().drop_empty();
-  for (StreamState& stream : streams_) stream.forget_regions(is_empty);
-  std::erase_if(heap_.holes_by_region(), [&](const auto& it) { return is_empty(it.first); });
-  most_regions_ = 2 * heap_.holes_by_region().size() + 16;
+  heap.stocked.drop_empty();
+  for (StreamState& stream : streams) stream.forget_regions(is_empty);
+  std::erase_if(heap.holes, [&](const auto& it) { return is_empty(it.first); });
+  most_regions_ = 2 * heap.holes.size() + 16;
 }
 
 }  // namespace tally

@@ -15,17 +15,13 @@ namespace tally {
 
 class IdleRegions {
  public:
-  IdleRegions(Heap& heap, StreamTable& streams) : heap_(heap), streams_(streams) {}
-
   /// Gives the request's region, or ordinary memory, the idle reservation that suits it best.
-  void hand_over_to(const Miss& miss);
+  void hand_over_to(const Miss& miss, Heap& heap, StreamTable& streams);
 
  private:
-  Extent* choose(const Miss& miss);
-  void forget_empty(Region spared);
+  Extent* choose(const Miss& miss, Heap& heap);
+  void forget_empty(Region spared, Heap& heap, StreamTable& streams);
 
-  Heap& heap_;
-  StreamTable& streams_;
   Region last_looked_at_ = nullptr;
   std::size_t most_regions_ = 0;  // before the empty ones are looked for
 };

@@ -41,7 +41,7 @@ struct PageRules {
   Epoch movable_across_bands = 0;
 };
 
-PagePlan plan_pages(const PageTable& table, const Miss& miss, const Window& window,
+PagePlan plan_pages(const PageTable& table, const Search& search, const Window& window,
                     const PageRules& rules);
 
 /// The size of page for giving `total` bytes of live blocks their memory again, all at once.

@@ -8,12 +8,9 @@
 
 namespace tally {
 
-void PageTable::map_new(Address address, Bytes size) {
-  map_made(address, size, [this, size] { return backend_.create_page(device_, size); });
-}
-
-void PageTable::map_new_on_host(Address address, Bytes size) {
-  map_made(address, size, [this, size] { return backend_.create_host_page(device_, size); }, true);
+void PageTable::map_new(Address address, Bytes size, bool on_host) {
+  const auto create = on_host ? &Backend::create_host_page : &Backend::create_page;
+  map_made(address, size, [&] { return (backend_.*create)(device_, size); }, on_host);
 }
 
 void PageTable::map_made(Address address, Bytes size, const std::function<PageHandle()>& make,

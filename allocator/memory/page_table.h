@@ -7,6 +7,7 @@
 #include <list>
 #include <vector>
 
+#include "allocator/heap/range.h"
 #include "allocator/memory/address_map.h"
 #include "backends/backend.h"
 
@@ -32,20 +33,22 @@ class PageTable {
     mappings_.for_each(from, to, [&](const auto& it) { return visit(it.address, *it.value); });
   }
 
-  /// The start of the mapping that holds `address`.
-  Address start_of(Address address) const { return mappings_.last_in(0, address + 1)->address; }
-  const Page& page_at(Address start) const { return *find(start); }
+  /// The addresses of the mapping that holds `address`. If there is none, an empty span there.
+  Span span_at(Address address) const {
+    const auto* const it = mappings_.last_in(0, address + 1);
+    const bool holds = it != nullptr && address - it->address < it->value->size;
+    return holds ? Span{it->address, it->address + it->value->size} : Span{address, address};
+  }
+  /// `span` without the pages that reach out of it.
+  Span whole_pages_in(Span span) const {
+    const Span first = span_at(span.from);
+    if (first.from < span.from) span.from = std::min(first.to, span.to);
+    return {span.from, std::max(span_at(span.to).from, span.from)};
+  }
   /// The page that is mapped from `start` on, or null.
   const Page* find(Address start) const {
     const auto* const mapping = mappings_.last_in(start, start + 1);
     return mapping != nullptr ? &*mapping->value : nullptr;
-  }
-  /// The page that holds `address`, or null.
-  const Page* page_around(Address address) const {
-    const auto* const mapping = mappings_.last_in(0, address + 1);
-    return mapping != nullptr && address - mapping->address < mapping->value->size
-               ? &*mapping->value
-               : nullptr;
   }
   void set_paused(Address start, bool paused) {
     mappings_.last_in(start, start + 1)->value->paused = paused;
@@ -57,17 +60,8 @@ class PageTable {
   Nanos unmap_time() const { return unmap_time_; }
   bool has_unmapped() const { return !unmapped_.empty(); }
 
-  // Addresses to map pages at. These two change nothing here, and need no lock.
-  Address reserve(Bytes size) const TALLY_EXCLUDES(device_lock) {
-    return backend_.reserve(device_, size);
-  }
-  void unreserve(Address base, Bytes size) const TALLY_EXCLUDES(device_lock) {
-    backend_.unreserve(device_, base, size);
-  }
-
   // These throw if the driver fails, and then have mapped or unmapped nothing.
-  void map_new(Address address, Bytes size) TALLY_EXCLUDES(device_lock);
-  void map_new_on_host(Address address, Bytes size) TALLY_EXCLUDES(device_lock);
+  void map_new(Address address, Bytes size, bool on_host = false) TALLY_EXCLUDES(device_lock);
   /// Takes over the page that `make` gives, also if it throws afterwards.
   void map_made(Address address, Bytes size, const std::function<PageHandle()>& make,
                 bool on_host = false);

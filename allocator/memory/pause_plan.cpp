@@ -10,49 +10,39 @@ namespace tally {
 namespace {
 
 bool is_on_device(const Range& range) {
-  return range.state == Range::State::kFree || (range.is_block() && range.place == Place::kDevice);
-}
-
-Span common_part(const Range& range, Span span) {
-  return {std::max(range.address, span.from), std::min(range.end(), span.to)};
+  return range.state == RangeState::kFree || (range.is_block() && range.place == Place::kDevice);
 }
 
 void join_neighbours(PausedRuns& runs) {
   std::ranges::sort(runs, {}, &PausedRun::from);
-  PausedRuns joined;
-  for (const PausedRun& run : runs) {
-    if (!joined.empty() && joined.back().extent == run.extent && joined.back().to == run.from) {
-      joined.back().to = run.to;
-    } else {
-      joined.push_back(run);
-    }
-  }
-  runs = std::move(joined);
+  for (const PausedRun& run : std::exchange(runs, {})) extend(runs, run);
+}
+
+bool graph_may_use(const Extent& extent, Span span, const GraphMemory& graph_memory) {
+  return is_graph_pool(extent) || graph_memory.keeps(span);
 }
 
 class PausePlanner {
  public:
-  PausePlanner(Heap& heap, const PageTable& table, const GraphMemory& graph_memory,
-               const PauseTarget& target, const Keeping& keeping)
-      : heap_(heap),
-        table_(table),
-        graph_memory_(graph_memory),
+  PausePlanner(Heap& heap, const GraphMemory& graph_memory, const PauseTarget& target,
+               const Keeping& keeping)
+      : graph_memory_(graph_memory),
         target_(target),
-        keeping_(keeping) {
+        keeping_(keeping),
+        objects_(blocks_of_objects(heap, target)) {
     for (const Address address : keeping.blocks) {
       if (const Range* const block = heap.range_at(address)) kept_.insert(block->address);
     }
     if (keeping.droppable) droppable_.insert(keeping.droppable->begin(), keeping.droppable->end());
   }
 
-  PausePlan plan() && {
-    objects_ = blocks_of_objects(heap_, target_);
-    for (auto& [base, extent] : heap_.extents()) {
+  PausePlan plan(const Heap& heap, const PageTable& table) && {
+    for (const auto& [base, extent] : heap.extents) {
       if (!extent.paged || extent.on_host) continue;
       for (const Range* it = extent.first; it != nullptr; it = it->after) {
         if (!is_meant(*it)) continue;
         if (is_on_device(*it)) take(*it);
-        if (is_on_device(*it) || is_paused(*it)) add_pages_of(*it);
+        if (is_on_device(*it) || is_paused(*it)) add_pages_of(*it, table);
       }
     }
     join_neighbours(plan_.runs);
@@ -73,9 +63,9 @@ class PausePlanner {
   }
 
   void take(const Range& range) {
-    const Span span{range.address, range.end()};
+    const Span span = range.span();
     plan_.runs.push_back({span, range.extent});
-    if (range.state == Range::State::kLive) {
+    if (range.state == RangeState::kLive) {
       if (keeps_block(range)) plan_.kept.push_back(span);
       if (const auto own = objects_.find(span.from); own != objects_.end())
         plan_.objects.insert(*own);
@@ -86,14 +76,14 @@ class PausePlanner {
     }
   }
 
-  void add_pages_of(const Range& range) {
-    Address from = std::max(range.address, plan_.slices.empty() ? 0 : plan_.slices.back().to);
+  void add_pages_of(const Range& range, const PageTable& table) {
+    const Address from = std::max(range.address, plan_.slices.empty() ? 0 : plan_.slices.back().to);
     if (from >= range.end()) return;
-    if (table_.page_around(from) != nullptr) from = table_.start_of(from);
-    table_.for_each(from, range.end(), [&](Address at, const PageTable::Page& page) {
-      add_page({at, at + page.size}, range);
-      return true;
-    });
+    table.for_each(table.span_at(from).from, range.end(),
+                   [&](Address at, const PageTable::Page& page) {
+                     add_page({at, at + page.size}, range);
+                     return true;
+                   });
   }
 
   // `inside` is any range that has a part of the page.
@@ -104,9 +94,9 @@ class PausePlanner {
     bool goes = true;
     for (; goes && it != nullptr && it->address < page.to; it = it->after) {
       if (is_paused(*it) || is_meant(*it)) continue;
-      idle.push_back({common_part(*it, page), it->extent});
-      goes = it->state == Range::State::kFree && !is_graph_pool(*it->extent) &&
-             !graph_memory_.keeps(idle.back());
+      idle.push_back({it->part_in(page), it->extent});
+      goes =
+          it->state == RangeState::kFree && !graph_may_use(*it->extent, idle.back(), graph_memory_);
     }
     if (goes) plan_.runs.insert(plan_.runs.end(), idle.begin(), idle.end());
 
@@ -119,8 +109,6 @@ class PausePlanner {
     }
   }
 
-  Heap& heap_;
-  const PageTable& table_;
   const GraphMemory& graph_memory_;
   const PauseTarget& target_;
   const Keeping& keeping_;
@@ -136,9 +124,7 @@ PausedRuns unmapped_parts(const PageTable& table, const PausedRuns& runs, Bytes 
   Address at = 0;
   for (const PausedRun& run : runs) {
     const Address to = round_up(run.to, granule);
-    at = std::max(at, round_down(run.from, granule));
-    if (const PageTable::Page* const page = table.page_around(at))
-      at = table.start_of(at) + page->size;
+    at = table.span_at(std::max(at, round_down(run.from, granule))).to;
     table.for_each(at, std::max(at, to), [&](Address start, const PageTable::Page& page) {
       if (at < start) parts.push_back({{at, start}, run.extent});
       at = start + page.size;
@@ -152,12 +138,14 @@ PausedRuns unmapped_parts(const PageTable& table, const PausedRuns& runs, Bytes 
 
 }  // namespace
 
-bool is_graph_pool(const Extent& extent) {
-  return extent.pool != nullptr && extent.pool->references > 0 && !extent.pool->is_plain();
+void extend(PausedRuns& runs, const PausedRun& run) {
+  if (runs.empty() || runs.back().extent != run.extent || runs.back().to != run.from)
+    runs.push_back(run);
+  runs.back().to = run.to;
 }
 
-bool graph_may_use(const Range& range, const GraphMemory& graph_memory) {
-  return is_graph_pool(*range.extent) || graph_memory.keeps(range);
+bool is_graph_pool(const Extent& extent) {
+  return extent.pool != nullptr && !extent.pool->released && !extent.pool->is_plain();
 }
 
 ObjectBlocks blocks_of_objects(Heap& heap, const PauseTarget& target) {
@@ -165,7 +153,7 @@ ObjectBlocks blocks_of_objects(Heap& heap, const PauseTarget& target) {
   for (const PauseTarget::Object& object : target.objects) {
     for (const Address address : object.blocks) {
       const Range* const block = heap.range_at(address);
-      if (block != nullptr && block->address == address && block->state == Range::State::kLive) {
+      if (block != nullptr && block->address == address && block->state == RangeState::kLive) {
         blocks.try_emplace(address, object.name);
       }
     }
@@ -175,7 +163,7 @@ ObjectBlocks blocks_of_objects(Heap& heap, const PauseTarget& target) {
 
 PausePlan plan_pause(Heap& heap, const PageTable& table, const GraphMemory& graph_memory,
                      const PauseTarget& target, const Keeping& keeping) {
-  return PausePlanner(heap, table, graph_memory, target, keeping).plan();
+  return PausePlanner(heap, graph_memory, target, keeping).plan(heap, table);
 }
 
 ResumePlan plan_resume(Heap& heap, const PageTable& table, const GraphMemory& graph_memory,
@@ -185,10 +173,10 @@ ResumePlan plan_resume(Heap& heap, const PageTable& table, const GraphMemory& gr
     if (target.covers(range.extent->region) || objects.contains(range.address)) return true;
     // A block that was freed while it was paused can no longer be named.
     return !target.objects.empty() && !range.is_block() && earlier.contains(range.address) &&
-           graph_may_use(range, graph_memory);
+           graph_may_use(*range.extent, range.span(), graph_memory);
   };
   ResumePlan plan;
-  for (auto& [base, extent] : heap.extents()) {
+  for (auto& [base, extent] : heap.extents) {
     // Idle ranges come back with the blocks beside them.
     Span stretch;
     bool wanted = false;

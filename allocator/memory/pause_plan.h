@@ -49,14 +49,13 @@ struct ResumePlan {
 
 inline bool is_paused(const Range& range) {
   return range.place == Place::kPaused ||
-         (range.state == Range::State::kSetAside && !range.extent->on_host);
+         (range.state == RangeState::kSetAside && !range.extent->on_host);
 }
 
+/// Appends a run, or makes the last one longer.
+void extend(PausedRuns& runs, const PausedRun& run);
 /// A graph also touches the idle memory of its pool.
 bool is_graph_pool(const Extent& extent);
-/// Whether a graph may touch a range, although it is no live block.
-bool graph_may_use(const Range& range, const GraphMemory& graph_memory);
-
 /// The live blocks that the target's objects have in this heap.
 ObjectBlocks blocks_of_objects(Heap& heap, const PauseTarget& target);
 

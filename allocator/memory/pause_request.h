@@ -26,6 +26,8 @@ struct PauseTarget {
   /// Whether all the memory of this region is meant. Null is the memory outside the regions.
   bool covers(Region region) const { return all || std::ranges::count(regions, region) > 0; }
 
+  bool only_regions() const { return !all && objects.empty(); }
+
   bool all = false;
   std::vector<Region> regions;
   std::vector<Object> objects;

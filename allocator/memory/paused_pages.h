@@ -9,64 +9,47 @@
 // Invariant: wherever a paused range has a page, its contents are in that page. So a resume fills
 // each new page whole, also the parts of blocks that stay paused.
 //
-// Locks: the device lock, which is unlocked around driver calls, and the mapping lock. One thread
-// at a time may be inside, and no graph may be being captured: see DeviceCache::Turn.
+// Locks: the device lock and the mapping lock. One thread at a time: see device/pauses.h.
 #pragma once
 
 #include <optional>
 #include <vector>
 
 #include "allocator/memory/host_copies.h"
-#include "allocator/memory/pager.h"
+#include "allocator/memory/memory.h"
 #include "allocator/memory/pause_plan.h"
+#include "allocator/streams/streams.h"
 
 namespace tally {
 
 class PausedPages {
  public:
-  PausedPages(Backend& backend, int device, DeviceMutex& mutex, MappingMutex& mapping_mutex,
-              Heap& heap, const GraphMemory& graph_memory, Journal& journal, StreamTable& streams,
-              Budget& budget, Pager& pager)
-      : backend_(backend),
-        mutex_(mutex),
-        mapping_mutex_(mapping_mutex),
-        heap_(heap),
-        graph_memory_(graph_memory),
-        journal_(journal),
-        streams_(streams),
-        budget_(budget),
-        pager_(pager),
-        copies_(backend, device, mutex) {}
+  PausedPages(Memory& memory, Streams& streams) : memory_(memory), streams_(streams) {}
 
   /// Opens a pause. From now on its ranges count as paused, and no request is served from them.
   /// Gives the bytes of their live blocks.
   Bytes begin_pause(PausePlan plan) TALLY_REQUIRES(device_lock, mapping_lock);
   /// Throws Errc::kOutOfMemory if the host has no room for what the open pause keeps.
-  void make_room() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// Copies and unmaps. No work may be using the memory.
-  void evict(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  void commit_pause(const DevicePass& pass) noexcept TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void make_room() TALLY_DEVICE_LOCK_ONLY;
+  /// Waits for the device and its `peers`, and then copies and unmaps.
+  void evict(const DevicePass& pass, std::uint64_t peers) TALLY_DEVICE_LOCK_ONLY;
+  void commit_pause(const DevicePass& pass) noexcept TALLY_DEVICE_LOCK_ONLY;
 
-  ResumePlan plan_resume(const PauseTarget& target) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  ResumePlan plan_resume(const PauseTarget& target) TALLY_DEVICE_LOCK_ONLY;
   /// Opens a resume, maps its pages and copies the contents back. Errc::kOutOfMemory also stands
   /// for the limit.
-  void restore(const DevicePass& pass, ResumePlan plan) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void restore(const DevicePass& pass, ResumePlan plan) TALLY_DEVICE_LOCK_ONLY;
   /// Gives the bytes of the live blocks.
-  Bytes commit_resume(const DevicePass& pass) noexcept TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  Bytes commit_resume(const DevicePass& pass) noexcept TALLY_DEVICE_LOCK_ONLY;
 
   bool is_open() const TALLY_REQUIRES(device_lock) { return pause_ || resume_; }
-  void undo(const DevicePass& pass) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void undo(const DevicePass& pass) TALLY_DEVICE_LOCK_ONLY;
 
   /// Gives up the addresses and the host copies that paused blocks have left by being freed. Unless
   /// that is `requested`, what graphs may use stays. Nothing may be open.
-  void prune(const DevicePass& pass, bool requested) noexcept TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void forget_freed(const DevicePass& pass, bool requested) noexcept TALLY_DEVICE_LOCK_ONLY;
   bool may_have_any() const TALLY_REQUIRES(device_lock) {
-    return is_open() || !copies_.empty() || !heap_.set_aside().empty();
+    return is_open() || !copies_.empty() || !memory_.heap.all(RangeState::kSetAside).empty();
   }
 
   /// What is paused, for a message: the regions, the objects, and any other memory.
@@ -76,7 +59,7 @@ class PausedPages {
   using PageCursor = std::vector<Span>::const_iterator;
 
   /// Maps the next slice of the open resume's pages, and gives the first page after it.
-  PageCursor map_slice(PageCursor first) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  PageCursor map_slice(PageCursor first) TALLY_DEVICE_LOCK_ONLY;
   void flag_pages(bool paused) TALLY_REQUIRES(device_lock, mapping_lock);
   Bytes unmark(const PausedRun& run) noexcept TALLY_REQUIRES(device_lock);
   /// Nothing will be copied back to these addresses.
@@ -86,21 +69,18 @@ class PausedPages {
   /// Its whole granules become holes. What is left beside them is free again if it has its page.
   void give_up(const PausedRun& idle) TALLY_REQUIRES(device_lock, mapping_lock);
   bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
-  /// Unmaps the whole pages in `idle`. Gives the part that then has none.
-  Span clear_of_pages(Span idle) TALLY_REQUIRES(device_lock, mapping_lock);
+  /// A transaction on the page table.
+  template <typename Call>
+  auto with_table(Call call) TALLY_REQUIRES(device_lock, mapping_lock) {
+    return memory_.driver.transact_pages(
+        [&]() TALLY_REQUIRES(mapping_lock) { return call(memory_.table); });
+  }
 
-  Backend& backend_;
+  Memory& memory_;
+  Streams& streams_;
   // A page of the CPU loses its contents as it is unmapped, so there that waits for the commit.
-  const bool parks_ = backend_.type() != DeviceType::kCpu;
-  DeviceMutex& mutex_;
-  MappingMutex& mapping_mutex_;
-  Heap& heap_ TALLY_GUARDED_BY(device_lock);
-  const GraphMemory& graph_memory_ TALLY_GUARDED_BY(device_lock);
-  Journal& journal_ TALLY_GUARDED_BY(device_lock);
-  StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
-  Budget& budget_ TALLY_GUARDED_BY(device_lock);
-  Pager& pager_;
-  HostCopies copies_;
+  const bool parks_ = memory_.driver.device.is_gpu();
+  HostCopies copies_{memory_.driver};
   ObjectBlocks objects_ TALLY_GUARDED_BY(device_lock);  // the paused ones
   // What is open. Only the thread whose turn it is uses these.
   std::optional<PausePlan> pause_;

@@ -25,7 +25,7 @@ class CacheLimit {
   /// How many reserved bytes may stay.
   Bytes keep(const Tally& tally) const { return tally.on_device() + limit_; }
 
-  /// After a walk, `staying` bytes are reserved and not draining.
+  /// After a walk, `staying` bytes are reserved and not leaving.
   void note_walk(const Tally& tally, Bytes staying) {
     const Bytes idle = excess(staying, tally.on_device());
     walk_above_ = idle + excess(idle, limit_) / 16;

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "allocator/memory/idle_pages.h"
+#include "allocator/memory/segments.h"
 #include "base/attempt.h"
 
 namespace tally {
 namespace {
 
 using namespace std::chrono_literals;
+using enum RangeState;
 
 /// For Wait::kBounded. The work that a release waits for may itself be waiting for the caller, as
 /// one half of a collective does, so the wait has to end.
@@ -18,115 +21,91 @@ constexpr Nanos kLongestWait = 500ms;
 constexpr Nanos kSliceInMaintenance = 3ms;
 constexpr Nanos kSliceInMiss = 300us;
 
+bool none_is(const Heap& heap, auto... states) {
+  return (heap.all(states).empty() && ...);
+}
+
 }  // namespace
 
-Reclaimer::Reclaimer(Backend& backend, DeviceMutex& mutex, MappingMutex& mapping_mutex, Heap& heap,
-                     GraphMemory& graph_memory, const StreamTable& streams, Journal& journal,
-                     Captures& captures, Fences& fences, PendingBlocks& pending,
-                     IdleStreams& idle_streams, Pools& pools, Pager& pager, Segments& segments,
-                     MaintenanceSchedule& schedule)
-    : backend_(backend),
-      mutex_(mutex),
-      mapping_mutex_(mapping_mutex),
-      heap_(heap),
-      graph_memory_(graph_memory),
-      streams_(streams),
-      journal_(journal),
-      captures_(captures),
-      fences_(fences),
-      pending_(pending),
-      idle_streams_(idle_streams),
-      pools_(pools),
-      pager_(pager),
-      segments_(segments),
-      schedule_(schedule) {}
-
 Bytes Reclaimer::staying() const {
-  Bytes bytes = journal_.tally().reserved;
-  for (const Range* const range : heap_.draining()) bytes = excess(bytes, range->size);
+  Bytes bytes = memory_.tally().reserved;
+  for (const Range* const range : memory_.heap.all(kLeaving)) bytes = excess(bytes, range->size);
   return bytes;
 }
 
-bool Reclaimer::draining_cache() const {
-  for (const Range* const range : heap_.draining()) {
-    if (is_cache(range->extent->pool)) return true;
+bool Reclaimer::any_leaving() const {
+  return started_ || !none_is(memory_.heap, kLeaving) || memory_.heap.has_stale_host_pages();
+}
+
+bool Reclaimer::cache_is_leaving() const {
+  for (const Range* const range : memory_.heap.all(kLeaving)) {
+    if (range->extent->pool == nullptr) return true;
   }
-  return sweep_ || heap_.has_stale_host_pages();
+  return started_ || memory_.heap.has_stale_host_pages();
 }
 
 Slice Reclaimer::slice(Nanos length) const {
-  return {backend_, urgent_ ? std::nullopt : std::optional(length)};
+  return {memory_.driver.backend, urgent_ ? std::nullopt : std::optional(length)};
 }
 
 void Reclaimer::note_end_of(const Slice& slice) {
   out_of_time_ = slice.used_up();
-  if (out_of_time_) schedule_.note_new_draining();
-  urgent_ &= draining_cache();
-  may_wait_ &= draining();
+  if (out_of_time_) schedule.note_new_leaving();
+  urgent_ &= cache_is_leaving();
+  may_wait_ &= any_leaving();
 }
 
-void Reclaimer::review_graphs() {
-  const auto capturing = [this]() TALLY_REQUIRES(device_lock) { return captures_.under_way(); };
-  // The memory counts as freed now, so that it waits for every replay that has been queued.
-  const auto note_use = [this](Range& range) TALLY_REQUIRES(device_lock) {
-    using enum Range::State;
-    if (range.state != kFree && range.state != kPending && range.state != kSetAside) return;
-    range.epoch = range.free_list != nullptr ? streams_.stamp_free(*range.free_list->stream)
-                                             : streams_.epoch();
-  };
-  graph_memory_.review(heap_, capturing, note_use);
+Bytes Reclaimer::mark(Pool& pool, Cause cause) {
+  if (!may_wait(cause) && (pool.may_be_replaying() || streams_.table.has_strangers())) return 0;
+  // A graph may have been replayed long after the pool's last free.
+  const Epoch epoch = streams_.table.epoch();
+  const Bytes in_segments =
+      may_wait(cause) ? mark_idle_segments(memory_.heap, pool, spared_by(cause), epoch) : 0;
+  return in_segments + mark_idle_pages(memory_, pool, spared_by(cause), epoch);
 }
 
-Bytes Reclaimer::drain(Pool& pool, Cause cause) {
-  if (!may_wait(cause) && (pool.may_be_replaying() || streams_.has_strangers())) return 0;
-  const Bytes in_segments = may_wait(cause) ? segments_.drain(pool, spared_by(cause)) : 0;
-  return in_segments + pager_.drain(pool, spared_by(cause));
-}
-
-void Reclaimer::note_drained(Cause cause) {
+void Reclaimer::note_marked(Cause cause) {
   may_wait_ |= may_wait(cause);
   if (cause != Cause::kRequest) return;
-  for (const Range* const it : heap_.draining()) graph_memory_.give_up({it->address, it->end()});
+  for (const Range* const it : memory_.heap.all(kLeaving)) streams_.graphs.give_up(it->span());
 }
 
-Bytes Reclaimer::drain(Keep keep) {
+Bytes Reclaimer::mark(Keep keep) {
   const Cause cause = keep.cause;
-  if (!may_wait(cause) && streams_.has_strangers()) return 0;
+  if (!may_wait(cause) && streams_.table.has_strangers()) return 0;
   may_wait_ |= may_wait(cause);
-  review_graphs();
-  pools_.release_graph_pools(cause == Cause::kRequest && !captures_.under_way());
-  Bytes drained = 0;
-  for (auto& [id, pool] : pools_.released()) drained += drain(pool, cause);
-  if (cause == Cause::kRequest && !streams_.steps_aside()) {
-    for (auto& [id, pool] : pools_.referenced())
-      drained += pool.is_plain() ? drain(pool, cause) : 0;
+  streams_.review_graphs(memory_.heap);
+  memory_.pools.release_graph_pools(cause == Cause::kRequest && !streams_.captures.under_way());
+  Bytes marked = 0;
+  for (auto& [id, pool] : memory_.pools.released) marked += mark(pool, cause);
+  if (cause == Cause::kRequest && !streams_.table.steps_aside) {
+    for (auto& [id, pool] : memory_.pools.in_use) marked += pool.is_plain() ? mark(pool, cause) : 0;
   }
-  const Bytes surplus = excess(staying(), keep.bytes);
-  const Bytes in_segments =
-      may_wait(cause) ? segments_.drain(surplus, keep.is_limit, spared_by(cause)) : 0;
-  drained +=
-      in_segments + pager_.drain(excess(surplus, in_segments), keep.is_limit, spared_by(cause));
-  note_drained(cause);
-  return drained;
+  Quota quota{excess(staying(), keep.bytes), keep.is_limit, spared_by(cause)};
+  const Bytes in_segments = may_wait(cause) ? mark_idle_segments(memory_.heap, quota) : 0;
+  quota.wanted = excess(quota.wanted, in_segments);
+  marked += in_segments + mark_idle_pages(memory_, streams_, quota);
+  note_marked(cause);
+  return marked;
 }
 
-Bytes Reclaimer::sweep(Keep keep) {
-  pending_.free_finished();
-  const Bytes drained = drain(keep);
-  if (heap_.draining().empty() && heap_.stale().empty() && heap_.pending().empty()) return 0;
-  if (drained == 0 && !may_wait(keep.cause) && streams_.has_strangers()) return 0;
-  if (sweep_ && sweep_->keep.bytes < keep.bytes) keep = sweep_->keep;
+Bytes Reclaimer::start_return(Keep keep) {
+  streams_.pending.free_finished();
+  const Bytes marked = mark(keep);
+  if (none_is(memory_.heap, kLeaving, kStale, kPending)) return 0;
+  if (marked == 0 && !may_wait(keep.cause) && streams_.table.has_strangers()) return 0;
+  if (started_ && started_->keep.bytes < keep.bytes) keep = started_->keep;
   // What becomes idle after a request has returned is no part of it.
   keep.cause = std::min(keep.cause, Cause::kSetting);
-  sweep_ = {fences_.epoch(), keep, !heap_.pending().empty()};
+  started_ = {streams_.table.epoch(), keep, !none_is(memory_.heap, kPending)};
   urgent_ |= keep.is_limit;
-  schedule_.note_new_draining();
-  fences_.fence(sweep_->epoch);
-  return drained;
+  schedule.note_new_leaving();
+  streams_.fences.fence(started_->epoch);
+  return marked;
 }
 
 void Reclaimer::set_keep(Bytes limit) {
-  if (sweep_) sweep_->keep = {limit, true, sweep_->keep.cause};
+  if (started_) started_->keep = {limit, true, started_->keep.cause};
 }
 
 void Reclaimer::catch_up(Epoch epoch, Bytes at_stake) {
@@ -136,39 +115,39 @@ void Reclaimer::catch_up(Epoch epoch, Bytes at_stake) {
 }
 
 void Reclaimer::catch_up(Epoch epoch, Bytes at_stake, Slice& slice) {
-  review_graphs();
-  const bool too_many_streams = idle_streams_.too_many();
-  epoch = std::max({epoch, heap_.last_leaving(), sweep_ ? sweep_->epoch : 0,
-                    too_many_streams ? fences_.epoch() : 0});
-  if (epoch > fences_.passed_by_known()) fences_.fence(epoch, at_stake);
-  attempt([this]() TALLY_REQUIRES(device_lock) { fences_.poll(); });
-  if (const Epoch to_fence = pending_.free_finished()) {
-    fences_.fence(to_fence, 0);
-    attempt([this]() TALLY_REQUIRES(device_lock) { fences_.poll(); });
-    pending_.free_finished();
+  streams_.review_graphs(memory_.heap);
+  const bool too_many_streams = streams_.too_many();
+  epoch = std::max({epoch, memory_.heap.last_leaving(), started_ ? started_->epoch : 0,
+                    too_many_streams ? streams_.table.epoch() : 0});
+  if (epoch > streams_.fences.passed_by_known()) streams_.fences.fence(epoch, at_stake);
+  attempt([this]() TALLY_REQUIRES(device_lock) { streams_.fences.poll(); });
+  if (const Epoch to_fence = streams_.pending.free_finished()) {
+    streams_.fences.fence(to_fence, 0);
+    attempt([this]() TALLY_REQUIRES(device_lock) { streams_.fences.poll(); });
+    streams_.pending.free_finished();
   }
-  if (too_many_streams) idle_streams_.forget();
+  if (too_many_streams) streams_.forget_idle(memory_.heap);
   // Unmapping would do a capture no harm, but users are promised that no release runs during one.
-  if (captures_.under_way()) return;
-  if (sweep_ && sweep_->epoch <= fences_.passed_by_known()) {
-    const Sweep ended = *std::exchange(sweep_, std::nullopt);
-    if (ended.again && drain(ended.keep) > 0) {
-      sweep_ = {heap_.last_leaving(), ended.keep, false};
+  if (streams_.captures.under_way()) return;
+  if (started_ && started_->epoch <= streams_.fences.passed_by_known()) {
+    const Started ended = *std::exchange(started_, std::nullopt);
+    if (ended.again && mark(ended.keep) > 0) {
+      started_ = {memory_.heap.last_leaving(), ended.keep, false};
     }
   }
-  pager_.unmap(fences_.safe(), false, slice);
+  return_pages(memory_, clearance(false), slice);
 }
 
 void Reclaimer::catch_up_if_needed(Caller caller) {
-  const bool waiting = !heap_.stale().empty() || !heap_.pending().empty();
-  if (!draining() && !idle_streams_.too_many() &&
-      !(waiting && (out_of_time_ || fences_.take_turn()))) {
+  const bool waiting = !none_is(memory_.heap, kStale, kPending);
+  if (!any_leaving() && !streams_.too_many() &&
+      !(waiting && (out_of_time_ || streams_.fences.take_turn_to_poll()))) {
     out_of_time_ = false;
     return;
   }
   Slice time = slice(kSliceInMaintenance);
-  if (mapping_mutex_.try_lock()) {
-    const MappingLock mapping(mapping_mutex_, std::adopt_lock);
+  if (memory_.driver.mapping.try_lock()) {
+    const MappingLock mapping(memory_.driver.mapping, std::adopt_lock);
     catch_up(0, 0, time);
   }
   return_with_device_wait(caller, false, time);
@@ -178,166 +157,168 @@ void Reclaimer::catch_up_if_needed(Caller caller) {
 // A wait for the whole device, which freeing a segment includes, is made only if the known streams
 // have just been waited for anyway, or are idle.
 void Reclaimer::return_with_device_wait(Caller caller, bool just_waited, Slice& slice) {
-  const Epoch passed = fences_.passed_by_known();
-  const Epoch safe = fences_.safe();
+  Fences& fences = streams_.fences;
+  const Clearance by_known{fences.passed_by_known(), fences.waited_for(), !caller.is_timer};
+  const Epoch safe = fences.safe();
   bool segments = false;
   bool pool_pages = false;
   bool needs_wait = false;
-  for (const Range* const range : heap_.draining()) {
-    const Extent& extent = *range->extent;
-    if (!can_go(*range, passed) || (caller.is_timer && !is_cache(extent.pool))) continue;
-    segments |= !extent.paged;
-    pool_pages |= extent.paged && extent.pool != nullptr;
-    needs_wait |= (streams_.has_strangers() && range->epoch > safe) ||
-                  may_have_replays(*range, fences_.waited_for());
+  for (const Range* const range : memory_.heap.all(kLeaving)) {
+    if (!by_known.streams_allow(*range)) continue;
+    segments |= !range->extent->paged;
+    pool_pages |= range->extent->paged && range->extent->pool != nullptr;
+    needs_wait |= (streams_.table.has_strangers() && range->epoch > safe) ||
+                  by_known.may_have_replays(*range);
   }
-  if (may_wait_ && (segments || needs_wait) && (just_waited || fences_.all_idle(caller.stream))) {
-    if (needs_wait) pool_pages |= fences_.wait_for_device();
-    if (const std::optional<WaitPass> pass = segments ? captures_.to_wait() : std::nullopt) {
-      segments_.free_drained(*pass, fences_.safe(), !caller.is_timer, slice);
+
+  if (may_wait_ && (segments || needs_wait) && (just_waited || fences.all_idle(caller.stream))) {
+    if (needs_wait) pool_pages |= fences.wait_for_device();
+    if (const auto pass = segments ? streams_.captures.to_wait() : std::nullopt) {
+      ++freeing_threads_;
+      const absl::Cleanup done = [this] {
+        if (--freeing_threads_ == 0) freeing_threads_.notify_all();
+      };
+      return_segments(memory_, *pass, clearance(!caller.is_timer), slice);
     }
   }
   if (pool_pages) unmap_pools(slice);
-  if (!caller.is_timer) pools_.drop_finished();
+  if (!caller.is_timer) memory_.pools.drop_finished();
 }
 
 void Reclaimer::unmap_pools(Slice& slice) {
-  const MappingLock mapping(mapping_mutex_.lock_in_order());
-  if (captures_.under_way()) return;
-  pager_.unmap(fences_.safe(), true, slice);
-  pager_.drop_empty_extents_of_released_pools();
+  const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+  if (streams_.captures.under_way()) return;
+  return_pages(memory_, clearance(true), slice);
+  std::vector<const Pool*> pools;
+  for (const auto& [id, pool] : memory_.pools.released) pools.push_back(&pool);
+  drop_empty_extents(memory_, pools);
 }
 
 // The driver's own wait is not promised to cover anything, so the known streams are fenced as well.
 void Reclaimer::wait_for_all(Epoch epoch) {
-  fences_.fence(epoch);
-  if (epoch > fences_.waited_for()) fences_.wait_for_device();
-  fences_.wait(epoch);
+  streams_.fences.fence(epoch);
+  if (epoch > streams_.fences.waited_for()) streams_.fences.wait_for_device();
+  streams_.fences.wait(epoch);
 }
 
 void Reclaimer::return_all(Caller caller, Wait wait, Cause cause) {
-  Slice endless(backend_, std::nullopt);
-  std::optional<Fences::UntilDeviceWait> holding_back;
-  if (wait != Wait::kNever) journal_.count_wait_for_all_streams();
-  if (wait == Wait::kUntilDone) {
-    fences_.wait_for_destroyed();
-    holding_back.emplace(fences_);
-  }
+  Slice endless(memory_.driver.backend, std::nullopt);
+
+  if (wait != Wait::kNever) memory_.journal.count_wait_for_all_streams();
+  if (wait == Wait::kUntilDone) streams_.fences.wait_for_destroyed();
+  const auto holding_back = streams_.fences.insist_on_device_wait(wait == Wait::kUntilDone);
   // The second round is for blocks that were pending in the first.
   for (int round = 0; round < 2; ++round) {
     bool had_pending = false;
     if (round == 0 || wait == Wait::kUntilDone) {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
-      sweep({0, true, cause});
-      had_pending = !heap_.pending().empty();
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+      start_return({0, true, cause});
+      had_pending = !none_is(memory_.heap, kPending);
     }
-    if (!sweep_) break;
-    const Epoch epoch = sweep_->epoch;
+    if (!started_) break;
+    const Epoch epoch = started_->epoch;
     if (wait == Wait::kUntilDone) {
-      sweep_->again = false;
+      started_->again = false;
       wait_for_all(epoch);
-    } else if (wait == Wait::kBounded && round == 0 && fences_.fence(epoch)) {
-      fences_.wait_at_most(epoch, kLongestWait);
+    } else if (wait == Wait::kBounded && round == 0 && streams_.fences.fence(epoch)) {
+      streams_.fences.wait_at_most(epoch, kLongestWait);
     }
     {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
       catch_up(0, kUnlimited, endless);
     }
-    return_with_device_wait(caller, wait != Wait::kNever && fences_.passed_by_known() >= epoch,
-                            endless);
+    return_with_device_wait(
+        caller, wait != Wait::kNever && streams_.fences.passed_by_known() >= epoch, endless);
     if (wait == Wait::kUntilDone && !had_pending) break;
   }
   {
-    const MappingLock mapping(mapping_mutex_.lock_in_order());
-    pager_.unmap(fences_.safe(), false, endless);
-    pager_.drop_empty_extents();
+    const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+    return_pages(memory_, clearance(false), endless);
+    drop_empty_extents(memory_);
   }
   note_end_of(endless);
-  if (!caller.is_timer) pools_.drop_finished();
+  if (!caller.is_timer) memory_.pools.drop_finished();
 }
 
 void Reclaimer::flush(Cause cause) {
   return_all({}, Wait::kUntilDone, cause);
-  while (segments_.being_freed()) {
-    const DeviceUnlock waiting(mutex_);
-    backend_.sleep(100us);
+  while (const int count = freeing_threads_) {
+    memory_.driver.transact([&] { freeing_threads_.wait(count); });
   }
 }
 
 void Reclaimer::finish_returns() {
-  Slice endless(backend_, std::nullopt);
-  fences_.wait_for_destroyed();
-  wait_for_all(fences_.epoch());
+  Slice endless(memory_.driver.backend, std::nullopt);
+  streams_.fences.wait_for_destroyed();
+  wait_for_all(streams_.table.epoch());
   {
-    const MappingLock mapping(mapping_mutex_.lock_in_order());
+    const MappingLock mapping(memory_.driver.mapping.lock_in_order());
     catch_up(0, kUnlimited, endless);
   }
   return_with_device_wait({}, true, endless);
 }
 
 void Reclaimer::trim(StreamState& caller) {
-  if (captures_.under_way(Gate::Look::kEverywhere)) return;
-  segments_.drain(kUnlimited, false, &graph_memory_);
-  if (heap_.draining().empty()) return;
-  note_drained(Cause::kSetting);
-  schedule_.run_at_next_call();
-  const Epoch epoch = heap_.last_leaving();
+  if (streams_.captures.any_found()) return;
+  mark_idle_segments(memory_.heap, {kUnlimited, false, &streams_.graphs});
+  if (none_is(memory_.heap, kLeaving)) return;
+  note_marked(Cause::kSetting);
+  schedule.run_at_next_call();
+  const Epoch epoch = memory_.heap.last_leaving();
   attempt([&]() TALLY_REQUIRES(device_lock) {
-    if (fences_.fence(epoch)) fences_.wait_at_most(epoch, kLongestWait);
-    Slice endless(backend_, std::nullopt);
-    return_with_device_wait({&caller}, fences_.passed_by_known() >= epoch, endless);
+    if (streams_.fences.fence(epoch)) streams_.fences.wait_at_most(epoch, kLongestWait);
+    Slice endless(memory_.driver.backend, std::nullopt);
+    return_with_device_wait({&caller}, streams_.fences.passed_by_known() >= epoch, endless);
   });
 }
 
-void Reclaimer::retire(Pool& pool) {
+void Reclaimer::start_return(Pool& pool) {
   if (pool.extents > 0) {
-    const Pools::Hold hold(pools_, &pool);
+    const Pools::Hold hold(memory_.pools, &pool);
     // What this leaves goes back at a later release.
     attempt([&]() TALLY_REQUIRES(device_lock) {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
-      review_graphs();
-      if (drain(pool, Cause::kUnasked) > 0) {
-        note_drained(Cause::kUnasked);
-        schedule_.note_new_draining();
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+      streams_.review_graphs(memory_.heap);
+      if (mark(pool, Cause::kUnasked) > 0) {
+        note_marked(Cause::kUnasked);
+        schedule.note_new_leaving();
       }
-      if (!captures_.under_way()) pager_.drop_empty_extents(pool);
+      if (!streams_.captures.under_way())
+        drop_empty_extents(memory_, std::array<const Pool*, 1>{&pool});
     });
   }
-  pools_.drop_finished();
+  memory_.pools.drop_finished();
 }
 
 void Reclaimer::return_pools(PoolName name) {
-  const auto is_named = [name](const Range* it) {
-    return it->extent->pool != nullptr && it->extent->pool->name == name;
-  };
-  const auto any_named = [&](const RangeList& list) {
-    for (const Range* const it : list) {
-      if (is_named(it)) return true;
+  const auto any_named = [&](RangeState state) TALLY_REQUIRES(device_lock) {
+    for (const Range* const it : memory_.heap.all(state)) {
+      if (it->extent->pool != nullptr && it->extent->pool->name == name) return true;
     }
     return false;
   };
-  Slice endless(backend_, std::nullopt);
-  const Fences::UntilDeviceWait holding_back(fences_);
+  Slice endless(memory_.driver.backend, std::nullopt);
+  const auto holding_back = streams_.fences.insist_on_device_wait();
   // The second round is for memory that had pending blocks in the first.
-  for (int round = 0; round < 2 && !captures_.under_way(Gate::Look::kEverywhere); ++round) {
+  for (int round = 0; round < 2 && !streams_.captures.any_found(); ++round) {
     bool any_released = false;
     {
-      const MappingLock mapping(mapping_mutex_.lock_in_order());
-      review_graphs();
-      pending_.free_finished();
-      for (auto& [id, pool] : pools_.released()) {
+      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+      streams_.review_graphs(memory_.heap);
+      streams_.pending.free_finished();
+      for (auto& [id, pool] : memory_.pools.released) {
         if (pool.name != name) continue;
         any_released = true;
-        drain(pool, Cause::kRequest);
+        mark(pool, Cause::kRequest);
       }
-      note_drained(Cause::kRequest);
+      note_marked(Cause::kRequest);
     }
-    if (!any_released || !(any_named(heap_.draining()) || any_named(heap_.pending()))) break;
-    schedule_.run_at_next_call();
-    wait_for_all(fences_.epoch());
+    if (!any_released || !(any_named(kLeaving) || any_named(kPending))) break;
+    schedule.run_at_next_call();
+    wait_for_all(streams_.table.epoch());
     return_with_device_wait({}, true, endless);
   }
-  may_wait_ &= draining();
+  may_wait_ &= any_leaving();
 }
 
 }  // namespace tally

@@ -33,15 +33,15 @@ class MaintenanceSchedule {
   }
 
   /// Memory has begun to wait for its fence.
-  void note_new_draining() {
-    runs_while_draining_ = 0;
+  void note_new_leaving() {
+    runs_while_leaving_ = 0;
     run_at_next_call();
   }
   /// Maintenance has ended with memory still waiting. It runs at each call at first, and less often
   /// the longer the device stays busy.
-  void note_still_draining() {
-    runs_while_draining_ = std::min(runs_while_draining_ + 1, kRunsPerStep * kUsualInterval);
-    calls_left_ = std::min<std::int64_t>(calls_left_, runs_while_draining_ / kRunsPerStep);
+  void note_still_leaving() {
+    runs_while_leaving_ = std::min(runs_while_leaving_ + 1, kRunsPerStep * kUsualInterval);
+    calls_left_ = std::min<std::int64_t>(calls_left_, runs_while_leaving_ / kRunsPerStep);
   }
 
  private:
@@ -62,7 +62,7 @@ class MaintenanceSchedule {
   std::int64_t calls_left_ = 1;  // until the next look at the clock, or else until maintenance
   std::int64_t calls_after_look_ = 0;
   std::int64_t calls_per_look_ = kMostCallsPerLook;
-  int runs_while_draining_ = 0;
+  int runs_while_leaving_ = 0;
   Nanos last_run_{};
   Backend& clock_;
 };

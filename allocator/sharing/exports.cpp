@@ -29,23 +29,23 @@ Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
 
 }  // namespace
 
-Sharing& sharing_of(Backend& backend, Device device) {
-  Sharing* const sharing = device.is_gpu() ? backend.sharing() : nullptr;
-  if (sharing == nullptr) {
-    throw Error(Errc::kInvalidArgument,
-                concat("the memory of ", to_string(device), " cannot be shared between processes"));
-  }
-  return *sharing;
+Sharing& sharing_of(const DeviceDriver& driver) {
+  driver.refuse_if_forked();
+  if (driver.device.is_gpu() && driver.backend.sharing() != nullptr)
+    return *driver.backend.sharing();
+  throw Error(Errc::kInvalidArgument, concat("the memory of ", to_string(driver.device),
+                                             " cannot be shared between processes"));
 }
 
 Export Exports::describe(const Placement& placement, Address address) {
-  Sharing& sharing = sharing_of(backend_, device_);
+  Sharing& sharing = sharing_of(memory_.driver);
   if (!placement.paged) {
     return {address - placement.base, sharing.export_segment(device_.index, placement.base)};
   }
-  const MappingLock mapping(mapping_mutex_.lock());
-  const PageTable& table = pager_.table();
-  const PageTable::Page* const page = table.page_around(placement.block.address);
+  const MappingLock mapping(memory_.driver.mapping.lock());
+  const PageTable& table = memory_.table;
+  const Address first = table.span_at(placement.block.address).from;
+  const PageTable::Page* const page = table.find(first);
   if (page == nullptr || page->paused || placement.block.place == Place::kPaused) {
     throw Error(Errc::kInvalidArgument, "a paused block cannot be shared; resume it first");
   }
@@ -53,26 +53,25 @@ Export Exports::describe(const Placement& placement, Address address) {
     throw Error(Errc::kInvalidArgument,
                 "a block that has overflowed to host memory cannot be shared; bring it back first");
   }
-  const Address first = table.start_of(placement.block.address);
-  const Address last = table.start_of(placement.block.address + placement.block.size - 1);
   try {
     // A trial export, so that a failure is raised in the sender, whose settings can avoid it.
-    export_page(sharing, device_, table.page_at(first).handle);
+    export_page(sharing, device_, page->handle);
   } catch (const Error& error) {
     throw Error(error.code(), concat("cannot export pages (", error.what(),
                                      "); mode=segments shares memory by legacy IPC instead"));
   }
-  PageRun run{device_, first, last + table.page_at(last).size - first};
+  const Address end = table.span_at(placement.block.address + placement.block.size - 1).to;
+  PageRun run{device_, first, end - first};
   run.fingerprint = fingerprint_of(serials(run));
   return {.offset = address - first, .pages = run};
 }
 
 void Exports::supply(const PageRun& run, const PageSink& sink) {
-  Sharing& sharing = sharing_of(backend_, device_);
+  Sharing& sharing = sharing_of(memory_.driver);
   std::vector<std::uint64_t> expected;
   PageFile lease;
   {
-    const MappingLock mapping(mapping_mutex_.lock());
+    const MappingLock mapping(memory_.driver.mapping.lock());
     expected = serials(run);
     if (expected.empty() || fingerprint_of(expected) != run.fingerprint) refuse_as_freed();
     lease.file = leases_.grant({run.base, run.base + run.size});
@@ -82,8 +81,8 @@ void Exports::supply(const PageRun& run, const PageSink& sink) {
   for (const std::uint64_t serial : expected) {
     PageFile next;
     {
-      const MappingLock mapping(mapping_mutex_.lock());
-      const PageTable::Page* const page = pager_.table().find(at);
+      const MappingLock mapping(memory_.driver.mapping.lock());
+      const PageTable::Page* const page = memory_.table.find(at);
       if (page == nullptr || page->serial != serial) refuse_as_freed();
       next = {export_page(sharing, device_, page->handle), page->size};
     }
@@ -96,7 +95,7 @@ std::vector<std::uint64_t> Exports::serials(const PageRun& run) const {
   std::vector<std::uint64_t> found;
   Address end = run.base;
   while (end - run.base < run.size) {
-    const PageTable::Page* const page = pager_.table().find(end);
+    const PageTable::Page* const page = memory_.table.find(end);
     if (page == nullptr || page->paused) return {};
     found.push_back(page->serial);
     end += page->size;

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "allocator/heap/views.h"
-#include "allocator/memory/pager.h"
+#include "allocator/memory/memory.h"
 #include "allocator/sharing/exchange.h"
 #include "allocator/sharing/leases.h"
 #include "backends/sharing.h"
@@ -15,12 +15,11 @@
 namespace tally {
 
 /// The back end's means of sharing. Throws if it has none for this device.
-Sharing& sharing_of(Backend& backend, Device device);
+Sharing& sharing_of(const DeviceDriver& driver);
 
 class Exports {
  public:
-  Exports(Backend& backend, Device device, Pager& pager, MappingMutex& mapping_mutex)
-      : backend_(backend), device_(device), pager_(pager), mapping_mutex_(mapping_mutex) {}
+  explicit Exports(Memory& memory) : memory_(memory) {}
 
   /// `address` is in the live block of `placement`.
   Export describe(const Placement& placement, Address address);
@@ -37,10 +36,8 @@ class Exports {
   /// The serial numbers of the pages that tile the run. Empty if they do not.
   std::vector<std::uint64_t> serials(const PageRun& run) const TALLY_REQUIRES(mapping_lock);
 
-  Backend& backend_;
-  const Device device_;
-  Pager& pager_;
-  MappingMutex& mapping_mutex_;
+  Memory& memory_;
+  const Device device_ = memory_.driver.device;
   Leases leases_ TALLY_GUARDED_BY(mapping_lock);
 };
 

@@ -39,19 +39,19 @@ Address Imports::open(const std::string& key, Make make) {
 }
 
 Address Imports::open_segment(const std::string& key, std::string_view handle) {
-  Sharing& sharing = sharing_of(backend_, device_);
+  Sharing& sharing = sharing_of(driver_);
   // Not every driver lets a process open one handle twice, and opening waits for no other process.
   const MutexLock one_at_a_time(segment_mutex_);
-  return open(key, [&](Mapping& it) { it.base = sharing.open_segment(device_.index, handle); });
+  return open(key, [&](Mapping& it) { it.base = sharing.open_segment(device_, handle); });
 }
 
 Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply& supply) {
-  Sharing& sharing = sharing_of(backend_, device_);
+  Sharing& sharing = sharing_of(driver_);
   if (size == 0 || size > kLargestBlock) {
     throw Error(Errc::kInvalidArgument, concat("no shared block has ", size, " bytes"));
   }
   return open(key, [&](Mapping& mapping) {
-    mapping = {table_.reserve(size), size};
+    mapping = {driver_.backend.reserve(device_, size), size};
     Bytes filled = 0;
     supply([&](const PageFile& page) {
       if (page.size == 0) {
@@ -61,7 +61,7 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
       if (page.size > size - filled) throw Error(Errc::kInvalidArgument, "too many shared pages");
       const MutexLock lock(mutex_);
       table_.map_made(mapping.base + filled, page.size,
-                      [&] { return sharing.import_page(device_.index, page.file); });
+                      [&] { return sharing.import_page(device_, page.file); });
       filled += page.size;
     });
     if (filled < size) throw Error(Errc::kInvalidArgument, "too few shared pages");
@@ -71,12 +71,17 @@ Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply
 }
 
 void Imports::remove_user(const std::string& key) {
-  const MutexLock lock(mutex_);
-  const auto found = mappings_.find(key);
-  if (found == mappings_.end() || found->second.users == 0) {
-    throw Error(Errc::kInvalidArgument, "that shared memory is not open");
+  if (driver_.forked()) return;
+  {
+    const MutexLock lock(mutex_);
+    const auto found = mappings_.find(key);
+    if (found == mappings_.end() || found->second.users == 0) {
+      throw Error(Errc::kInvalidArgument, "that shared memory is not open");
+    }
+    --found->second.users;
   }
-  --found->second.users;
+  // What a failure leaves open is closed at the next release.
+  attempt([this] { close_unused(); });
 }
 
 void Imports::close_unused() {
@@ -89,7 +94,7 @@ void Imports::close_unused() {
   bool waited = false;
   if (!unused.empty()) {
     const MutexUnlock waiting(mutex_);
-    attempt([&] { waited = backend_.gate()->wait_for_device(backend_, device_.index); });
+    attempt([&] { waited = driver_.gate().wait_for_device(driver_.backend, device_); });
   }
   if (waited) {
     for (auto next = mappings_.begin(); next != mappings_.end();) {
@@ -104,7 +109,7 @@ void Imports::close_unused() {
 
 void Imports::close_leftovers() {
   if (leftovers_.empty() && !table_.has_unmapped()) return;
-  const std::optional<WaitPass> pass = backend_.gate()->to_wait(backend_, device_.index);
+  const std::optional<WaitPass> pass = driver_.gate().to_wait(driver_.backend, device_);
   if (!pass) return;
   std::erase_if(leftovers_, [&](const auto& it) {
     return attempt([&]() TALLY_REQUIRES(mutex_) { close(*pass, it.second); });
@@ -114,13 +119,11 @@ void Imports::close_leftovers() {
 
 void Imports::close(const WaitPass& pass, const Mapping& mapping) {
   if (mapping.reserved == 0) {
-    sharing_of(backend_, device_).close_segment(pass, device_.index, mapping.base);
+    sharing_of(driver_).close_segment(pass, device_, mapping.base);
     return;
   }
-  if (table_.unmap_all(mapping.base, mapping.base + mapping.reserved) != mapping.base) {
-    throw Error(Errc::kDriver, "the driver keeps a shared page mapped");
-  }
-  table_.unreserve(mapping.base, mapping.reserved);
+  table_.unmap_or_throw(mapping.base, mapping.base + mapping.reserved);
+  driver_.backend.unreserve(device_, mapping.base, mapping.reserved);
 }
 
 void Imports::open_to(int accessor) {

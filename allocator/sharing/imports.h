@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "allocator/driver/device_driver.h"
 #include "allocator/memory/page_table.h"
 #include "allocator/sharing/exchange.h"
 #include "base/mutex.h"
@@ -16,14 +17,13 @@ namespace tally {
 
 class Imports {
  public:
-  Imports(Backend& backend, Device device)
-      : backend_(backend), device_(device), table_(backend, device.index) {}
+  explicit Imports(const DeviceDriver& driver) : driver_(driver) {}
 
   // Each adds a user to the mapping of `key`, and makes it if there is none.
   Address open_segment(const std::string& key, std::string_view handle);
   Address open_pages(const std::string& key, Bytes size, const PageSupply& supply);
 
-  /// Throws Errc::kInvalidArgument if there is none.
+  /// Closes the mapping after its last user. Throws Errc::kInvalidArgument if there is none.
   void remove_user(const std::string& key);
 
   /// Any stream may have been given an imported address, so this waits for the whole device, if
@@ -47,11 +47,11 @@ class Imports {
   void close_leftovers() TALLY_REQUIRES(mutex_);
   void close(const WaitPass& pass, const Mapping& mapping) TALLY_REQUIRES(mutex_);
 
-  Backend& backend_;
-  const Device device_;
+  const DeviceDriver& driver_;
+  const int device_ = driver_.device.index;
   Mutex segment_mutex_;  // held around the opening of a segment, and taken before the next
   Mutex mutex_;
-  PageTable table_;  // under mutex_, but for reserve()
+  PageTable table_ TALLY_GUARDED_BY(mutex_){driver_.backend, device_};
   std::map<std::string, Mapping> mappings_ TALLY_GUARDED_BY(mutex_);
   // Mappings that no work uses any more, and that the driver has not yet closed in full.
   std::multimap<std::string, Mapping> leftovers_ TALLY_GUARDED_BY(mutex_);

@@ -9,7 +9,6 @@
 
 #include "accounting/memory_event.h"
 #include "allocator/streams/stream_table.h"
-#include "backends/backend.h"
 
 namespace tally {
 
@@ -17,22 +16,23 @@ class Captures {
  public:
   using Look = Gate::Look;
 
-  Captures(Backend& backend, DeviceMutex& mutex, StreamTable& streams)
-      : backend_(backend), gate_(*backend.gate()), mutex_(mutex), streams_(streams) {}
+  Captures(DeviceDriver& driver, StreamTable& streams) : driver_(driver), streams_(streams) {}
   Captures(const Captures&) = delete;
   Captures& operator=(const Captures&) = delete;
   ~Captures();
 
   /// Before a capture on `stream` begins. Waits for the calls that could break it. A capture with a
   /// `name` may fail without a word, and the default stream stands for one that is not known.
-  void announce(StreamState& stream, GraphLife life, std::optional<PoolName> name)
-      TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void announce(StreamState& stream, GraphLife life,
+                std::optional<PoolName> name) TALLY_DEVICE_LOCK_ONLY;
   /// After a capture without a name has ended. Throws if none was announced.
   void withdraw(StreamState& stream);
   /// The same for this thread's capture of that name, if there is one.
   void withdraw(PoolName name);
 
   bool under_way(Look look = Look::kKnown);
+  /// The same, after asking every stream that can be asked.
+  bool any_found() { return under_way(Look::kEverywhere); }
 
   std::optional<WaitPass> to_wait();
   std::optional<DevicePass> to_stop();
@@ -47,9 +47,7 @@ class Captures {
 
   void follow_gate();
 
-  Backend& backend_;
-  Gate& gate_;
-  DeviceMutex& mutex_;
+  DeviceDriver& driver_;
   StreamTable& streams_;
   std::vector<Announced> announced_;
 };

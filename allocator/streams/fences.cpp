@@ -27,8 +27,8 @@ constexpr Bytes kDriverWorkPerBystander = 64 * kKiB;
 bool Fences::fence(Epoch epoch, Bytes at_stake) {
   if (epoch >= streams_.epoch()) streams_.close_epoch();
   if (captures_.under_way() || !streams_.discover()) return false;
-  if (const std::optional<int> device = streams_.device()) {
-    if (!attempt([&] { backend_.check_context(*device); })) return false;
+  if (const std::optional<int> device = driver_.index) {
+    if (!attempt([&] { driver_.backend.check_context(*device); })) return false;
   }
   std::optional<bool> with_bystanders;
   bool complete = true;
@@ -49,10 +49,11 @@ bool Fences::fence(StreamState& stream) {
   const Epoch closed = streams_.epoch() - 1;
   // An idle stream needs no event, and one would take a moment to complete. But the question would
   // break a capture that another thread has just begun, so only a default stream is asked.
-  if (stream.kind_ == StreamKind::kDefault && !backend_.has_green_contexts(stream.device_)) {
-    const std::optional<StreamPass> pass = backend_.gate()->to_ask();
+  if (stream.kind_ == StreamKind::kDefault && !driver_.backend.has_green_contexts(stream.device_)) {
+    const std::optional<StreamPass> pass = driver_.gate().to_ask();
     bool idle = false;
-    if (pass && !attempt([&] { idle = backend_.is_idle(*pass, stream.device_, stream.handle_); })) {
+    if (pass &&
+        !attempt([&] { idle = driver_.backend.is_idle(*pass, stream.device_, stream.handle_); })) {
       return false;
     }
     if (idle) {
@@ -60,12 +61,12 @@ bool Fences::fence(StreamState& stream) {
       return true;
     }
   }
-  return streams_.events().record(stream, closed, closed, false);
+  return streams_.events.record(stream, closed, closed, false);
 }
 
 bool Fences::bystanders_turn(Bytes at_stake) {
-  const std::size_t count = streams_.bystanders();
-  const Nanos now = backend_.now();
+  const std::size_t count = streams_.bystanders_;
+  const Nanos now = driver_.backend.now();
   if (now - bystanders_turn_at_ < kTurnPeriodPerStream * count &&
       at_stake < excess(kDriverWorkPerBystander * count, work_since_bystanders_)) {
     return false;
@@ -78,19 +79,19 @@ bool Fences::bystanders_turn(Bytes at_stake) {
 // If fences were recorded only at a miss, memory would look newly freed however long it had been
 // idle, and another stream would ask the driver for more instead of taking it.
 void Fences::fence_periodically() {
-  if (streams_.size() - streams_.bystanders() < 2 || streams_.has_strangers()) return;
-  const Nanos now = backend_.now();
+  if (streams_.named() < 2 || streams_.has_strangers()) return;
+  const Nanos now = driver_.backend.now();
   if (now - periodic_fence_at_ < kFencePeriodPerStream * streams_.size()) return;
   periodic_fence_at_ = now;
   // A stream that is not durable may be a blocking one, which an event on the default stream would
   // hold up.
-  if (std::ranges::all_of(streams_, &StreamState::durable) && fence(streams_.epoch(), 0)) poll();
+  if (std::ranges::all_of(streams_, &StreamState::durable_) && fence(streams_.epoch(), 0)) poll();
 }
 
-bool Fences::take_turn() {
-  const std::size_t count = streams_.size() - streams_.bystanders();
+bool Fences::take_turn_to_poll() {
+  const std::size_t count = streams_.named();
   if (count <= kFewStreams) return true;
-  const Nanos now = backend_.now();
+  const Nanos now = driver_.backend.now();
   if (now - last_turn_ < kTurnPeriodPerStream * count &&
       driver_work_ < kDriverWorkPerStream * count) {
     return false;
@@ -107,16 +108,17 @@ void Fences::note_driver_work(Bytes size) {
 }
 
 bool Fences::poll() {
-  StreamEvents& events = streams_.events();
+  StreamEvents& events = streams_.events;
   const bool needs_pass = events.polls_break_captures();
   const bool capture = (needs_pass || streams_.may_be_capturing()) && captures_.under_way();
   const std::optional<StreamPass> pass =
-      needs_pass ? backend_.gate()->to_poll(backend_, streams_.place()) : std::nullopt;
+      needs_pass ? driver_.gate().to_poll(driver_.backend, driver_.place()) : std::nullopt;
   if (needs_pass && (capture || !pass)) return false;
   int checked = -1;
   for (StreamState& stream : streams_) {
     if (stream.events_.empty() || stream.capturing_ || stream.announced_captures_ > 0) continue;
-    if (std::exchange(checked, stream.device_) != stream.device_) backend_.check_context(checked);
+    if (std::exchange(checked, stream.device_) != stream.device_)
+      driver_.backend.check_context(checked);
     events.poll(stream);
   }
   return true;
@@ -134,7 +136,7 @@ Epoch Fences::passed_by_known(const StreamState* taker) {
 Epoch Fences::safe(const StreamState* taker) {
   Epoch safe = passed_by_known(taker);
   if (streams_.has_strangers()) {
-    safe = std::min(safe, std::max(waited_for_, streams_.before_strangers()));
+    safe = std::min(safe, std::max(waited_for_, streams_.before_strangers_));
   }
   if (awaiting_device_ > 0) safe = std::min(safe, waited_for_);
   known_safe_ = taker != nullptr ? std::min(safe, taker->reached()) : safe;
@@ -151,13 +153,13 @@ Epoch Fences::passed_by_fenced() const {
 
 bool Fences::all_idle(StreamState* caller) {
   if (captures_.under_way() || !streams_.discover()) return false;
-  const std::optional<StreamPass> pass = backend_.gate()->to_ask();
+  const std::optional<StreamPass> pass = driver_.gate().to_ask();
   if (!pass) return false;
   for (StreamState& stream : streams_) {
-    if (streams_.stands_for_host(stream)) continue;
+    if (stream.host_) continue;
     if (stream.durable_ || &stream == caller) {
       streams_.refresh(stream);
-      if (stream.unusable_ || !backend_.is_idle(*pass, stream.device_, stream.handle_))
+      if (stream.unusable_ || !driver_.backend.is_idle(*pass, stream.device_, stream.handle_))
         return false;
     } else if (!stream.events_.empty()) {
       return false;
@@ -178,18 +180,17 @@ void Fences::wait(Epoch epoch, const StreamState* taker) {
     const Event event = behind->events_.front().event;
     const std::optional<WaitPass> pass = captures_.to_wait();
     if (!pass) return;
-    const DeviceUnlock waiting(mutex_);
-    backend_.wait(*pass, device, event);
+    driver_.transact([&] { driver_.backend.wait(*pass, device, event); });
   }
 }
 
 void Fences::wait_at_most(Epoch epoch, Nanos timeout) {
-  const Nanos deadline = backend_.now() + timeout;
+  const Nanos deadline = driver_.backend.now() + timeout;
   Nanos nap = 20us;
-  for (poll(); passed_by_known() < epoch && backend_.now() < deadline && !captures_.under_way();
+  for (poll();
+       passed_by_known() < epoch && driver_.backend.now() < deadline && !captures_.under_way();
        poll()) {
-    const DeviceUnlock waiting(mutex_);
-    backend_.sleep(nap);
+    driver_.transact([&] { driver_.backend.sleep(nap); });
     nap = std::min<Nanos>(nap * 2, 1ms);
   }
 }
@@ -203,14 +204,14 @@ void Fences::fence_and_wait(const StreamState* taker) {
 // One that was last seen capturing keeps the blocks that it holds back, as the capture may go on.
 bool Fences::is_unreachable(const StreamState& stream) const {
   return !stream.durable_ && (!stream.capture_unresolved_ ||
-                              backend_.gate()->sight_of(stream.name()) == Gate::Sight::kNone);
+                              driver_.gate().sight_of(stream.name()) == Gate::Sight::kNone);
 }
 
 bool Fences::wait_for_device() {
   const Epoch covered = streams_.epoch();
-  std::set<int> devices{streams_.device() ? *streams_.device() : backend_.current_device()};
+  std::set<int> devices{driver_.current()};
   for (const StreamState& it : streams_) {
-    if (!streams_.device() && !streams_.stands_for_host(it)) devices.insert(it.device_);
+    if (!driver_.index && !it.host_) devices.insert(it.device_);
   }
   for (const int device : devices) {
     if (!wait_for(device)) return false;
@@ -223,10 +224,9 @@ bool Fences::wait_for(int device) {
   streams_.discover();
   const Epoch covered = streams_.epoch();
   streams_.close_epoch();
-  {
-    const DeviceUnlock waiting(mutex_);
-    if (!backend_.gate()->wait_for_device(backend_, device)) return false;
-  }
+  Backend& backend = driver_.backend;
+  if (!driver_.transact([&] { return backend.gate()->wait_for_device(backend, device); }))
+    return false;
 
   for (StreamState& it : streams_) {
     if (it.device_ != device || it.owed_from_ > covered || !is_unreachable(it)) continue;
@@ -238,8 +238,9 @@ bool Fences::wait_for(int device) {
 
 void Fences::synchronize(const DevicePass& pass, std::uint64_t peers) {
   for (const StreamState& it : streams_) peers |= std::uint64_t{1} << it.device_;
-  const DeviceUnlock waiting(mutex_);
-  for (; peers != 0; peers &= peers - 1) backend_.synchronize(pass, std::countr_zero(peers));
+  for (; peers != 0; peers &= peers - 1) {
+    driver_.transact([&] { driver_.backend.synchronize(pass, std::countr_zero(peers)); });
+  }
 }
 
 void Fences::wait_for_destroyed() {

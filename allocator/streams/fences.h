@@ -15,17 +15,13 @@
 #pragma once
 
 #include "allocator/streams/captures.h"
-#include "allocator/streams/stream_table.h"
-#include "base/device_locks.h"
 
 namespace tally {
 
 class Fences {
  public:
-  Fences(Backend& backend, DeviceMutex& mutex, StreamTable& streams, Captures& captures)
-      : backend_(backend), mutex_(mutex), streams_(streams), captures_(captures) {}
-
-  Epoch epoch() const TALLY_REQUIRES(device_lock) { return streams_.epoch(); }
+  Fences(DeviceDriver& driver, StreamTable& streams, Captures& captures)
+      : driver_(driver), streams_(streams), captures_(captures) {}
 
   /// Makes sure that `epoch` is closed and that events cover it. False if a stream was capturing or
   /// the driver failed. A later call then continues. The bystanders are many, so they are left for
@@ -34,13 +30,11 @@ class Fences {
   /// Fences the current epoch and polls, unless that was done a moment ago.
   void fence_periodically() TALLY_REQUIRES(device_lock);
 
-  /// Whether a caller that could do without may fence and poll now. Both ask the driver about every
-  /// stream, so with many streams they are rationed. A true answer uses up the turn.
-  bool take_turn() TALLY_REQUIRES(device_lock);
-  /// The driver has been asked for `size` bytes that a fence might have found in the cache. That
-  /// brings the next turn nearer.
+  /// Fencing and polling ask the driver about every stream, so with many streams they are rationed.
+  /// True if enough time has passed, or enough memory has been bought, since the last true answer.
+  bool take_turn_to_poll() TALLY_REQUIRES(device_lock);
+  /// `size` bytes have been bought that a poll might have found in the cache.
   void note_driver_work(Bytes size) TALLY_REQUIRES(device_lock);
-
   /// Notes which events have completed. Throws if the driver fails. False if a capture forbids it.
   bool poll() TALLY_REQUIRES(device_lock);
 
@@ -58,47 +52,36 @@ class Fences {
   bool all_idle(StreamState* caller) TALLY_REQUIRES(device_lock);
 
   /// Blocks until the events up to `epoch` have completed on all streams but `taker`.
-  void wait(Epoch epoch, const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void wait(Epoch epoch, const StreamState* taker = nullptr) TALLY_DEVICE_LOCK_ONLY;
   /// The same for all streams, but gives up after `timeout`.
-  void wait_at_most(Epoch epoch, Nanos timeout) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void wait_at_most(Epoch epoch, Nanos timeout) TALLY_DEVICE_LOCK_ONLY;
   /// Fences the current epoch, and waits for it.
-  void fence_and_wait(const StreamState* taker = nullptr) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  void fence_and_wait(const StreamState* taker = nullptr) TALLY_DEVICE_LOCK_ONLY;
 
   /// Waits for all the work on the device, on known streams or not. For pinned memory that is each
   /// GPU known to use it. False if there is a capture.
-  bool wait_for_device() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
-  /// The same for certain, and for the other devices that have a known stream or a bit in `peers`.
-  void synchronize(const DevicePass& pass, std::uint64_t peers) TALLY_REQUIRES(device_lock)
-      TALLY_EXCLUDES(mapping_lock);
+  bool wait_for_device() TALLY_DEVICE_LOCK_ONLY;
+  /// Synchronizes the device, and each other one that has a known stream or a bit in `peers`.
+  void synchronize(const DevicePass& pass, std::uint64_t peers) TALLY_DEVICE_LOCK_ONLY;
   /// Waits for the devices of the streams that owe an event, and are or may be destroyed.
-  void wait_for_destroyed() TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  void wait_for_destroyed() TALLY_DEVICE_LOCK_ONLY;
 
-  /// For its lifetime, no epoch is safe that a wait for the device has not covered. So no other
-  /// thread unmaps what a release has drained while that release is still waiting.
-  class UntilDeviceWait {
-   public:
-    explicit UntilDeviceWait(Fences& fences) : count_(++fences.awaiting_device_) {}
-    UntilDeviceWait(const UntilDeviceWait&) = delete;
-    UntilDeviceWait& operator=(const UntilDeviceWait&) = delete;
-    ~UntilDeviceWait() { --count_; }
-
-   private:
-    int& count_;
-  };
+  /// While the result lives, if `on`, no epoch is safe that a wait for the device has not covered.
+  /// So no other thread unmaps what a release has chosen while that release is still waiting.
+  auto insist_on_device_wait(bool on = true) {
+    awaiting_device_ += on ? 1 : 0;
+    return absl::Cleanup([this, on] { awaiting_device_ -= on ? 1 : 0; });
+  }
 
  private:
-  /// Whether it is covered up to the last closed epoch.
+  /// Says whether the stream's events now cover every closed epoch.
   bool fence(StreamState& stream) TALLY_REQUIRES(device_lock);
   /// Whether a wait for the device can stand in for the event that it owes.
   bool is_unreachable(const StreamState& stream) const;
   bool bystanders_turn(Bytes at_stake) TALLY_REQUIRES(device_lock);
-  bool wait_for(int device) TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock);
+  bool wait_for(int device) TALLY_DEVICE_LOCK_ONLY;
 
-  Backend& backend_;
-  DeviceMutex& mutex_;
+  DeviceDriver& driver_;
   StreamTable& streams_ TALLY_GUARDED_BY(device_lock);
   Captures& captures_ TALLY_GUARDED_BY(device_lock);
   Epoch known_safe_ TALLY_GUARDED_BY(device_lock) = 0;

@@ -14,27 +14,23 @@ namespace tally {
 
 class PendingBlocks {
  public:
-  PendingBlocks(Backend& backend, Heap& heap, Journal& journal, StreamTable& streams,
-                Captures& captures, Fences& fences)
+  PendingBlocks(Backend& backend, Heap& heap, StreamTable& streams, Captures& captures,
+                Fences& fences)
       : heap_(heap),
-        journal_(journal),
         streams_(streams),
         captures_(captures),
         fences_(fences),
         graph_order_(backend) {}
 
-  /// See GraphOrder.
-  void set_reuse_in_graphs(bool on) { reuse_in_graphs_ = on; }
+  bool reuse_in_graphs = false;  ///< See GraphOrder.
 
-  /// After this, add_use() and free() cannot fail.
+  /// After this, record_use() and free() cannot fail.
   void make_room() { uses_.reserve(2); }
 
   /// Once the block is freed, it will wait for the work that `stream` has then.
-  void add_use(Range& block, StreamState& stream);
-
-  /// Takes a claimed block that was freed on `caller`, which has just been resolved or refreshed.
-  /// With `own_may_be_destroyed`, the handle of the block's own stream is not used.
-  void free(Range* block, StreamState& caller, bool own_may_be_destroyed);
+  void record_use(Range& block, StreamState& stream);
+  /// Takes a claimed block.
+  void free(Range* block, Freer freer);
 
   /// Gives `stream` back the blocks that were pending only for an event that it owed and has since
   /// recorded, or for uses that it has come after in a graph. Says whether there may have been any.
@@ -45,19 +41,19 @@ class PendingBlocks {
   Epoch free_finished() TALLY_REQUIRES(device_lock);
 
  private:
+  void add_use(Range& block, StreamState& stream);
   void record_event_on(StreamState& stream, const StreamState& caller, const StreamState& own);
   bool return_in_graph(StreamState& stream);
   void end_wait(Range* block);
   void make_free(Range* block);
 
   Heap& heap_;
-  Journal& journal_;
+
   StreamTable& streams_;
   Captures& captures_;
   Fences& fences_;
   NodePool<Use> uses_;
   GraphOrder graph_order_;
-  bool reuse_in_graphs_ = false;
 };
 
 }  // namespace tally

@@ -79,6 +79,23 @@ bool StreamEvents::record(StreamState& stream, Epoch first, Epoch last, bool nam
   return recorded;
 }
 
+void StreamEvents::record_free(StreamState& stream, Epoch epoch, bool named) {
+  const Epoch first = std::min(stream.owed_from_, epoch);
+  if (!stream.unusable_ && record(stream, first, epoch, named)) {
+    stream.owed_from_ = kNoEpoch;
+    stream.owes_for_own_block_ = false;
+  } else if (!stream.fenced_) {
+    stream.owed_from_ = first;
+    stream.owed_until_ = epoch;
+  }
+}
+
+void StreamEvents::owe(StreamState& stream, Epoch epoch) {
+  stream.owed_from_ = std::min(stream.owed_from_, epoch);
+  stream.owed_until_ = epoch;
+  stream.owes_for_own_block_ = stream.may_be_destroyed_ = true;
+}
+
 void StreamEvents::poll(StreamState& stream) {
   while (!stream.events_.empty()) {
     const StreamState::RecordedEvent oldest = stream.events_.front();

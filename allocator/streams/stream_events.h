@@ -20,7 +20,13 @@ class StreamEvents {
   /// the driver failed, or the gate refused. Unless the caller has `named` the stream, another
   /// thread may have just begun to capture it, and that too gives false.
   bool record(StreamState& stream, Epoch first, Epoch last, bool named);
-  /// Whether a fence that can be done without should leave the stream out.
+  /// Records an event for a free in `epoch` on a stream that has just been resolved or refreshed,
+  /// or notes that it owes one. On a fenced stream the event counts for the whole epoch, so that
+  /// must be closed before the next free.
+  void record_free(StreamState& stream, Epoch epoch, bool named);
+  /// In place of that, for a stream whose handle must not be used.
+  static void owe(StreamState& stream, Epoch epoch);
+  /// Whether it has so many unfinished events that only a fence that is urgent should add one.
   static bool has_plenty(const StreamState& stream);
 
   /// Whether polling needs a pass. Some releases of HIP break a capture when any of its stream's

@@ -6,6 +6,9 @@
 // A *bystander* is a durable stream that the framework hands out (see stream_directory.h) and that
 // no call has named. It is fenced all the same.
 //
+// Pinned memory is written outside any stream, so its blocks belong to *the host*: a state that
+// stands for no stream and never has work. The streams of any GPU are only users of those blocks.
+//
 // Any other stream may be destroyed without notice. Its handle is used only while a caller vouches
 // for it, so an event is recorded on it at each free. If that is not possible (it is capturing, the
 // driver fails, or the caller cannot vouch for it), the stream *owes* the event until it is next
@@ -37,11 +40,8 @@ class StreamState {
   StreamName name() const {
     return {device_, handle_, kind_ == StreamKind::kPerThread ? thread_ : std::thread::id()};
   }
-  bool durable() const { return durable_; }
+  bool is_host() const { return host_; }
   bool fenced() const { return fenced_; }
-  /// The driver no longer knows its handle, or has given the handle to another stream.
-  bool destroyed() const { return destroyed_; }
-  bool owes_event() const { return owed_from_ != kNoEpoch; }
   /// Whether all the work that it had in `epoch` was seen to have ended, at the last poll.
   bool has_passed(Epoch epoch) const { return !owes_event() && reached() >= epoch; }
   Epoch last_free() const { return last_free_; }
@@ -53,10 +53,6 @@ class StreamState {
   bool capturing() const { return capturing_; }
   /// Whether the driver said that this very stream is being captured.
   bool captured_itself() const { return capturing_ && kind_ != StreamKind::kDefault; }
-  /// The same, or a capture on it has been announced.
-  bool in_capture() const {
-    return kind_ != StreamKind::kDefault && (capturing_ || announced_captures_ > 0);
-  }
   /// Tells its present capture from its earlier ones. 0 if it is not capturing.
   std::uint16_t capture_number() const { return capturing_ ? captures_seen_ : 0; }
 
@@ -68,8 +64,7 @@ class StreamState {
     return may_be_replaced() && !only_in_graph;
   }
 
-  FreeLists& free_lists() { return free_lists_; }
-  FreeLists& free_lists(Region region) {
+  FreeLists& free_lists(Region region = nullptr) {
     if (region == nullptr) return free_lists_;
     return region_lists_.try_emplace(region, this, nullptr, region).first->second;
   }
@@ -88,13 +83,18 @@ class StreamState {
            std::ranges::any_of(region_lists_, [&](const auto& it) { return in(it.second); });
   }
 
+  /// Visits at least the free ranges of `least` bytes or more in those.
+  template <typename Visit>
+  void for_each_free(Bytes least, Visit visit) const {
+    any_free_list([&](const FreeList& it) {
+      it.index.for_each(least, visit);
+      return false;
+    });
+  }
+
   /// Blocks, uses, pools and calls in progress each hold a reference, which keeps the state alive.
   void retain() { ++references_; }
   void release() { --references_; }
-  /// Whether nothing but its free ranges keeps it alive.
-  bool unused() const {
-    return !durable_ && references_ == 0 && events_.empty() && !owes_event() && !capturing_;
-  }
 
  private:
   friend class Captures;
@@ -103,6 +103,7 @@ class StreamState {
   friend class PendingBlocks;
   friend class StreamEvents;
   friend class StreamTable;
+  friend class Streams;
 
   /// Once it has completed, the stream has done all the work that it had in these epochs.
   struct RecordedEvent {
@@ -111,6 +112,15 @@ class StreamState {
     Event event{};
   };
 
+  bool owes_event() const { return owed_from_ != kNoEpoch; }
+  /// Whether it is being captured itself, or a capture on it has been announced.
+  bool in_capture() const {
+    return kind_ != StreamKind::kDefault && (capturing_ || announced_captures_ > 0);
+  }
+  /// Whether nothing but its free ranges keeps it alive.
+  bool unused() const {
+    return !durable_ && references_ == 0 && events_.empty() && !owes_event() && !capturing_;
+  }
   /// Whether another stream could take over its handle unnoticed.
   bool may_be_replaced() const { return anonymous_ && !durable_; }
   /// A per-thread stream can be named only by its own thread.
@@ -131,12 +141,13 @@ class StreamState {
   int device_ = 0;
   int named_on_ = 0;  // the device that was given with its handle
   StreamKind kind_ = StreamKind::kDefault;
+  bool host_ = false;
   bool fenced_ = false;
   bool durable_ = false;
   bool vouched_for_ = false;  // a framework says that it is durable, so its id is never needed
   bool bystander_ = false;
-  bool located_ = false;  // the driver has been asked for its context
-  bool destroyed_ = false;
+  bool located_ = false;    // the driver has been asked for its context
+  bool destroyed_ = false;  // the driver no longer knows its handle, or has given it to another
   bool anonymous_ = false;
   bool unusable_ = false;  // when last seen it was capturing, or the driver failed
   std::optional<std::uint64_t> id_;

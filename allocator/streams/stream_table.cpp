@@ -11,6 +11,15 @@
 namespace tally {
 namespace {
 
+void tell_of_free_on_destroyed_stream() {
+  static std::atomic_flag told;
+  if (told.test_and_set()) return;
+  tell_user(
+      "a block was freed on a stream that had been destroyed, which the driver does not allow. Its "
+      "memory is held until the whole device has finished its work, at the latest in the next "
+      "explicit release. Free a stream's blocks before destroying it");
+}
+
 void tell_of_destroyed_durable_stream() {
   static std::atomic_flag told;
   if (told.test_and_set()) return;
@@ -21,24 +30,24 @@ void tell_of_destroyed_durable_stream() {
 
 }  // namespace
 
-StreamTable::StreamTable(Backend& backend, std::optional<int> device, bool durable_streams)
-    : backend_(backend),
-      device_(device),
-      durable_streams_(durable_streams),
-      steps_aside_(device && !backend.malloc_replaced_by().empty()) {
-  if (device) {
+StreamTable::StreamTable(DeviceDriver& driver, bool durable_streams)
+    : steps_aside(driver.index && !driver.backend.malloc_replaced_by().empty()),
+      events(driver.backend),
+      driver_(driver),
+      durable_streams_(durable_streams) {
+  if (const std::optional<int> device = driver.index) {
     fenced_devices_ = std::uint64_t{1} << *device;
     add(key_of(Stream::kDefault, StreamKind::kDefault, *device, {}), *device, StreamKind::kDefault);
   } else {
-    streams_.emplace_back();
+    streams_.emplace_back().host_ = true;
   }
 }
 
 StreamTable::~StreamTable() {
   for (const StreamState& stream : streams_) {
-    events_.destroy_events_of(stream);
-    if (stream.durable_) gate_.unwatch(stream.name());
-    if (stream.capture_unresolved_) gate_.see_not_capturing(stream.name());
+    events.destroy_events_of(stream);
+    if (stream.durable_) driver_.gate().unwatch(stream.name());
+    if (stream.capture_unresolved_) driver_.gate().see_not_capturing(stream.name());
   }
 }
 
@@ -69,7 +78,7 @@ StreamState& StreamTable::add(const Key& key, int device, StreamKind kind) {
 }
 
 void StreamTable::set_directory(StreamDirectory* directory) {
-  if (!device_ || directory_ != nullptr) return;
+  if (directory_ != nullptr) return;
   directory_ = directory;
   undiscovered_ = fenced_devices_;
 }
@@ -86,10 +95,9 @@ void StreamTable::add_peer(int device) {
 }
 
 void StreamTable::meet(Stream handle) {
-  if (directory_ == nullptr || !device_ || backend_.stream_kind(handle) != StreamKind::kCreated)
-    return;
-  if (!durable_streams_) return directory_->meet(handle, backend_.device_count());
-  resolve(*device_, handle, Naming::kOther);
+  if (directory_ == nullptr || driver_.backend.stream_kind(handle) != StreamKind::kCreated) return;
+  if (!durable_streams_) return directory_->meet(handle, driver_.backend.device_count());
+  resolve(handle, Naming::kOther);
 }
 
 bool StreamTable::discover() noexcept {
@@ -108,10 +116,10 @@ bool StreamTable::discover() noexcept {
 }
 
 void StreamTable::add_bystander(int device, Stream handle) {
-  const StreamKind kind = backend_.stream_kind(handle);
+  const StreamKind kind = driver_.backend.stream_kind(handle);
   const Key key = key_of(handle, kind, device, {});
   if (const auto known = by_handle_.find(key); known != by_handle_.end() && known->second) {
-    if (!known->second->durable_) resolve(device, handle, Naming::kOther, Lifetime::kDurable);
+    if (!known->second->durable_) resolve(handle, Naming::kOther, Lifetime::kDurable, device);
     return;
   }
   StreamState& stream = add(key, device, kind);
@@ -121,9 +129,11 @@ void StreamTable::add_bystander(int device, Stream handle) {
   ++bystanders_;
 }
 
-StreamState& StreamTable::resolve(int device, Stream handle, Naming naming, Lifetime lifetime) {
-  const StreamKind kind = backend_.stream_kind(handle);
-  if (kind == StreamKind::kDefault && device == device_) return default_stream();
+StreamState& StreamTable::resolve(Stream handle, Naming naming, Lifetime lifetime,
+                                  std::optional<int> named_on) {
+  const int device = named_on ? *named_on : driver_.current();
+  const StreamKind kind = driver_.backend.stream_kind(handle);
+  if (kind == StreamKind::kDefault && device == driver_.index) return default_stream();
 
   const Key key = key_of(handle, kind, device, std::this_thread::get_id());
   const auto find = [&] {
@@ -135,7 +145,8 @@ StreamState& StreamTable::resolve(int device, Stream handle, Naming naming, Life
   if (stream == nullptr && directory_ != nullptr && kind == StreamKind::kCreated && !vouched_for) {
     discover();
     stream = find();
-    if (stream == nullptr && !durable_streams_) directory_->meet(handle, backend_.device_count());
+    if (stream == nullptr && !durable_streams_)
+      directory_->meet(handle, driver_.backend.device_count());
   }
   if (stream == nullptr) {
     stream = &add(key, device, kind);
@@ -152,7 +163,7 @@ StreamState& StreamTable::resolve(int device, Stream handle, Naming naming, Life
     // This is how a green context's stream becomes known as one.
     if (stream->vouched_for_ && naming == Naming::kOwn && !answer.info.capturing &&
         !std::exchange(stream->located_, true)) {
-      backend_.stream_device(device, handle);
+      driver_.backend.stream_device(device, handle);
     }
   } catch (const Error& error) {
     note_failure(*stream, error);
@@ -164,7 +175,7 @@ StreamState& StreamTable::resolve(int device, Stream handle, Naming naming, Life
       make_durable(*stream);
       stream->vouched_for_ = true;
     }
-    if (device == device_) recent_ = stream;
+    if (device == driver_.index) recent_ = stream;
   }
   return *stream;
 }
@@ -173,25 +184,25 @@ StreamTable::Answer StreamTable::ask(const StreamState& stream, Naming naming, b
   const int device = stream.named_on_;
   const bool needs_id = stream.kind_ != StreamKind::kDefault && !stream.vouched_for_;
   const auto with_id = [&](const StreamPass& pass) {
-    const StreamInfo info = backend_.describe_stream(pass, device, stream.handle_);
+    const StreamInfo info = driver_.backend.describe_stream(pass, device, stream.handle_);
     return Answer{info, !info.capturing};
   };
   if (needs_id && naming == Naming::kOwn) return with_id(Gate::to_ask_own());
   if (needs_id) {
-    const auto pass = gate_.to_ask(named ? std::optional(stream.handle_) : std::nullopt);
+    const auto pass = driver_.gate().to_ask(named ? std::optional(stream.handle_) : std::nullopt);
     if (pass) return with_id(*pass);
   }
-  return {{.capturing = backend_.is_capturing(device, stream.handle_)}};
+  return {{.capturing = driver_.backend.is_capturing(device, stream.handle_)}};
 }
 
 bool StreamTable::unchanged(const StreamState& stream) const noexcept {
   bool same = false;
   attempt([&] {
     if (stream.vouched_for_) {
-      same = !backend_.is_capturing(*device_, stream.handle_);
+      same = !driver_.backend.is_capturing(*driver_.index, stream.handle_);
     } else {
       const StreamInfo info =
-          backend_.describe_stream(Gate::to_ask_own(), *device_, stream.handle_);
+          driver_.backend.describe_stream(Gate::to_ask_own(), *driver_.index, stream.handle_);
       same = !info.capturing && stream.id_ == info.id;
     }
   });
@@ -199,10 +210,10 @@ bool StreamTable::unchanged(const StreamState& stream) const noexcept {
 }
 
 bool StreamTable::refresh(StreamState& stream, bool named) {
-  if (stream.destroyed_ || stands_for_host(stream)) return false;
+  if (stream.destroyed_ || stream.host_) return false;
   try {
     if (stream.belongs_to_other_thread()) {
-      stream.unusable_ = backend_.is_capturing(stream.device_, Stream::kDefault);
+      stream.unusable_ = driver_.backend.is_capturing(stream.device_, Stream::kDefault);
       return true;
     }
     const Answer answer = ask(stream, Naming::kOther, named);
@@ -219,6 +230,24 @@ bool StreamTable::refresh(StreamState& stream, bool named) {
   }
 }
 
+Freer StreamTable::find_freer(const Range& block, Stream handle, bool needs_asking) {
+  StreamState& own = *block.free_list->stream;
+  StreamState* freer = own.host_ && block.uses != nullptr ? block.uses->stream : &own;
+  if (handle == kNoStream && own.kind_ == StreamKind::kCreated && !own.durable_)
+    return {freer, true};
+  if (!needs_asking) return {freer};
+  // If the driver cannot say which GPU is current, the block's own streams are all that is known.
+  int device = 0;
+  if (handle < kNoStream && attempt([&] { device = driver_.current(); })) {
+    freer = &resolve(handle, Naming::kOther, Lifetime::kUnknown, device);
+  } else {
+    refresh(*freer, !own.host_);
+  }
+  if (freer->destroyed_) tell_of_free_on_destroyed_stream();
+  // A caller that names the block's own handle may not know that it is now another stream's.
+  return {freer, own.destroyed_ && freer->handle_ == own.handle_};
+}
+
 void StreamTable::note_failure(StreamState& stream, const std::exception& error) {
   stream.unusable_ = true;
   if (stream.kind_ == StreamKind::kCreated &&
@@ -232,9 +261,9 @@ void StreamTable::tell_gate(StreamState& stream, bool capturing) {
   const bool was_unresolved = std::exchange(stream.capture_unresolved_, capturing);
   set_capturing(stream, capturing);
   if (capturing) {
-    gate_.see_capturing(backend_, stream.name());
-  } else if (was_unresolved || gate_.has_signs(stream.device_)) {
-    gate_.see_not_capturing(stream.name());
+    driver_.gate().see_capturing(driver_.backend, stream.name());
+  } else if (was_unresolved || driver_.gate().has_signs(stream.device_)) {
+    driver_.gate().see_not_capturing(stream.name());
   }
 }
 
@@ -242,19 +271,20 @@ void StreamTable::update(StreamState& stream, const Answer& answer, bool named) 
   stream.unusable_ = true;
   tell_gate(stream, answer.info.capturing);
   if (answer.has_id && !stream.id_) {
-    if (!stream.durable_) stream.device_ = backend_.stream_device(stream.device_, stream.handle_);
+    if (!stream.durable_)
+      stream.device_ = driver_.backend.stream_device(stream.device_, stream.handle_);
     stream.id_ = answer.info.id;
     stream.anonymous_ = answer.info.anonymous;
     if (durable_streams_ && stream.kind_ == StreamKind::kCreated) make_durable(stream);
   }
   const bool is_known = answer.has_id || stream.durable_ || stream.vouched_for_;
   stream.unusable_ = answer.info.capturing || stream.announced_captures_ > 0 || !is_known;
-  if (stream.owes_event() && !stream.unusable_) record_event(stream, named);
+  if (stream.owes_event() && !stream.unusable_) events.record_free(stream, epoch_, named);
 }
 
 void StreamTable::make_durable(StreamState& stream) {
   if (stream.durable_) return;
-  gate_.watch(stream.name());
+  driver_.gate().watch(stream.name());
   stream.durable_ = true;
   if ((fenced_devices_ >> stream.device_ & 1) != 0) start_fencing(stream);
 }
@@ -275,18 +305,18 @@ void StreamTable::mark_destroyed(StreamState& stream) {
   // An event that became owed while the id could not be read is really owed by the new stream with
   // this handle, and can be recorded there. One for the old stream's own blocks cannot.
   stream.unusable_ = stream.owes_for_own_block_;
-  if (stream.owes_event()) record_event(stream, false);
+  if (stream.owes_event()) events.record_free(stream, epoch_, false);
   stream.destroyed_ = stream.unusable_ = true;
-  if (std::exchange(stream.durable_, false)) gate_.unwatch(stream.name());
+  if (std::exchange(stream.durable_, false)) driver_.gate().unwatch(stream.name());
   stream.vouched_for_ = false;
   if (std::exchange(stream.bystander_, false)) --bystanders_;
   if (recent_ == &stream) recent_ = nullptr;
   if (!stream.fenced_) return;
   // It may have used any block since its last fence. So it stays fenced, which holds all of those
   // back until a wait has covered the whole device.
-  owe_event(stream);
+  StreamEvents::owe(stream, epoch_);
   // The user cannot prevent a green context's streams from ending with it.
-  if (!backend_.has_green_contexts(stream.device_)) tell_of_destroyed_durable_stream();
+  if (!driver_.backend.has_green_contexts(stream.device_)) tell_of_destroyed_durable_stream();
 }
 
 void StreamTable::forget(Iterator stream) {
@@ -307,23 +337,6 @@ void StreamTable::count_announcement(StreamState& stream, int change) {
   stream.announced_captures_ += change;
   stream.references_ += change;
   capture_signs_ += change;
-}
-
-void StreamTable::record_event(StreamState& stream, bool named) {
-  const Epoch first = std::min(stream.owed_from_, epoch_);
-  if (!stream.unusable_ && events_.record(stream, first, epoch_, named)) {
-    stream.owed_from_ = kNoEpoch;
-    stream.owes_for_own_block_ = false;
-  } else if (!stream.fenced_) {
-    stream.owed_from_ = first;
-    stream.owed_until_ = epoch_;
-  }
-}
-
-void StreamTable::owe_event(StreamState& stream) const {
-  stream.owed_from_ = std::min(stream.owed_from_, epoch_);
-  stream.owed_until_ = epoch_;
-  stream.owes_for_own_block_ = stream.may_be_destroyed_ = true;
 }
 
 }  // namespace tally

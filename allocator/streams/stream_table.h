@@ -9,6 +9,7 @@
 #include <thread>
 #include <tuple>
 
+#include "allocator/driver/device_driver.h"
 #include "allocator/streams/lifetime.h"
 #include "allocator/streams/stream_directory.h"
 #include "allocator/streams/stream_events.h"
@@ -16,30 +17,37 @@
 
 namespace tally {
 
+/// Whether the caller is about to queue work on a stream, or only names it.
+enum class Naming : std::uint8_t { kOwn, kOther };
+
+struct Freer {
+  StreamState* stream = nullptr;
+  bool own_may_be_destroyed = false;  ///< The handle of the block's own stream must not be used.
+};
+
 class StreamTable {
  public:
   using Iterator = std::list<StreamState>::iterator;
 
-  /// `device` is absent for pinned memory, whose streams are on any device and are never fenced.
-  StreamTable(Backend& backend, std::optional<int> device, bool durable_streams);
+  StreamTable(DeviceDriver& driver, bool durable_streams);
   StreamTable(const StreamTable&) = delete;
   StreamTable& operator=(const StreamTable&) = delete;
   ~StreamTable();
 
-  std::optional<int> device() const { return device_; }
-  /// The same, as the gate takes it.
-  int place() const { return device_.value_or(Gate::kAnyDevice); }
-  /// For pinned memory this stands for the host, and never has work.
-  StreamState& default_stream() { return streams_.front(); }
-  bool stands_for_host(const StreamState& stream) const {
-    return !device_ && &stream == &streams_.front();
-  }
+  /// Whether another library manages the memory, and expects what PyTorch's allocator does with it.
+  const bool steps_aside;
+  StreamEvents events;
 
+  /// For pinned memory, the host.
+  StreamState& default_stream() { return streams_.front(); }
+  /// Whose free lists serve a request on `stream`.
+  StreamState& owner_for(StreamState& stream) { return driver_.index ? stream : default_stream(); }
   // The default stream comes first.
   Iterator begin() { return streams_.begin(); }
   Iterator end() { return streams_.end(); }
   std::size_t size() const { return streams_.size(); }
-  std::size_t bystanders() const { return bystanders_; }
+  /// How many of them are no bystanders.
+  std::size_t named() const { return streams_.size() - bystanders_; }
 
   // The framework's streams.
   void set_directory(StreamDirectory* directory);
@@ -52,33 +60,15 @@ class StreamTable {
   /// Whether streams that cannot be asked may use any block. Memory then stays with its stream and
   /// at its address until a wait for the whole device.
   bool has_strangers() const {
-    return steps_aside_ ||
+    return steps_aside ||
            (directory_ != nullptr && !durable_streams_ && directory_->has_strangers());
   }
-  /// The last epoch that is known to have ended before there were any.
-  Epoch before_strangers() const { return before_strangers_; }
-  /// Whether another library manages the memory, and expects what PyTorch's allocator does with it.
-  bool steps_aside() const { return steps_aside_; }
-
-  /// Visits at least the free ranges of `least` bytes or more, outside the pools.
-  template <typename Visit>
-  void for_each_free(Bytes least, Visit visit) const {
-    for (const StreamState& stream : streams_) {
-      stream.any_free_list([&](const FreeList& free_list) {
-        free_list.index.for_each(least, visit);
-        return false;
-      });
-    }
-  }
-
-  /// Whether the caller is about to queue work on the stream, or only names it.
-  enum class Naming : std::uint8_t { kOwn, kOther };
 
   /// Finds or adds the state of a stream that exists at this moment, and records any event that it
-  /// owes. `device` gives meaning to special handles, such as the default stream's. A failure of
+  /// owes. `named_on`, if it is not the cache's own, gives meaning to special handles. A failure of
   /// the driver is thrown for kOwn, and otherwise makes the stream unusable for now.
-  StreamState& resolve(int device, Stream handle, Naming naming,
-                       Lifetime lifetime = Lifetime::kUnknown);
+  StreamState& resolve(Stream handle, Naming naming, Lifetime lifetime = Lifetime::kUnknown,
+                       std::optional<int> named_on = {});
 
   /// A short cut to resolve(). Gives the stream that was resolved last, if it has this handle and
   /// needs nothing done, or else null. The caller must still check that it is unchanged().
@@ -94,35 +84,32 @@ class StreamTable {
   /// Asks the driver again about a stream that is known to exist. False if there is no answer.
   bool refresh(StreamState& stream, bool named = false);
 
-  /// Drops a stream that is unused() and has no free ranges.
-  void forget(Iterator stream);
+  /// The stream that frees a block, given as `handle`, which may be kOwnStream or kNoStream. It has
+  /// just been asked about, unless nothing `needs_asking`.
+  Freer find_freer(const Range& block, Stream handle, bool needs_asking);
 
   /// False if none of these streams has a capture announced, or was capturing when last seen.
   bool may_be_capturing() const { return capture_signs_ > 0; }
-
-  void set_capturing(StreamState& stream, bool capturing);
-  /// `change` is 1 for a new announcement of a capture, and -1 at its end.
-  void count_announcement(StreamState& stream, int change);
 
   Epoch epoch() const { return epoch_; }
   void close_epoch() { ++epoch_; }
   /// Gives the epoch for a free on this stream.
   Epoch stamp_free(StreamState& stream) const { return stream.last_free_ = epoch_; }
 
-  /// Records an event for the current epoch on a stream that has just been resolved or refreshed,
-  /// or notes that it owes one. On a fenced stream the event counts for the whole epoch, so
-  /// close_epoch() must follow before the next free.
-  void record_event(StreamState& stream, bool named);
-  /// In place of record_event(), for a stream whose handle must not be used.
-  void owe_event(StreamState& stream) const;
-
-  StreamEvents& events() { return events_; }
-
  private:
+  friend class Captures;
+  friend class Fences;
+  friend class Streams;
+
   // Special handles name a different stream on each device, and perhaps in each thread.
   using Key = std::tuple<Stream, int, std::thread::id>;
 
   static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
+  /// Drops a stream that is unused() and has no free ranges.
+  void forget(Iterator stream);
+  void set_capturing(StreamState& stream, bool capturing);
+  /// `change` is 1 for a new announcement of a capture, and -1 at its end.
+  void count_announcement(StreamState& stream, int change);
   StreamState& add(const Key& key, int device, StreamKind kind);
   void add_bystander(int device, Stream handle);
   /// The id is left out where that is not needed or the gate does not let it be asked.
@@ -142,19 +129,16 @@ class StreamTable {
   Epoch epoch_ = 1;
   int capture_signs_ = 0;          // announcements, and streams last seen capturing
   StreamState* recent_ = nullptr;  // a created stream of this device
-  Backend& backend_;
-  const std::optional<int> device_;
+  DeviceDriver& driver_;
   const bool durable_streams_;
-  Gate& gate_ = *backend_.gate();
-  const bool steps_aside_;
   StreamDirectory* directory_ = nullptr;
   // A bit for each device whose streams are fenced, and for those whose are still to be made.
   std::uint64_t fenced_devices_ = 0;
   std::uint64_t undiscovered_ = 0;
   Epoch discovered_up_to_ = 0;
-  Epoch before_strangers_ = 0;
+  Epoch before_strangers_ = 0;  // the last that is known to have ended before there were any
   std::size_t bystanders_ = 0;
-  StreamEvents events_{backend_};
+
   std::list<StreamState> streams_;
   std::map<Key, StreamState*> by_handle_;  // the latest stream with each handle
 };

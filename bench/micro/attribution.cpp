@@ -47,7 +47,7 @@ void compare(benchmark::State& state) {
     tagged.take_a_turn();
   }
   {
-    const EventReader reader(bridge.ledger(), 100'000);
+    const EventReader reader(bridge.figures().ledger(), 100'000);
     while (state.KeepRunning()) profiling.take_a_turn();
   }
   for (benchmark::IterationCount turn = 0; turn < state.max_iterations; ++turn) {

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "allocator/pausing.h"
+#include "allocator/peers.h"
 #include "base/text.h"
 #include "command/doctor/fixture.h"
 #include "command/doctor/unknown_work.h"
@@ -16,7 +18,8 @@ Finding skip(std::string why) {
 
 Finding move_under_work(const Subject& subject, bool overlaps) {
   Fixture gpu(subject.device, subject.settings);
-  if (!gpu.allocator().mode(gpu.device()).pages()) return skip("segments have no pages to move");
+  if (!gpu.allocator().device(gpu.device()).views.mode().pages())
+    return skip("segments have no pages to move");
   if (overlaps && !gpu.probe().can_overlap(gpu.device().index)) {
     return skip("the device has no programmatic dependent launch");
   }
@@ -133,9 +136,9 @@ Finding check_graphs(const Subject& subject) {
   const Queue queue = gpu.new_queue();
   Block ordinary = gpu.allocate(queue, kBlock);
   const Block idle = gpu.allocate(queue, kBlock);
-  const PoolId pool = allocator.create_pool(gpu.device());
+  const PoolId pool = allocator.device(gpu.device()).pools.create();
 
-  allocator.begin_capture(gpu.device(), queue.stream);
+  allocator.device(gpu.device()).captures.begin(queue.stream);
   gpu.probe().begin_capture(queue.device, queue.stream);
   for (int use = 0; use < 2; ++use) {
     Block scratch = gpu.allocate(queue, kBlock, pool);
@@ -148,7 +151,7 @@ Finding check_graphs(const Subject& subject) {
   gpu.free(idle);
   allocator.release();
   const std::function<void()> replay = gpu.probe().end_capture(queue.device, queue.stream);
-  allocator.end_capture(gpu.device(), queue.stream);
+  allocator.device(gpu.device()).captures.end(queue.stream);
 
   for (Bytes size = kBlock; size <= 3 * kBlock; size += kBlock) {
     Block other = gpu.allocate(queue, size);
@@ -184,7 +187,7 @@ Finding check_processes(const Subject& subject) {
   Block block = gpu.allocate(queue, kBlock);
   gpu.fill(queue, block);
   gpu.synchronize(queue);
-  const Export exported = gpu.allocator().export_block(block.address);
+  const Export exported = export_block(gpu.allocator(), block.address);
   receiver.send({{"handle", ipc::handle_of(gpu.allocator(), exported)},
                  {"offset", exported.offset},
                  {"seed", block.seed}});
@@ -208,7 +211,7 @@ Finding check_peers(const Subject& subject) {
       // On CUDA as an extension does it, with no word to the allocator. The next miss finds out.
       gpu.device().type == DeviceType::kCuda
           ? gpu.backend().enable_peer(peer, own.device)
-          : gpu.allocator().enable_peer({gpu.device().type, peer}, gpu.device());
+          : enable_peer(gpu.allocator(), {gpu.device().type, peer}, gpu.device());
       peers.push_back(gpu.new_queue(peer));
     } catch (const Error& error) {
       if (error.code() != Errc::kInvalidArgument) throw;
@@ -237,15 +240,16 @@ Finding check_pause(const Subject& subject) {
   static const std::string kRegion = "doctor";
   Fixture gpu(subject.device, subject.settings);
   Allocator& allocator = gpu.allocator();
-  if (!allocator.mode(gpu.device()).pages()) return skip("segments cannot be paused");
+  if (!allocator.device(gpu.device()).views.mode().pages())
+    return skip("segments cannot be paused");
   const Queue queue = gpu.new_queue();
   Block kept = gpu.allocate(queue, 3 * kBlock, PoolId::kNone, &kRegion);
   Block written = gpu.allocate(queue, kBlock, PoolId::kNone, &kRegion);
-  allocator.begin_capture(gpu.device(), queue.stream);
+  allocator.device(gpu.device()).captures.begin(queue.stream);
   gpu.probe().begin_capture(queue.device, queue.stream);
   gpu.fill(queue, written);
   const std::function<void()> replay = gpu.probe().end_capture(queue.device, queue.stream);
-  allocator.end_capture(gpu.device(), queue.stream);
+  allocator.device(gpu.device()).captures.end(queue.stream);
 
   const Bytes expected = kept.size + written.size - kBlock / 2;
   Bytes gained = 0;
@@ -253,9 +257,9 @@ Finding check_pause(const Subject& subject) {
   for (int round = 0; round < 3 && gained < expected; ++round) {
     const Bytes free = gpu.backend().free_memory(queue.device);
     gpu.fill(queue, kept, kBusy);
-    allocator.pause(&kRegion, true);
+    pause(allocator, &kRegion, true);
     gained = excess(gpu.backend().free_memory(queue.device), free);
-    allocator.resume(&kRegion);
+    resume(allocator, &kRegion);
     replay();
     gpu.read(queue, kept, "a block that was paused and resumed");
     gpu.read(queue, written, "a block that a graph wrote after a resume");
@@ -270,13 +274,13 @@ Finding check_pause(const Subject& subject) {
 Finding check_overflow(const Subject& subject) {
   Fixture gpu(subject.device, subject.settings);
   Allocator& allocator = gpu.allocator();
-  if (!allocator.mode(gpu.device()).pages()) return skip("overflow needs pages");
+  if (!allocator.device(gpu.device()).views.mode().pages()) return skip("overflow needs pages");
   if (std::string fault = gpu.backend().try_host_pages(
           gpu.backend().demand_pass(gpu.device().index), gpu.device().index);
       !fault.empty()) {
     return skip(std::move(fault));
   }
-  allocator.configure(concat("limit=", 2 * kBlock, ",overflow=", 2 * kBlock));
+  allocator.configuration.change(concat("limit=", 2 * kBlock, ",overflow=", 2 * kBlock));
   const Queue queue = gpu.new_queue();
   const Block filler = gpu.allocate(queue, 2 * kBlock);
   Block spike = gpu.allocate(queue, kBlock);
@@ -284,7 +288,7 @@ Finding check_overflow(const Subject& subject) {
   gpu.read(queue, spike, "a block in host pages");
   gpu.fill(queue, spike, kBusy);
   gpu.free(filler);
-  if (allocator.bring_back() != spike.size) {
+  if (bring_back(allocator) != spike.size) {
     throw Error(Errc::kDriver, "a block did not go to the host and come back");
   }
   gpu.read(queue, spike, "a block that was brought back from host pages");

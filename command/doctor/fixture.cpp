@@ -27,8 +27,8 @@ Fixture::Fixture(Device device, const Settings& settings)
       backend_(make_gpu_backend(device.type)),
       executor_(device.type == DeviceType::kCuda ? make_cuda_executor() : make_hip_executor()),
       probe_(device.type == DeviceType::kCuda ? make_cuda_probe() : make_hip_probe()),
-      allocator_([this](DeviceType /*only*/) { return backend_; }, settings,
-                 [] { return HostProgram{.exporter = find_exporter()}; }),
+      allocator_(backend_, settings,
+                 {.program = [] { return HostProgram{.exporter = find_exporter()}; }}),
       staging_(backend_->allocate_pinned(device.index, kStaging)) {
   probe_->prepare(device.index);
 }

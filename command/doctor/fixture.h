@@ -41,7 +41,7 @@ class Fixture {
   Backend& backend() const { return *backend_; }
   Probe& probe() const { return *probe_; }
   Allocator& allocator() { return allocator_; }
-  Tally tally() { return allocator_.ledger().snapshot().sum(device_); }
+  Tally tally() { return allocator_.ledger.snapshot().sum(device_); }
 
   Queue new_queue(int device);
   Queue new_queue() { return new_queue(device_.index); }

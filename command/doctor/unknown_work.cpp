@@ -65,9 +65,9 @@ Finding check_receive(const Subject& subject) {
   gpu.free(gaps.first);
   gpu.free(gaps.second);
   gpu.free(gpu.allocate(own, 2 * kBlock));
-  const PoolId pool = allocator.create_pool(gpu.device());
+  const PoolId pool = allocator.device(gpu.device()).pools.create();
   gpu.free(gpu.allocate(own, kBlock, pool));
-  allocator.release_pool(gpu.device(), pool);
+  allocator.device(gpu.device()).pools.release(pool);
   // Old mappings are removed once the allocator's own stream has passed them.
   gpu.synchronize(own);
   for (int call = 0; call < 200; ++call) gpu.free(gpu.allocate(own, 512));

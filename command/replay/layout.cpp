@@ -9,7 +9,6 @@ namespace tally {
 namespace {
 
 using Op = TraceEvent::Op;
-using Sharing = ReplayAllocator::Sharing;
 
 constexpr Bytes kDevicePage = 2 * kMiB;
 
@@ -43,7 +42,7 @@ class Surveyor {
 
   /// Freed memory on which a stream other than the asker's may still have work.
   void find_busy() {
-    if (scene_.sharing == Sharing::kAtOnce || events_.empty()) return;
+    if (scene_.sharing == ReplayAllocator::Sharing::kAtOnce || events_.empty()) return;
     const Nanos since =
         (scene_.failed ? *scene_.failed : events_.back()).time - SimOptions{}.work_time;
     std::size_t recent = events_.size();
@@ -111,7 +110,7 @@ class Surveyor {
   void add_gap(const Holding& holding, Address from, Address to) {
     if (from >= to) return;
     const TraceEvent& asker = askers_[holding.device];
-    const bool exclusive = scene_.sharing == Sharing::kNever;
+    const bool exclusive = scene_.sharing == ReplayAllocator::Sharing::kNever;
     if ((holding.pool != asker.pool && (exclusive || holding.pool != 0)) ||
         (exclusive && holding.stream != asker.stream)) {
       return add_free(holding, from, to, Layout::kStuck);

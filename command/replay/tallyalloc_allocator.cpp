@@ -1,6 +1,8 @@
 #include "allocator/allocator.h"
+#include "allocator/pausing.h"
 #include "command/replay/replay_allocator.h"
 #include "command/replay/replay_machine.h"
+#include "traces/recorder.h"
 
 namespace tally {
 namespace {
@@ -9,10 +11,9 @@ class Tallyalloc final : public ReplayAllocator {
  public:
   Tallyalloc(ReplayMachine& machine, const Settings& settings)
       : machine_(machine),
-        allocator_(machine.backend(), settings),
+        allocator_(machine.backend(), settings, {.open_trace = open_trace, .simulated = true}),
         ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {
-    allocator_.act_as_simulation();
-    pages_ = allocator_.mode(machine.device(0)).pages();
+    pages_ = allocator_.device(machine.device(0)).views.mode().pages();
   }
 
   static Bytes memory(ReplayMachine& machine) { return machine.backend()->describe(0).memory; }
@@ -41,23 +42,23 @@ class Tallyalloc final : public ReplayAllocator {
 
   void release(int device) override { allocator_.release(machine_.device(device)); }
   PoolId create_pool(int device) override {
-    return allocator_.create_pool(machine_.device(device));
+    return allocator_.device(machine_.device(device)).pools.create();
   }
   void release_pool(int device, PoolId pool) override {
-    allocator_.release_pool(machine_.device(device), pool);
+    allocator_.device(machine_.device(device)).pools.release(pool);
   }
 
-  bool may_overflow() const override { return allocator_.settings().overflow > 0; }
-  void bring_back() override { allocator_.bring_back(); }
+  bool may_overflow() const override { return allocator_.configuration.settings().overflow > 0; }
+  void bring_back() override { tally::bring_back(allocator_); }
 
   Bytes occupied(const Block& block) const override { return round_up(block.size, 512); }
 
   Counts counts() override {
-    const Tally tally = allocator_.ledger().snapshot().sum();
+    const Tally tally = allocator_.ledger.snapshot().sum();
     return {tally.releases, tally.pages_moved, flushes_, pages_};
   }
 
-  void wind_down() override { allocator_.configure("release_threshold=off"); }
+  void wind_down() override { allocator_.configuration.change("release_threshold=off"); }
 
  private:
   static std::uint64_t stalls(const Meter& meter) {

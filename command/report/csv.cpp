@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "allocator/trace_lines.h"
 #include "base/text.h"
 #include "command/analysis/profile.h"
 #include "command/report/figures.h"
+#include "traces/format.h"
 #include "traces/readers/formats.h"
 
 namespace tally {
@@ -32,21 +32,16 @@ class TraceWriter {
   }
 
   void write() {
-    if (version_ == 1) file_.write("time_us,op,id,size,stream\n");
-    if (version_ > 1) file_.write(concat(kTraceMark, version_, "\n"));
-    if (version_ == 2) file_.write("time_us,op,id,size,stream,device,thread,pool\n");
-    if (version_ == 3 && trace_.ran_under != RanUnder::kPyTorch) {
-      file_.write(
-          concat(kTraceOrigin, trace_.ran_under == RanUnder::kOurPages ? "pages\n" : "segments\n"));
-    }
-    if (version_ == 3) file_.write(kTraceHeader);
+    const bool ours = trace_.ran_under != RanUnder::kPyTorch;
+    const bool pages = trace_.ran_under == RanUnder::kOurPages;
+    file_.write(trace_header(ours ? std::optional(pages) : std::nullopt, version_));
     for (const TraceGrowth& it : trace_.growth)
-      row("growth", {.device = it.device}, concat(",", it.per_step, ","), it.stack);
+      row({.op = "growth", .size = it.per_step}, {.device = it.device}, it.stack);
 
     auto failure = trace_.failures.begin();
     for (std::size_t next = 0; next <= trace_.events.size(); ++next) {
       if (version_ == 3 && next > 0 && next == trace_.start)
-        row("begin", trace_.events[next - 1], ",,");
+        row({.op = "begin"}, trace_.events[next - 1]);
       for (; failure != trace_.failures.end() && failure->before == next; ++failure)
         write_failure(*failure);
       if (next < trace_.events.size()) write_event(trace_.events[next]);
@@ -68,30 +63,31 @@ class TraceWriter {
 
   void write_failure(const FailedRequest& failure) {
     const TraceEvent& request = failure.request;
-    if (failure.room) row("limit", request, concat(",", *failure.room, ","));
-    row("fail", request, concat(",", request.size, ",", request.stream), failure.stack);
+    if (failure.room) row({.op = "limit", .size = failure.room}, request);
+    row({.op = "fail", .size = request.size, .stream = request.stream}, request, failure.stack);
   }
 
   void write_event(const TraceEvent& event) {
-    const auto field = [](bool present, std::uint64_t value) {
-      return present ? concat(value) : "";
-    };
     const bool allocates = event.op == Op::kAlloc;
     const bool has_stream = allocates || event.op == Op::kRecordStream;
-    row(kOpNames[static_cast<std::size_t>(event.op)], event,
-        concat(field(has_stream || event.op == Op::kFree, event.block + 1), ",",
-               field(allocates, event.size), ",", field(has_stream, event.stream)),
-        allocates ? trace_.stack_of(event.block) : 0);
+    TraceRow cells{.op = kOpNames[static_cast<std::size_t>(event.op)]};
+    if (has_stream || event.op == Op::kFree) cells.id = event.block + 1;
+    if (allocates) cells.size = event.size;
+    if (has_stream) cells.stream = event.stream;
+    row(cells, event, allocates ? trace_.stack_of(event.block) : 0);
   }
 
-  void row(std::string_view op, const TraceEvent& event, const std::string& id_size_stream,
-           std::uint32_t stack = 0) {
-    std::string line = concat(microseconds(event.time), ",", op, ",", id_size_stream);
-    if (version_ > 1)
-      line += concat(",", devices_[event.device], ",0,", event.pool != 0 ? concat(event.pool) : "");
-    const Stacks::Stack& holder = trace_.stacks.stacks[stack];
-    if (version_ > 2) line += concat(",,", trace_cell(holder.tag), ",", trace_cell(holder.line));
-    file_.write(line += '\n');
+  void row(TraceRow cells, const TraceEvent& event, std::uint32_t stack = 0) {
+    const std::string tag = trace_cell(trace_.stacks.stacks[stack].tag);
+    const std::string line = trace_cell(trace_.stacks.stacks[stack].line);
+    cells.time = event.time;
+    cells.device = devices_[event.device];
+    cells.pool = event.pool;
+    cells.tag = tag;
+    cells.line = line;
+    std::string text;
+    append_row(text, cells, version_);
+    file_.write(text);
   }
 
   const Trace& trace_;

@@ -119,6 +119,22 @@ std::string find_exporter(std::optional<bool> expandable) {
   return engine.empty() ? find_transport() : engine;
 }
 
+DeviceType choose_gpu_type(GpuGuess guess, const std::function<void(DeviceType)>& open) {
+  const auto [likely, certain] = guess;
+  const DeviceType other = likely == DeviceType::kCuda ? DeviceType::kHip : DeviceType::kCuda;
+  std::string reasons;
+  for (const DeviceType type : {likely, other}) {
+    try {
+      open(type);
+      return type;
+    } catch (const Error& error) {
+      if (error.code() != Errc::kNoDevice || certain) throw;
+      reasons += concat(reasons.empty() ? "" : "; ", error.what());
+    }
+  }
+  throw Error(Errc::kNoDevice, reasons);
+}
+
 // The first answer stands, because opening either back end loads a library.
 GpuGuess guess_gpu() {
   constexpr GpuGuess kUndecided{DeviceType::kCpu};

@@ -2,6 +2,7 @@
 // command line and the loaded libraries.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -29,6 +30,13 @@ std::string find_exporter(std::optional<bool> expandable = {});
 std::string engine_of_argument(std::string_view argument);
 std::string engine_of_library(std::string_view path);
 
+/// The kind of GPU that the program is likely to use.
+struct alignas(2) GpuGuess {
+  DeviceType type = DeviceType::kCuda;
+  bool certain = false;  ///< It can use no other, as PyTorch uses only the kind it was built for.
+};
+/// The first type for which `open` does not throw Errc::kNoDevice, starting with the likely one.
+DeviceType choose_gpu_type(GpuGuess guess, const std::function<void(DeviceType)>& open);
 /// Goes by the libraries that were loaded at the process's first call.
 GpuGuess guess_gpu();
 

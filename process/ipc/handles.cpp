@@ -37,19 +37,21 @@ std::shared_ptr<void> open_handle(Allocator& allocator, Device device, const std
   const char letter = handle.size() > 1 ? handle[1] : '\0';
   std::string key = handle;
   Address base = 0;
+  const auto imports = [&allocator, device]() -> Imports& {
+    return allocator.device(device).imports;
+  };
   if (handle.size() == kBareSize || letter == kSegment[1]) {
     if (handle.size() != kBareSize) key.erase(0, kSegment.size());
-    base = allocator.import_segment(device, key, key);
+    base = imports().open_segment(key, key);
   } else if (letter == kPages[1]) {
     const Ticket ticket = ticket_in(handle);
-    base = allocator.import_pages(device, key, ticket.size,
-                                  [&](const PageSink& sink) { fetch(ticket, sink); });
+    base =
+        imports().open_pages(key, ticket.size, [&](const PageSink& sink) { fetch(ticket, sink); });
   } else {
     return nullptr;
   }
-  return {reinterpret_cast<void*>(base), [&allocator, device, key](void* /*base*/) {
-            attempt([&] { allocator.drop_import(device, key); });
-          }};
+  return {reinterpret_cast<void*>(base),
+          [imports, key](void* /*base*/) { attempt([&] { imports().remove_user(key); }); }};
 }
 
 }  // namespace tally::ipc

@@ -142,12 +142,14 @@ class Server {
         throw Error(Errc::kInvalidArgument, "the handle is damaged");
       }
       const Device device{static_cast<DeviceType>(ticket.device_type), ticket.device_index};
-      allocator_.export_pages({device, ticket.base, ticket.size, ticket.fingerprint},
-                              [&](const PageFile& page) {
-                                send(peer, Reply{page.size}, page.file);
-                                char received = 0;
-                                receive(peer, received);
-                              });
+      DeviceCache* const owner = allocator_.devices.find(device);
+      if (owner == nullptr) throw Error(Errc::kInvalidArgument, "that device has shared nothing");
+      owner->exports.supply({device, ticket.base, ticket.size, ticket.fingerprint},
+                            [&](const PageFile& page) {
+                              send(peer, Reply{page.size}, page.file);
+                              char received = 0;
+                              receive(peer, received);
+                            });
     } catch (const Error& error) {
       Reply reply;
       std::string_view(error.what()).copy(reply.refusal.data(), reply.refusal.size() - 1);

@@ -5,14 +5,13 @@
 #include <absl/cleanup/cleanup.h>
 #include <algorithm>
 #include <cstdlib>
-#include <map>
 #include <ranges>
 #include <set>
 #include <utility>
 
-#include "allocator/trace_file.h"
-#include "allocator/trace_lines.h"
 #include "base/text.h"
+#include "traces/history.h"
+#include "traces/trace_file.h"
 
 namespace tally {
 namespace {
@@ -43,32 +42,20 @@ Events since_last_pause(Events events) {
   return {last.base(), events.end()};
 }
 
-/// Gives the allocations of the blocks that were live before `events`, and those that are paused.
-std::pair<std::map<Address, MemoryEvent>, std::set<Address>> blocks_before(
-    Events events, const std::vector<SegmentView>& segments, Device device) {
-  std::map<Address, MemoryEvent> live;
+/// Takes the paused blocks out of `segments`, and gives the events of the others.
+std::vector<EventReader::Entry> without_paused(Events events, std::vector<SegmentView>& segments) {
   std::set<Address> paused;
-  for (const SegmentView& segment : segments) {
-    for (const BlockView& it : segment.blocks) {
-      if (it.state != BlockView::State::kLive) continue;
-      // A small block's address may have been a large one's. No block has an odd one.
-      const Address address = it.address + (it.size < kLeastBlock ? 1 : 0);
-      if (it.place == Place::kPaused) paused.insert(address);
-      live[address] = {.device = device,
-                       .address = address,
-                       .requested = it.requested,
-                       .stream = static_cast<std::uintptr_t>(it.stream),
-                       .pool = segment.pool_name,
-                       .tag = it.tag,
-                       .site = it.site};
-    }
+  for (SegmentView& segment : segments) {
+    std::erase_if(segment.blocks, [&](const BlockView& it) {
+      if (it.place == Place::kPaused && it.state == BlockView::State::kLive)
+        paused.insert(it.address);
+      return it.place == Place::kPaused;
+    });
   }
-  for (const EventReader::Entry& it : events | std::views::reverse) {
-    if (it.event.kind == Kind::kAllocate) live.erase(it.event.address);
-    if (it.event.kind == Kind::kFree) (live[it.event.address] = it.event).kind = Kind::kAllocate;
-  }
-  for (const Address address : paused) live.erase(address);
-  return {std::move(live), std::move(paused)};
+  std::vector<EventReader::Entry> rest;
+  std::ranges::copy_if(events, std::back_inserter(rest),
+                       [&](const auto& it) { return !paused.contains(it.event.address); });
+  return rest;
 }
 
 // A search that starts a process for each try must not fill the disk either.
@@ -101,7 +88,7 @@ FailureTraces::FailureTraces(Allocator& allocator, const std::string& folder,
     : allocator_(allocator),
       folder_(fs::absolute(folder)),
       on_saved_(std::move(on_saved)),
-      reader_(allocator.ledger(), kKeptEvents, nullptr, kLeastBlock),
+      reader_(allocator.ledger, kKeptEvents, nullptr, kLeastBlock),
       timer_([this]() -> std::optional<Nanos> {
         const MutexLock lock(mutex_);
         if (!waiting_) return {};
@@ -119,9 +106,10 @@ void FailureTraces::note(const Request& request, const Shortage& shortage) {
                                   request.stream != kNoStream ? request.stream : Stream::kDefault),
                               .tag = request.tag,
                               .site = request.site},
-                  .pages = allocator_.mode(device).pages(),
-                  .growth = allocator_.growth()};
-  failure.segments = allocator_.layout(device, {}, reader_.copier_for(device, failure.recent));
+                  .pages = allocator_.device(device).views.mode().pages(),
+                  .growth = allocator_.steps.growth()};
+  failure.segments =
+      allocator_.device(device).views.layout({}, reader_.copier_for(device, failure.recent));
   std::erase_if(failure.recent.entries, [](const auto& it) { return is_of_small_block(it.event); });
   const MutexLock lock(mutex_);
   if (failed_) return;
@@ -131,43 +119,22 @@ void FailureTraces::note(const Request& request, const Shortage& shortage) {
 
 std::string FailureTraces::text_of(const Failure& failure) {
   const Device device = failure.shortage.device;
-  std::string text = TraceLines::header(failure.pages);
-  TraceLines lines;
-  std::map<PoolName, PoolId> pools;
-  const auto add = [&](MemoryEvent event, Nanos time, std::int32_t thread) {
-    event.named = {.stream = event.stream};
-    if (event.kind == Kind::kAllocate && event.pool != PoolName{}) {
-      const auto [pool, is_new] = pools.try_emplace(event.pool, PoolId{pools.size() + 1});
-      event.named.pool = pool->second;
-      if (is_new)
-        lines.add({.kind = Kind::kPoolCreate, .device = device, .named = event.named}, time, 0,
-                  text);
-    }
-    lines.add(event, time, static_cast<std::uint64_t>(thread), text);
-  };
-
+  std::string text = trace_header(failure.pages);
+  HistoryWriter writer(text);
   const Events events = since_last_pause(failure.recent.entries);
-  const auto [starting, paused] = blocks_before(events, failure.segments, device);
-  const Nanos start = events.empty() ? Nanos{} : events.front().time;
-  for (const auto& [address, block] : starting) add(block, {}, 0);
-  if (failure.recent.dropped > 0 || events.size() < failure.recent.entries.size())
-    lines.add_note("begin", {.device = device}, text);
-  for (const auto& [event, time, thread, note] : events) {
-    // Earlier failures are left out, as it is not known how much room there was at those.
-    const bool left_out = event.kind == Kind::kOutOfMemory || paused.contains(event.address);
-    if (!left_out) add(event, time - start, thread);
-  }
+  HistoryWriter::Layouts layouts{{device, failure.segments}};
+  writer.add_history(without_paused(events, layouts[device]), layouts, kLeastBlock,
+                     failure.recent.dropped > 0 || events.size() < failure.recent.entries.size());
+
   std::size_t growing = 0;
   for (const Growing& it : failure.growth) {
     if (it.device != device || it.per_step == 0 || ++growing > kMostGrowing) continue;
-    lines.add_note(
+    writer.add_note(
         "growth",
-        {.device = device, .size = it.per_step, .tag = it.holder.tag, .site = it.holder.site},
-        text);
+        {.device = device, .size = it.per_step, .tag = it.holder.tag, .site = it.holder.site});
   }
-  const Nanos end = events.empty() ? Nanos{} : events.back().time - start;
-  add({.kind = Kind::kLimit, .device = device, .size = failure.shortage.room}, end, 0);
-  add(failure.request, end, 0);
+  writer.add({.kind = Kind::kLimit, .device = device, .size = failure.shortage.room});
+  writer.add(failure.request);
   return text;
 }
 

@@ -97,18 +97,18 @@ void Publisher::add_row(Device device) {
   Board::Row& row = board_->rows.at(count);
   row.type = static_cast<std::int32_t>(device.type);
   row.index = device.index;
-  allocator_.ledger().set_mirror(device, row.figures);
+  allocator_.ledger.set_mirror(device, row.figures);
   std::atomic_ref(board_->row_count).store(count + 1);
 }
 
 std::optional<Nanos> Publisher::refresh() {
   const MutexLock lock(mutex_);
   if (board_ == nullptr) return {};
-  allocator_.ledger().refresh_mirrors();
+  allocator_.ledger.refresh_mirrors();
   const Nanos now = time_now();
   if (now >= next_second_) {
     next_second_ = std::max(next_second_ + 1s, now + 500ms);
-    Snapshot counts = allocator_.ledger().snapshot();
+    Snapshot counts = allocator_.ledger.snapshot();
     for (Board::Row& row : std::span(board_->rows).first(board_->row_count)) {
       row.history[row.seconds++ % Board::kSeconds] = counts.devices[device_of(row)].allocated;
     }
@@ -121,7 +121,9 @@ void Publisher::answer(Nanos now) {
   const std::uint64_t question = std::atomic_ref(board_->question).load();
   if (question == board_->answered) return;
   for (Board::Row& row : std::span(board_->rows).first(board_->row_count)) {
-    const std::vector<Holder> holders = allocator_.holders(device_of(row));
+    // A device gets its row just before it is open.
+    DeviceCache* const cache = allocator_.devices.find(device_of(row));
+    const auto holders = cache != nullptr ? cache->views.holders() : std::vector<Holder>();
     for (std::size_t i = 0; i < row.holders.size(); ++i) {
       const Holder it = i < holders.size() ? holders[i] : Holder{};
       row.holders[i].name.set(describe_holder(it));
@@ -146,7 +148,7 @@ void Publisher::set_failure_trace(std::string_view path) {
 void Publisher::finish() {
   const MutexLock lock(mutex_);
   if (board_ == nullptr) return;
-  allocator_.ledger().refresh_mirrors();
+  allocator_.ledger.refresh_mirrors();
   if (!has_launcher_ || failed_) unlink(path_.c_str());
 }
 

@@ -1,5 +1,4 @@
-// Finds the line of the user's own code that a thread is allocating for, and what grows from step
-// to step.
+// Finds the line of the user's own code that a thread is allocating for.
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -7,8 +6,8 @@
 #include <map>
 #include <tuple>
 
+#include "python/native/bindings.h"
 #include "python/native/frames.h"
-#include "python/native/module.h"
 #include "python/native/thread_readers.h"
 
 namespace tally::python {
@@ -228,7 +227,7 @@ void set_lines(bool on, const std::vector<std::string>& runtime,
                const std::vector<std::string>& roots) {
   if (folders == nullptr) folders = new Folders{runtime, roots};
   LineReaders::allow(on);
-  bridge().set_site_finder(on ? find_site : nullptr);
+  bridge().scopes().set_site_finder(on ? find_site : nullptr);
 }
 
 void set_in_backward(bool inside) {
@@ -248,30 +247,11 @@ void set_in_backward(bool /*inside*/) {}
 
 #endif
 
-/// Gives (device, tags, site, bytes, blocks, bytes for each step) for each holder.
-nb::list growth() {
-  nb::list rows;
-  for (const auto& [device, holder, per_step] : bridge().growth()) {
-    rows.append(nb::make_tuple(to_string(device), names_of(holder.tag), fields_of(holder.site),
-                               holder.requested, holder.blocks, per_step));
-  }
-  return rows;
-}
-
 }  // namespace
-
-nb::object fields_of(Site site) {
-  if (site == nullptr) return nb::none();
-  return nb::make_tuple(decoded(site->file), site->line, decoded(site->function),
-                        decoded(site->module));
-}
 
 void bind_lines(nb::module_& module) {
   module.def("set_lines", set_lines);
   module.def("set_in_backward", set_in_backward);
-  module.def("mark_step", [] { bridge().mark_step(); });
-  module.def("steps", [] { return bridge().steps(); });
-  module.def("growth", growth);
 }
 
 }  // namespace tally::python

@@ -1,17 +1,10 @@
 // Installation, settings and versions.
-#include "python/native/module.h"
+#include "python/native/bindings.h"
 
-#include <dlfcn.h>
 #include <tallyalloc/tallyalloc.h>
 
 namespace tally::python {
 namespace {
-
-std::string library_path() {
-  Dl_info library{};
-  dladdr(tally_version(), &library);
-  return library.dli_fname;
-}
 
 void translate(const std::exception_ptr& failure, void* /*payload*/) {
   try {
@@ -35,35 +28,12 @@ nb::bytes configure(const nb::bytes& settings) {
   std::string before;
   {
     const GilReleased unlocked;
-    before = bridge().configure(text);
+    before = bridge().set_up().configure(text);
   }
   return as_bytes(before);
 }
 
 }  // namespace
-
-Bridge& bridge() {
-  static Bridge& instance = *[] {
-    if (Bridge* const found = tally_private_bridge(TALLY_STAMP)) {
-      ForkGuard::adopt(found->fork_guard());
-      return found;
-    }
-    throw std::runtime_error(concat(
-        "the tallyalloc package is build " TALLY_STAMP
-        ", but this process has loaded another build of the library: version ",
-        tally_version(), " at ", library_path(),
-        ". Have everything use the one in the package's lib folder: import tallyalloc first, and "
-        "do not preload the other"));
-  }();
-  return instance;
-}
-
-nb::str decoded(std::string_view text) {
-  PyObject* const result =
-      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "backslashreplace");
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal<nb::str>(result);
-}
 
 }  // namespace tally::python
 
@@ -77,38 +47,39 @@ NB_MODULE(_core, module) {
   module.attr("STAMP") = TALLY_STAMP;
   module.def("library_path", library_path);
   module.def("library_version", tally_version);
-  module.def("cuda_versions", [] { return bridge().cuda_versions(); });
+  module.def("cuda_versions", [] { return bridge().set_up().cuda_versions(); });
   module.def("bridge", [] { return reinterpret_cast<std::uintptr_t>(&bridge()); });
-  module.def("pluggable_hooks", [] { return bridge().pluggable_hooks(); });
+  module.def("pluggable_hooks", [] { return bridge().set_up().pluggable_hooks(); });
   module.def(
       "review_torch_settings",
       [](const std::optional<std::string>& text, bool pinned) {
-        bridge().review_torch_settings(text, pinned);
+        bridge().set_up().review_torch_settings(text, pinned);
       },
       nb::arg("text").none(), nb::arg("pinned"), WithoutGil());
   module.def(
       "meet_stream",
       [](int device, std::uintptr_t stream) {
-        bridge().meet_stream(device, tally::Stream{stream});
+        bridge().set_up().meet_stream(device, tally::Stream{stream});
       },
       WithoutGil());
-  module.def("expect_transport", [] { bridge().expect_transport(); });
-  module.def("review_transports", [] { bridge().review_transports(); }, WithoutGil());
+  module.def("expect_transport", [] { bridge().set_up().expect_transport(); });
+  module.def("review_transports", [] { bridge().set_up().review_transports(); }, WithoutGil());
   module.def(
       "notice_green_context",
       [](int device) { bridge().in_green_context({tally::DeviceType::kCuda, device}); },
       WithoutGil());
   module.def("configure", configure);
-  module.def("report_at_exit", [] { bridge().report_at_exit(); });
-  module.def("take_failure_trace", [] { return as_bytes(bridge().take_failure_trace()); });
-  module.def("begin_run", [] { return bridge().begin_run(); });
+  module.def("report_at_exit", [] { bridge().reports().report_at_exit(); });
+  module.def("take_failure_trace",
+             [] { return as_bytes(bridge().reports().take_failure_trace()); });
+  module.def("begin_run", [] { return bridge().reports().begin_run(); });
   module.def("end_run", [] {
-    const auto [lines, paths] = bridge().end_run();
+    const auto [lines, paths] = bridge().reports().end_run();
     nb::list traces;
     for (const std::string& path : paths) traces.append(as_bytes(path));
     return nb::make_tuple(lines, traces);
   });
-  module.def("finish", [] { bridge().finish(); }, WithoutGil());
+  module.def("finish", [] { bridge().reports().finish(); }, WithoutGil());
   bind_ledger(module);
   bind_lines(module);
   bind_onnxruntime(module);

@@ -6,7 +6,7 @@
 
 #include <utility>
 
-#include "python/native/module.h"
+#include "python/native/bindings.h"
 
 namespace tally::python {
 namespace {

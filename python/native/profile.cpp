@@ -2,8 +2,9 @@
 #include <map>
 
 #include "accounting/event_reader.h"
-#include "python/native/module.h"
+#include "python/native/bindings.h"
 #include "python/native/stacks.h"
+#include "traces/history.h"
 
 namespace tally::python {
 namespace {
@@ -32,7 +33,7 @@ const char* name_of(Kind kind) {
     case Kind::kStep:
       return "step";
     case Kind::kPause:
-    case Kind::kPauseAndDrop:
+
       return "pause";
     case Kind::kResume:
       return "resume";
@@ -46,7 +47,7 @@ const char* name_of(Kind kind) {
 /// Runs on the thread that caused the event.
 void add_tag_and_stack(EventRing::Entry& entry) noexcept {
   MemoryEvent& event = entry.event;
-  if (event.address == 0) event.tag = bridge().current_tag();
+  if (event.address == 0) event.tag = bridge().scopes().current_tag();
   if (event.kind == Kind::kAllocate || event.kind == Kind::kOutOfMemory)
     entry.note = Stacks::taken();
 }
@@ -54,22 +55,30 @@ void add_tag_and_stack(EventRing::Entry& entry) noexcept {
 class Recording {
  public:
   Recording(std::size_t most_events, bool with_stacks)
-      : reader_(bridge().ledger(), most_events, add_tag_and_stack),
+      : reader_(bridge().figures().ledger(), most_events, add_tag_and_stack),
         stacks_(with_stacks ? Stacks::share() : nullptr) {}
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
   ~Recording() { stop_stacks(); }
 
-  /// Gives each device's live blocks, as of its last event.
-  nb::dict stop() {
-    nb::dict live;
-    for (const auto& entry : bridge().snapshot().devices) {
-      const Device device = entry.first;
-      live[to_string(device).c_str()] = live_blocks(device, reader_.stopper_for(device));
+  void stop() {
+    for (const auto& [device, tally] : bridge().figures().snapshot().devices) {
+      at_end_[device] = layout_of(device, reader_.stopper_for(device));
     }
     reader_.stop();
     stop_stacks();
-    return live;
+  }
+
+  /// After stop().
+  nb::bytes trace() const {
+    EventReader::Contents contents = reader_.contents();
+    // The ring does not tell a release that was asked for from any other.
+    for (EventReader::Entry& it : contents.entries) {
+      if (it.event.kind == Kind::kRelease) it.event.kind = Kind::kReleaseRequest;
+    }
+    std::string text = trace_header(at_end_.empty() || bridge().has_pages(at_end_.begin()->first));
+    HistoryWriter(text).add_history(contents.entries, at_end_, 0, contents.dropped > 0);
+    return nb::bytes(text.data(), text.size());
   }
 
   /// The events so far, how many came before those, and the stacks by number.
@@ -98,6 +107,7 @@ class Recording {
   EventReader reader_;
   const std::shared_ptr<Stacks> stacks_;
   bool stacks_stopped_ = false;
+  HistoryWriter::Layouts at_end_;  // each as of its device's last event
 };
 
 }  // namespace
@@ -106,6 +116,7 @@ void bind_profile(nb::module_& module) {
   nb::class_<Recording>(module, "Recording")
       .def(nb::init<std::size_t, bool>())
       .def("stop", &Recording::stop)
+      .def("trace", &Recording::trace)
       .def("contents", &Recording::contents);
 }
 

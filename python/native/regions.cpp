@@ -1,6 +1,6 @@
 // Regions, pauses and overflow.
+#include "python/native/bindings.h"
 #include "python/native/frames.h"
-#include "python/native/module.h"
 
 namespace tally::python {
 namespace {
@@ -11,7 +11,8 @@ void make_target(PauseTarget* place, bool all, const std::vector<std::string>& r
                  const Objects& objects) {
   PauseTarget target;
   target.all = all;
-  for (const std::string& name : regions) target.regions.push_back(bridge().find_region(name));
+  for (const std::string& name : regions)
+    target.regions.push_back(bridge().pauses().find_region(name));
   for (const auto& [name, blocks] : objects) target.objects.push_back({name, blocks});
   new (place) PauseTarget(std::move(target));
 }
@@ -21,7 +22,7 @@ void make_target(PauseTarget* place, bool all, const std::vector<std::string>& r
 nb::list places_of(const std::vector<Address>& addresses) {
   nb::list places;
   for (const Address address : addresses) {
-    const std::optional<Placement> it = bridge().locate(address, kHost);
+    const std::optional<Placement> it = bridge().figures().locate(address, kHost);
     const nb::object region =
         it && it->region != nullptr ? nb::object(decoded(*it->region)) : nb::none();
     places.append(it ? nb::object(nb::make_tuple(region, it->block.place == Place::kDevice))
@@ -34,14 +35,9 @@ nb::list places_of(const std::vector<Address>& addresses) {
 /// device. A block is (address, size, requested).
 nb::list runs_off_device() {
   nb::list runs;
-  for (const auto& [device, tally] : bridge().snapshot().devices) {
+  for (const auto& [device, tally] : bridge().figures().snapshot().devices) {
     if (tally.paused + tally.overflowed == 0) continue;
-    std::vector<SegmentView> segments;
-    {
-      const GilReleased unlocked;
-      segments = bridge().layout(device, {});
-    }
-    for (const SegmentView& run : segments) {
+    for (const SegmentView& run : layout_of(device)) {
       if (run.place == Place::kDevice) continue;
       nb::list blocks;
       for (const BlockView& it : run.blocks) {
@@ -79,8 +75,8 @@ void bind_regions(nb::module_& module) {
   module.def(
       "check_regions",
       [](const std::optional<std::string>& type, int index) {
-        bridge().check_regions(type ? std::optional(Device{type_named(*type), index})
-                                    : std::nullopt);
+        bridge().pauses().check_regions(type ? std::optional(Device{type_named(*type), index})
+                                             : std::nullopt);
       },
       nb::arg("type").none(), nb::arg("index"), WithoutGil());
   nb::class_<PauseTarget>(module, "PauseTarget").def("__init__", make_target);
@@ -91,15 +87,16 @@ void bind_regions(nb::module_& module) {
         Keeping keeping(keep);
         keeping.blocks = std::move(kept);
         keeping.droppable = std::move(droppable);
-        Paused paused = bridge().pause(target, keeping);
+        Paused paused = bridge().pauses().pause(target, keeping);
         return std::pair(paused.moved, std::move(paused.warning));
       },
       nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil());
   module.def(
-      "resume", [](const PauseTarget& target) { return bridge().resume(target); }, WithoutGil());
+      "resume", [](const PauseTarget& target) { return bridge().pauses().resume(target); },
+      WithoutGil());
   module.def("places_of", places_of);
   module.def("running_variables", running_variables);
-  module.def("bring_back", [] { return bridge().bring_back(); }, WithoutGil());
+  module.def("bring_back", [] { return bridge().pauses().bring_back(); }, WithoutGil());
   module.def("runs_off_device", runs_off_device);
 }
 

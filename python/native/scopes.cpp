@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "python/native/module.h"
+#include "python/native/bindings.h"
 #include "python/native/thread_readers.h"
 
 namespace tally::python {
@@ -31,7 +31,7 @@ void set_variable(nb::handle value) {
 }
 
 void set_levels(Levels levels) {
-  set_variable(nb::capsule(new ScopePtr(bridge().make_scope(std::move(levels))), kCapsule,
+  set_variable(nb::capsule(new ScopePtr(bridge().scopes().make_scope(std::move(levels))), kCapsule,
                            [](void* it) noexcept { delete static_cast<ScopePtr*>(it); }));
 }
 
@@ -66,18 +66,18 @@ class Name {
   Name(std::string text, bool is_region) : text_(std::move(text)), is_region_(is_region) {}
 
   void enter() {
-    Levels levels = bridge().current_levels();
-    levels.push_back(open_.emplace_back(bridge().open_level(text_, is_region_)));
+    Levels levels = bridge().scopes().current_levels();
+    levels.push_back(open_.emplace_back(bridge().scopes().open_level(text_, is_region_)));
     set_levels(std::move(levels));
   }
 
   // A generator can be finished by another task or thread than the one that began it.
   void leave() {
     if (open_.empty()) throw Error(Errc::kInvalidArgument, "the tag has not been entered");
-    const Levels around = open_.size() > 1 ? bridge().current_levels() : Levels();
+    const Levels around = open_.size() > 1 ? bridge().scopes().current_levels() : Levels();
     auto own = std::find_first_of(open_.rbegin(), open_.rend(), around.begin(), around.end());
     if (own == open_.rend()) own = open_.rbegin();
-    bridge().close_level(**own);
+    bridge().scopes().close_level(**own);
     open_.erase(std::next(own).base());
   }
 
@@ -97,7 +97,7 @@ class Detour {
     PyObject* before = nullptr;
     PyContextVar_Get(variable(), nullptr, &before);
     before_ = nb::steal(before);
-    Levels levels = around_ = bridge().current_levels();
+    Levels levels = around_ = bridge().scopes().current_levels();
     if (!nests_) levels.clear();
     for (const auto& it : own_) {
       if (std::ranges::count(levels, it) == 0) levels.push_back(it);
@@ -106,10 +106,10 @@ class Detour {
   }
 
   void leave() {
-    own_ = bridge().current_levels();
+    own_ = bridge().scopes().current_levels();
     std::erase_if(own_, [this](const auto& it) { return std::ranges::count(around_, it) > 0; });
     set_variable(std::exchange(before_, nb::none()));
-    bridge().make_scope(std::exchange(around_, {}));  // for the relay
+    bridge().scopes().make_scope(std::exchange(around_, {}));  // for the relay
   }
 
  private:
@@ -121,7 +121,7 @@ class Detour {
 
 /// The levels that were open where it was made.
 struct Surroundings {
-  Levels levels = bridge().current_levels();
+  Levels levels = bridge().scopes().current_levels();
 };
 
 }  // namespace
@@ -144,10 +144,11 @@ void bind_scopes(nb::module_& module) {
       .def("__bool__", [](const Surroundings& self) { return !self.levels.empty(); })
       .def("visit", [](const Surroundings& self) { return Detour(self.levels, false); });
   module.def("follow_scopes", [](bool on) {
-    if (on) bridge().set_scope_finder(find_scope);
+    if (on) bridge().scopes().set_scope_finder(find_scope);
     ScopeReaders::allow(on);
   });
-  module.def("relay_scope", [] { bridge().make_scope(bridge().current_levels()); });
+  module.def("relay_scope",
+             [] { bridge().scopes().make_scope(bridge().scopes().current_levels()); });
 }
 
 }  // namespace tally::python

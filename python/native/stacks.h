@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "python/native/module.h"
+#include "python/native/values.h"
 
 namespace tally::python {
 
@@ -21,13 +21,13 @@ class Stacks {
   static std::shared_ptr<Stacks> share() {
     std::shared_ptr<Stacks> stacks = current().lock();
     if (stacks == nullptr) current() = stacks = std::make_shared<Stacks>();
-    if (stacks->takers_++ == 0) bridge().set_allocation_hook(take);
+    if (stacks->takers_++ == 0) bridge().scopes().set_allocation_hook(take);
     return stacks;
   }
 
   void stop() {
     if (--takers_ > 0) return;
-    bridge().set_allocation_hook(nullptr);
+    bridge().scopes().set_allocation_hook(nullptr);
     current().reset();
   }
 

@@ -1,7 +1,7 @@
 // What a MemTracker counts in.
 
 #include "accounting/tracker.h"
-#include "python/native/module.h"
+#include "python/native/bindings.h"
 
 namespace tally::python {
 

@@ -141,7 +141,7 @@ TEST(Ledger, TheWholeRunIsNotShortenedByResets) {
     const MutexLock lock(account.mutex);
     account.tally.count_allocation(50, 50);
   }
-  const Tally whole = ledger.whole_run().sum();
+  const Tally whole = ledger.whole_run().begin()->second.tally;
   EXPECT_EQ(std::tuple(whole.requested, whole.peak_requested, whole.allocated_ever),
             std::tuple(50, 900, 1250));
   EXPECT_EQ(ledger.snapshot().sum().peak_requested, 50);

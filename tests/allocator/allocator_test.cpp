@@ -16,7 +16,7 @@ TEST_F(Allocating, RoundsToTheUnitAndNotToASizeClass) {
 TEST_F(Allocating, NothingGivesNullAndOpensNoDevice) {
   EXPECT_EQ(allocator->allocate({0, kGpu}), 0);
   allocator->deallocate(0);
-  EXPECT_TRUE(allocator->ledger().snapshot().devices.empty());
+  EXPECT_TRUE(allocator->ledger.snapshot().devices.empty());
 }
 
 TEST_F(Allocating, HonoursEveryPowerOfTwoAlignmentAndReusesSuchBlocks) {
@@ -56,7 +56,7 @@ TEST_F(Allocating, KeepsDevicesApartAndFreesByThePointerAlone) {
   start("", {.devices = 2});
   use(4 * kMiB);
   const Address other = allocator->allocate({6 * kMiB, kOtherGpu});
-  EXPECT_EQ(allocator->ledger().snapshot().sum(kOtherGpu).allocated, 6 * kMiB);
+  EXPECT_EQ(allocator->ledger.snapshot().sum(kOtherGpu).allocated, 6 * kMiB);
   allocator->deallocate(other, {}, kGpu);
   allocator->release(kGpu);
   EXPECT_EQ(held(), 10 * kMiB);
@@ -123,7 +123,7 @@ TEST_F(Allocating, TheWholeDeviceCanBeUsedWhateverWasCached) {
 
 TEST_F(Allocating, ALoweredLimitGivesIdleMemoryBack) {
   use_and_free(100 * kMiB);
-  allocator->configure("limit=40MiB");
+  allocator->configuration.change("limit=40MiB");
   sim->finish_all();
   use(kMiB);
   EXPECT_LE(held(), 40 * kMiB);

@@ -9,8 +9,6 @@
 namespace tally {
 namespace {
 
-using State = Range::State;
-
 class OneExtent : public testing::Test {
  protected:
   OneExtent() {
@@ -20,7 +18,7 @@ class OneExtent : public testing::Test {
 
   Range* take(Bytes size) {
     Range* const block = heap.carve(free_list.index.find(size), size, 512);
-    block->state = State::kLive;
+    block->state = RangeState::kLive;
     return block;
   }
 
@@ -43,9 +41,9 @@ TEST_F(OneExtent, RandomUseSplitsExactlyAndMergesBackIntoOneRange) {
       table.insert(blocks.back());
     } else {
       std::swap(blocks[random() % blocks.size()], blocks.back());
-      ASSERT_EQ(table.find(blocks.back()->address), blocks.back());
+      ASSERT_EQ(table.entry(blocks.back()->address), blocks.back());
       table.erase(table.entry(blocks.back()->address));
-      ASSERT_EQ(table.find(blocks.back()->address), nullptr);
+      ASSERT_EQ(table.entry(blocks.back()->address), nullptr);
       heap.give(blocks.back(), free_list, 0);
       blocks.pop_back();
     }
@@ -71,8 +69,8 @@ TEST_F(OneExtent, SearchFindsAFitThatACrowdedBinHidesFromFind) {
   }
   take(free_list.index.find(kGiB)->size);
   for (Range* const block : blocks) heap.give(block, free_list, 0);
-  EXPECT_EQ(free_list.index.search(kMiB + 512, 512), blocks.front());
-  EXPECT_EQ(free_list.index.search(kMiB + 1536, 512), nullptr);
+  EXPECT_EQ(free_list.index.search(kMiB + 512, 512, false), blocks.front());
+  EXPECT_EQ(free_list.index.search(kMiB + 1536, 512, false), nullptr);
 }
 
 TEST_F(OneExtent, ValidateNoticesARangeThatWasChangedBehindItsBack) {

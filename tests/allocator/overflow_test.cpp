@@ -1,4 +1,5 @@
 // When a block gets pages in host memory, and when it leaves them again.
+#include "allocator/pausing.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {
@@ -57,9 +58,9 @@ TEST_F(Overflowing, BringBackMovesWhatHasRoomTheSmallestFirst) {
   const Address filler = use(224 * kMiB);
   const Address large = use(300 * kMiB);
   const Address small = use(100 * kMiB);
-  EXPECT_EQ(allocator->bring_back(), 0);
+  EXPECT_EQ(bring_back(*allocator), 0);
   allocator->deallocate(filler);
-  EXPECT_EQ(allocator->bring_back(), 100 * kMiB);
+  EXPECT_EQ(bring_back(*allocator), 100 * kMiB);
   EXPECT_EQ(allocator->locate(small)->block.place, Place::kDevice);
   EXPECT_EQ(allocator->locate(large)->block.place, Place::kOverflowed);
   EXPECT_EQ(std::pair(on_host(), held()), std::pair(300 * kMiB, 900 * kMiB));
@@ -68,7 +69,7 @@ TEST_F(Overflowing, BringBackMovesWhatHasRoomTheSmallestFirst) {
 
 TEST_F(Overflowing, BringBackWithNothingOnTheHostDoesNotWait) {
   use(kMiB);
-  EXPECT_EQ(allocator->bring_back(), 0);
+  EXPECT_EQ(bring_back(*allocator), 0);
   EXPECT_EQ(waited(), Nanos{});
 }
 
@@ -78,10 +79,10 @@ TEST_F(Overflowing, TheErrorSaysWhyItWasNotUsed) {
   };
   use(kGiB);
   EXPECT_THAT([&] { use(600 * kMiB); }, fails_because("only 512.00 MiB of its 512.00 MiB is left"));
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   EXPECT_THAT([&] { use(kMiB, kSide, pool); }, fails_because("pools never overflow"));
-  EXPECT_THAT([&] { allocator->reserve(kGpu, kMiB); }, fails_because("out of memory"));
-  allocator->configure("overflow=off");
+  EXPECT_THAT([&] { allocator->device(kGpu).reserve(kMiB); }, fails_because("out of memory"));
+  allocator->configuration.change("overflow=off");
   EXPECT_THAT([&] { use(kMiB); }, fails_because("With the setting overflow=SIZE"));
 
   start("overflow=1GiB,mode=segments", {.memory = kGiB});

@@ -11,23 +11,23 @@ namespace {
 class PagedPools : public OnSim {
  protected:
   PoolId shrinking_pool() {
-    const PoolId pool = allocator->create_pool(kGpu);
-    allocator->set_pool_option(kGpu, pool, PoolOption::kShrinks, true);
+    const PoolId pool = allocator->device(kGpu).pools.create();
+    allocator->device(kGpu).pools.set_option(pool, &PoolOptions::shrinks, true);
     return pool;
   }
 
   template <typename Body>
   void capture(Body body) {
-    allocator->begin_capture(kGpu, kSide);
+    allocator->device(kGpu).captures.begin(kSide);
     sim->set_capturing(0, kSide, true);
     body();
     sim->set_capturing(0, kSide, false);
-    allocator->end_capture(kGpu, kSide);
+    allocator->device(kGpu).captures.end(kSide);
   }
 };
 
 TEST_F(PagedPools, GrowInPlaceAndNeverMoveAPage) {
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   use_and_free(kGiB);
   for (Bytes size = 4 * kMiB; size <= 128 * kMiB; size += 4 * kMiB) {
     for (const Address block : {use(size, kSide, pool), use(4 * size, kSide, pool)}) {
@@ -103,12 +103,13 @@ TEST_F(PagedPools, OneStopsShrinkingEvenIfTheCaptureIsTakenForEndedDuringItsMiss
 TEST_F(PagedPools, ADroppedOneWhoseGraphMayStillRunGoesOnlyAfterAWaitForTheDevice) {
   for (const bool outlasts_launches : {false, true}) {
     start("");
-    const PoolId pool = allocator->create_pool(kGpu);
-    allocator->set_pool_option(kGpu, pool, PoolOption::kOutlastsLaunches, outlasts_launches);
+    const PoolId pool = allocator->device(kGpu).pools.create();
+    allocator->device(kGpu).pools.set_option(pool, &PoolOptions::outlasts_launches,
+                                             outlasts_launches);
     use_and_free(64 * kMiB, kSide, pool);
     sim->finish_all();
     sim->queue_work(0, kThird);  // a replay, on a stream that the allocator has never seen
-    allocator->release_pool(kGpu, pool);
+    allocator->device(kGpu).pools.release(pool);
     for (int call = 0; call < 100; ++call) allocator->deallocate(allocator->allocate({1, kGpu}));
     EXPECT_EQ(held(), (outlasts_launches ? 2 : 66) * kMiB);
     EXPECT_EQ(waited(), Nanos{});
@@ -122,9 +123,10 @@ TEST_F(PagedPools, ADroppedOneWhoseGraphMayStillRunGoesOnlyAfterAWaitForTheDevic
 
 TEST_F(PagedPools, ThousandsOfThemFitInTheAddressSpaceAndLeaveNothingBehind) {
   std::vector<PoolId> pools(2000);
-  for (PoolId& pool : pools) use_and_free(2 * kMiB, kSide, pool = allocator->create_pool(kGpu));
+  for (PoolId& pool : pools)
+    use_and_free(2 * kMiB, kSide, pool = allocator->device(kGpu).pools.create());
   EXPECT_LT(use(kMiB), 32 * kTiB) << "the simulator hands addresses out in rising order";
-  for (const PoolId pool : pools) allocator->release_pool(kGpu, pool);
+  for (const PoolId pool : pools) allocator->device(kGpu).pools.release(pool);
   allocator->release();
   EXPECT_EQ(held(), 2 * kMiB);
   EXPECT_EQ(calls(Call::kReserve), calls(Call::kUnreserve) + 1);

@@ -44,25 +44,24 @@ class Source : public SegmentSource {
 };
 
 TEST_F(Pool, SharesNothingWithOrdinaryRequestsOrOtherPools) {
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   const Address block = use_and_free(8 * kMiB, kSide, pool);
   sim->finish_all();
   EXPECT_NE(use_and_free(8 * kMiB, kSide), block);
-  EXPECT_NE(use(8 * kMiB, kSide, allocator->create_pool(kGpu)), block);
+  EXPECT_NE(use(8 * kMiB, kSide, allocator->device(kGpu).pools.create()), block);
   EXPECT_EQ(use(8 * kMiB, kSide, pool), block);
   EXPECT_EQ(held(), 24 * kMiB);
 }
 
-TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
-  const PoolId pool = allocator->create_pool(kGpu);
-  allocator->retain_pool(kGpu, pool);
+TEST_F(Pool, KeepsItsMemoryUntilItIsReleasedAndItsLiveBlocksAfterThat) {
+  const PoolId pool = allocator->device(kGpu).pools.create();
+
   const Address live = use(4 * kMiB, kSide, pool);
   use_and_free(8 * kMiB, kSide, pool);
-  allocator->release_pool(kGpu, pool);
   allocator->release();
   EXPECT_EQ(held(), 12 * kMiB);
 
-  allocator->release_pool(kGpu, pool);
+  allocator->device(kGpu).pools.release(pool);
   EXPECT_THAT([&] { use(1, kSide, pool); }, fails_with(Errc::kInvalidArgument, "no pool"));
   allocator->release();
   EXPECT_EQ(held(), 4 * kMiB);
@@ -75,12 +74,13 @@ TEST_F(Pool, KeepsItsMemoryWhileReferencedAndItsLiveBlocksAfterThat) {
 TEST_F(Pool, OutlastsAReplayThatWasQueuedLongAfterItsLastFree) {
   start("mode=segments,trim=on", {.work_time = std::chrono::hours(1)});
   std::map<Address, Bytes> segments;
-  const PoolId pool = allocator->create_pool(kGpu, std::make_shared<Source>(*allocator, segments));
+  const PoolId pool =
+      allocator->device(kGpu).pools.create(std::make_shared<Source>(*allocator, segments));
   use_and_free(8 * kMiB, Stream::kDefault, pool);
   sim->finish_all();
   allocator->release();
   sim->queue_work(0, Stream::kDefault);
-  allocator->release_pool(kGpu, pool);
+  allocator->device(kGpu).pools.release(pool);
   use(kGiB);
   EXPECT_FALSE(segments.empty());
   allocator->release();
@@ -88,7 +88,7 @@ TEST_F(Pool, OutlastsAReplayThatWasQueuedLongAfterItsLastFree) {
 }
 
 TEST_F(Pool, ACheckpointIsRefusedWholeIfItWouldHaveToWaitInACapture) {
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   const Address saved = use(4 * kKiB, kSide, pool);
   const Checkpoint checkpoint = take_checkpoint(*allocator, kGpu, pool);
   allocator->deallocate(saved);
@@ -96,10 +96,10 @@ TEST_F(Pool, ACheckpointIsRefusedWholeIfItWouldHaveToWaitInACapture) {
   sim->queue_work(0, kThird);
   allocator->record_stream(later, kThird);
 
-  allocator->begin_capture(kGpu, kSide);
+  allocator->device(kGpu).captures.begin(kSide);
   EXPECT_THAT([&] { restore_checkpoint(*allocator, checkpoint); }, fails_with(Errc::kCapturing));
   EXPECT_EQ(tally().requested, 8 * kKiB);
-  allocator->end_capture(kGpu, kSide);
+  allocator->device(kGpu).captures.end(kSide);
   EXPECT_EQ(restore_checkpoint(*allocator, checkpoint).at(0).address, later);
   EXPECT_EQ(allocator->locate(saved)->block.requested, 4 * kKiB);
   EXPECT_GT(waited(), Nanos{});
@@ -134,13 +134,13 @@ TEST_F(Pool, AThreadsRouteIsItsOwn) {
 
 TEST_F(Pool, ABlockFreedInACaptureGoesBackOnlyAfterItsStreamsEarlierWork) {
   start("", {.work_time = std::chrono::hours(1)});
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   const Address block = use(8 * kMiB, kSide, pool);
   sim->set_capturing(0, kSide, true);
   allocator->deallocate(block);
   sim->set_capturing(0, kSide, false);
   sim->set_time(std::chrono::minutes(1));
-  allocator->release_pool(kGpu, pool);
+  allocator->device(kGpu).pools.release(pool);
   allocator->release();
   EXPECT_EQ(held(), 0);
   EXPECT_GT(waited(), std::chrono::minutes(50));
@@ -150,14 +150,14 @@ TEST_F(Pool, TakesItsMemoryFromAUsersAllocatorWithNoLockHeld) {
   std::map<Address, Bytes> segments;
   auto source = std::make_shared<Source>(*allocator, segments);
   const std::weak_ptr<Source> watched = source;
-  const PoolId pool = allocator->create_pool(kGpu, std::move(source));
+  const PoolId pool = allocator->device(kGpu).pools.create(std::move(source));
 
   const Address block = use(8 * kMiB, kSide, pool);
   const auto& [base, size] = *segments.rbegin();
   EXPECT_TRUE(block % 512 == 0 && block >= base && block + 8 * kMiB <= base + size);
   EXPECT_THROW(use(100 * kMiB, kSide, pool), OutOfMemory);
 
-  allocator->release_pool(kGpu, pool);
+  allocator->device(kGpu).pools.release(pool);
   allocator->release();
   EXPECT_FALSE(watched.expired());
   allocator->deallocate(block);
@@ -173,14 +173,15 @@ TEST_F(Pool, RanksThatMakeTheSameRequestsGetTheSameSegmentsAndOffsets) {
     start("");
     use(rank * kGiB + 1);
     const PoolId pool =
-        allocator->create_pool(kGpu, std::make_shared<Source>(*allocator, segments));
+        allocator->device(kGpu).pools.create(std::make_shared<Source>(*allocator, segments));
     std::mt19937 same(1);
     std::mt19937 own(rank);
     std::vector<Address> live;
     std::vector<std::pair<Address, Bytes>> layout;
     for (int step = 0; step < 40; ++step) {
       for (int request = 0; request < 8; ++request) {
-        allocator->configure(concat("limit=", rank % 2 == 0 ? kTiB : tally().reserved + 70 * kMiB));
+        allocator->configuration.change(
+            concat("limit=", rank % 2 == 0 ? kTiB : tally().reserved + 70 * kMiB));
         const Bytes size = std::array{4 * kKiB, 3 * kMiB, 12 * kMiB, 32 * kMiB}.at(same() % 4);
         layout.emplace_back(live.emplace_back(use(size, Stream::kDefault, pool)), size);
       }
@@ -189,9 +190,9 @@ TEST_F(Pool, RanksThatMakeTheSameRequestsGetTheSameSegmentsAndOffsets) {
       for (int freed = 0; freed < 7; ++freed, live.pop_back()) allocator->deallocate(live.back());
     }
     layout.insert(layout.end(), segments.begin(), segments.end());
-    allocator->configure("limit=off");
+    allocator->configuration.change("limit=off");
     for (const Address block : live) allocator->deallocate(block);
-    allocator->release_pool(kGpu, pool);
+    allocator->device(kGpu).pools.release(pool);
     allocator->release();
     EXPECT_TRUE(segments.empty());
     return layout;

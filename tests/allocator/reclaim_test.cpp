@@ -1,7 +1,8 @@
-// reclaim/ as a timer would drive it: with no Allocator, no calls and no caller's stream.
+// Releases by themselves, with no Allocator.
 #include <gtest/gtest.h>
 
-#include "allocator/reclaim/releases.h"
+#include "allocator/device/releases.h"
+#include "allocator/memory/segments.h"
 #include "backends/sim/sim_backend.h"
 
 namespace tally::test {
@@ -27,16 +28,16 @@ TEST(Schedule, GoesByTheClockWhileAReleaseIsOwed) {
   EXPECT_EQ(calls_until_due(schedule), 64) << "no time has passed";
 }
 
-TEST(Schedule, RunsAtEachCallWhileMemoryDrainsAndBacksOffIfThatLasts) {
+TEST(Schedule, RunsAtEachCallWhileMemoryIsLeavingAndBacksOffIfThatLasts) {
   SimBackend clock;
   MaintenanceSchedule schedule(clock);
   EXPECT_EQ(calls_until_due(schedule), 1);
   EXPECT_EQ(calls_until_due(schedule), 64);
-  schedule.note_new_draining();
+  schedule.note_new_leaving();
   std::vector<int> gaps;
   for (int run = 0; run < 2000; ++run) {
     gaps.push_back(calls_until_due(schedule));
-    schedule.note_still_draining();
+    schedule.note_still_leaving();
   }
   EXPECT_TRUE(std::ranges::is_sorted(gaps));
   EXPECT_EQ(gaps[16], 1);
@@ -49,59 +50,58 @@ class ReleaseStep : public testing::Test {
 
   /// Leaves a segment in the cache, with work still queued on it.
   void use_and_free(Bytes size) TALLY_REQUIRES(device_lock) {
-    StreamState& stream = streams.default_stream();
-    FreeList& free_list = pools.free_list_for(stream, band_of(size), PoolId::kNone);
-    Range* const block = segments.allocate({free_list, graph_memory, size, 512});
-    journal.count_allocation({free_list.band, size, size});
+    StreamState& stream = streams.table.default_stream();
+    FreeList& free_list = stream.free_lists()[band_of(size)];
+    Range* const block = allocate_in_segment(memory, {{free_list, streams.graphs, size, 512}});
+    memory.journal.count_allocation({free_list.band, size, size});
     sim.queue_work(0, Stream::kDefault);
-    journal.count_free({free_list.band, size, size});
-    heap.give(block, free_list, streams.stamp_free(stream));
+    memory.journal.count_free({free_list.band, size, size});
+    memory.heap.give(block, free_list, streams.table.stamp_free(stream));
+  }
+
+  void tune(const Tuning& tuning) TALLY_REQUIRES(device_lock) {
+    memory.tuning = tuning;
+    releases.follow_tuning();
+  }
+
+  /// Gives the release that it has reported, if any.
+  std::optional<Release> step() TALLY_REQUIRES(device_lock) {
+    releases.run_maintenance(streams.table.default_stream());
+    return std::exchange(reported, {});
   }
 
   SimBackend sim{{}};
   Account account;
-  DeviceMutex mutex{account.mutex};
-  MappingMutex mapping{mutex};
-  MaintenanceSchedule schedule{sim};
-  Journal journal{kDevice, account};
-  Heap heap{journal};
-  StreamTable streams{sim, 0, true};
-  Captures captures{sim, mutex, streams};
-  GraphMemory graph_memory{*sim.gate(), 0};
-  Fences fences{sim, mutex, streams, captures};
-  PendingBlocks pending{sim, heap, journal, streams, captures, fences};
-  IdleStreams idle{heap, graph_memory, streams, fences};
-  Budget budget{sim, journal, 16 * kGiB, [](Bytes, Nanos) {}};
   std::atomic<std::uint64_t> last_pool = 0;
-  Pools pools{kDevice, mutex, journal, last_pool};
-  Pager pager{sim, 0, mutex, heap, journal, budget, pools, streams, fences};
-  Segments segments{sim, kDevice, mutex, heap, journal.tally(), budget, pools, fences};
-  Reclaimer reclaimer{sim,    mutex,   mapping, heap,  graph_memory, streams,  journal, captures,
-                      fences, pending, idle,    pools, pager,        segments, schedule};
-  Releases releases{kDevice, sim, mapping, journal, captures, fences, reclaimer, schedule};
+  std::optional<Release> reported;
+  Memory memory{sim, kDevice, account, last_pool, [](Bytes, Nanos) {}};
+  Streams streams{memory.driver, memory.heap, true};
+  Reclaimer reclaimer{memory, streams};
+  Releases releases{memory, streams, reclaimer, [this](const Release& it) { reported = it; },
+                    [] {}};
 };
 
 TEST_F(ReleaseStep, RunsADueReleaseAndSaysWhatItReturned) {
-  const DeviceLock lock(mutex);
-  releases.configure(100 * kMiB, ReleasePolicy::kStrict, kUnlimited);
+  const DeviceLock lock(memory.driver.mutex);
+  tune({.threshold = 100 * kMiB, .policy = ReleasePolicy::kStrict});
   use_and_free(64 * kMiB);
-  EXPECT_FALSE(releases.step(sim.now()));
+  EXPECT_FALSE(step());
   use_and_free(64 * kMiB);
-  const std::optional<Release> release = releases.step(sim.now());
+  const std::optional<Release> release = step();
   ASSERT_TRUE(release);
   EXPECT_EQ(release->returned, 128 * kMiB);
   EXPECT_EQ(sim.meter().held, 0);
-  EXPECT_FALSE(releases.step(sim.now()));
+  EXPECT_FALSE(step());
 }
 
 TEST_F(ReleaseStep, ReturnsWhatIsOverTheCacheLimitOnceItsWorkHasEndedAndNeverWaits) {
-  const DeviceLock lock(mutex);
-  releases.configure(0, ReleasePolicy::kAdaptive, 0);
+  const DeviceLock lock(memory.driver.mutex);
+  tune({.policy = ReleasePolicy::kAdaptive, .cache_limit = 0});
   use_and_free(64 * kMiB);
-  releases.step(sim.now());
+  step();
   EXPECT_EQ(sim.meter().held, 64 * kMiB);
   sim.finish_all();
-  releases.step(sim.now());
+  step();
   EXPECT_EQ(sim.meter().held, 0);
   EXPECT_EQ(sim.meter().waited, Nanos{});
 }

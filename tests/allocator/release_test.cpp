@@ -64,7 +64,7 @@ TEST_F(Release, ALimitThatFallsInsideAPageOrASegmentTakesAllOfIt) {
       start(mode);
       use_and_free(6 * kMiB);
       sim->finish_all();
-      allocator->configure(key + std::to_string(6 * kMiB - 1));
+      allocator->configuration.change(key + std::to_string(6 * kMiB - 1));
       allocator->deallocate(allocator->allocate({kMiB, kGpu}));
       EXPECT_LT(held(), 6 * kMiB) << mode << ", " << key;
     }
@@ -83,7 +83,7 @@ TEST_F(Release, ACacheLimitOfNothingReturnsThePageOfTheLastSmallBlock) {
 TEST_F(Release, MemoryReservedAheadServesRequestsAndOutlastsTheAdaptivePolicy) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
     start(std::string("release_threshold=1GiB,release_policy=adaptive,") + mode);
-    allocator->reserve(kGpu, 4 * kGiB, kSide);
+    allocator->device(kGpu).reserve(4 * kGiB, kSide);
     EXPECT_EQ(held(), 4 * kGiB);
     EXPECT_EQ(tally().allocations + tally().peak_allocated, 0);
     use_and_free(4 * kGiB, kSide);
@@ -96,14 +96,14 @@ TEST_F(Release, MemoryReservedAheadServesRequestsAndOutlastsTheAdaptivePolicy) {
     EXPECT_EQ(tally().returned_ever, 0);
     allocator->release();
     EXPECT_EQ(held(), 0);
-    EXPECT_THROW(allocator->reserve(kGpu, kUnlimited), OutOfMemory);
+    EXPECT_THROW(allocator->device(kGpu).reserve(kUnlimited), OutOfMemory);
   }
 }
 
 TEST_F(Release, AReserveThatRoundsUpToALargeSizeServesItsRequest) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
     start(mode);
-    allocator->reserve(kGpu, 512 * kKiB - 1);
+    allocator->device(kGpu).reserve(512 * kKiB - 1);
     use(512 * kKiB - 1);
     EXPECT_EQ(held(), 2 * kMiB) << mode;
     EXPECT_EQ(tally().pages_moved, 0);
@@ -122,7 +122,7 @@ TEST_F(Release, AnAdaptiveOneThatIsStillUnderWaySparesALaterReserve) {
     sim->sleep(1s);
   }
   ASSERT_GT(tally().releases, 0);
-  allocator->reserve(kGpu, 4 * kGiB);
+  allocator->device(kGpu).reserve(4 * kGiB);
   for (int call = 0; call < 200; ++call) {
     sim->finish_all();
     use_and_free(512);
@@ -235,7 +235,8 @@ TEST_F(Release, ReallyReturnsMemoryWhereReleasedPagesStayWithTheirAddressRange) 
   use_and_free(64 * kMiB);
   allocator->release();
   EXPECT_EQ(held(), 12 * kMiB);
-  EXPECT_THAT(allocator->mode(kGpu).text(), testing::HasSubstr("segments: the driver keeps"));
+  EXPECT_THAT(allocator->device(kGpu).views.mode().text(),
+              testing::HasSubstr("segments: the driver keeps"));
 
   start("mode=pages", hip);
   use_and_free(64 * kMiB);
@@ -249,7 +250,7 @@ TEST_F(Release, LogPrintsTheSummaryAtEachRelease) {
   use_and_free(4 * kMiB);
   EXPECT_THAT(testing::internal::GetCapturedStderr(),
               testing::ContainsRegex("cuda:0 uses pages.*\ncuda:0 .* 4.00 MiB +1\nall cuda "));
-  allocator->configure("log=0");
+  allocator->configuration.change("log=0");
 }
 
 }  // namespace

@@ -91,12 +91,13 @@ TEST(Settings, APathWithAZeroByteIsRefusedRatherThanCutShort) {
 using Configure = OnSim;
 
 TEST_F(Configure, ChangesAllTheSettingsOrNone) {
-  allocator->configure("mode=segments");
+  allocator->configuration.change("mode=segments");
   use_and_free(kMiB);
-  EXPECT_THAT([&] { allocator->configure("limit=1GiB,mode=pages"); },
+  EXPECT_THAT([&] { allocator->configuration.change("limit=1GiB,mode=pages"); },
               fails_with(Errc::kBadSetting, "mode cannot change"));
-  EXPECT_THAT([&] { allocator->configure("limit=1GiB,oops=1"); }, fails_with(Errc::kBadSetting));
-  EXPECT_EQ(allocator->settings(), parsed("mode=segments"));
+  EXPECT_THAT([&] { allocator->configuration.change("limit=1GiB,oops=1"); },
+              fails_with(Errc::kBadSetting));
+  EXPECT_EQ(allocator->configuration.settings(), parsed("mode=segments"));
 }
 
 TEST_F(Configure, APercentageIsOfEachDevicesMemory) {
@@ -109,18 +110,18 @@ TEST_F(Configure, APercentageIsOfEachDevicesMemory) {
 
 TEST_F(Configure, TheFractionIsTheLowerOfTheLimitAndTheDevicesOwn) {
   start("limit=16MiB", {.memory = 64 * kMiB});
-  EXPECT_EQ(allocator->fraction(kGpu), 0.25);
-  allocator->set_fraction(kGpu, 0.5);
-  EXPECT_EQ(allocator->fraction(kGpu), 0.25);
-  allocator->configure("limit=75%");
-  EXPECT_EQ(allocator->fraction(kGpu), 0.5);
+  EXPECT_EQ(allocator->configuration.fraction(kGpu), 0.25);
+  allocator->configuration.set_fraction(kGpu, 0.5);
+  EXPECT_EQ(allocator->configuration.fraction(kGpu), 0.25);
+  allocator->configuration.change("limit=75%");
+  EXPECT_EQ(allocator->configuration.fraction(kGpu), 0.5);
 }
 
 TEST_F(Configure, ATraceFileHasOneWriterAtATime) {
   const std::string path = concat(testing::TempDir(), "one-writer-", getpid(), ".csv");
   start(concat("trace=", path));
   use_and_free(12345);
-  Allocator second(sim, parsed(concat("trace=", path)));
+  Allocator second(sim, parsed(concat("trace=", path)), hosting);
   EXPECT_THAT([&] { second.allocate({1, kGpu}); },
               fails_with(Errc::kBadSetting, "another allocator is recording to it"));
   start("");
@@ -134,11 +135,11 @@ TEST_F(Configure, ATraceFileHasOneWriterAtATime) {
 TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
   auto sim = std::make_shared<SimBackend>();
   HostProgram route;
-  Allocator allocator([&](DeviceType /*only*/) { return sim; }, {}, [&] { return route; });
+  Allocator allocator(sim, {}, {.program = [&] { return route; }});
   std::vector<Address> blocks;
   for (const bool pages : {false, true, false, true, false}) {
     route.exporter = pages ? "" : "an engine";
-    allocator.review_modes();
+    allocator.configuration.review_modes();
     for (const Bytes size : {Bytes{1000}, 12 * kMiB}) {
       allocator.deallocate(allocator.allocate({size, kGpu}));
       blocks.push_back(allocator.allocate({size, kGpu}));
@@ -146,7 +147,7 @@ TEST(ModeChoice, MayChangeWhileBlocksAreLiveAndLeavesNoMemoryBehind) {
       EXPECT_TRUE(where.paged || !pages || size < kMiB);
       EXPECT_FALSE(where.pooled || (where.paged && !pages));
     }
-    EXPECT_EQ(allocator.mode(kGpu).pages(), pages);
+    EXPECT_EQ(allocator.device(kGpu).views.mode().pages(), pages);
     allocator.validate();
   }
   for (const Address block : blocks) allocator.deallocate(block);

@@ -81,7 +81,7 @@ TEST_P(Sharing, PinnedMemoryWaitsEvenForItsOwnStream) {
   EXPECT_NE(allocator->allocate(request), block);
   sim->finish(0, kSide);
   EXPECT_EQ(allocator->allocate({kBlock, kPinnedHost, kThird}), block);
-  EXPECT_EQ(allocator->ledger().snapshot().sum(DeviceType::kCpu).allocated, 2 * kBlock);
+  EXPECT_EQ(allocator->ledger.snapshot().sum(DeviceType::kCpu).allocated, 2 * kBlock);
 }
 
 TEST_P(Sharing, PinnedMemoryWithNoStreamWaitsOnlyForThoseRecordedOnIt) {
@@ -115,9 +115,9 @@ INSTANTIATE_TEST_SUITE_P(EachSetting, Sharing,
                                          "mode=pages,streams=durable",
                                          "mode=segments,streams=durable"));
 
-using Streams = OnSim;
+using OnStreams = OnSim;
 
-TEST_F(Streams, DurableOnesAreAllFencedAndNeedNoEventAtAFree) {
+TEST_F(OnStreams, DurableOnesAreAllFencedAndNeedNoEventAtAFree) {
   start("streams=durable");
   use(kBlock, kThird);
   use_and_free(kBlock, kSide);
@@ -127,7 +127,7 @@ TEST_F(Streams, DurableOnesAreAllFencedAndNeedNoEventAtAFree) {
   EXPECT_EQ(held(), 3 * kBlock);
 }
 
-TEST_F(Streams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
+TEST_F(OnStreams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
   for (std::uintptr_t handle = 1; handle <= 3000; ++handle) {
     use_and_free(kBlock, Stream{handle});
     sim->destroy_stream(0, Stream{handle});
@@ -137,7 +137,7 @@ TEST_F(Streams, OneForEachRequestCostsNeitherMemoryNorTimeInTheLongRun) {
   EXPECT_LT(calls(Call::kEventQuery), 2 * 3000);
 }
 
-TEST_F(Streams, AnIdleOneIsNotForgottenWhileADurableOneMayBeUsingItsMemory) {
+TEST_F(OnStreams, AnIdleOneIsNotForgottenWhileADurableOneMayBeUsingItsMemory) {
   start("", {.work_time = std::chrono::hours(1)});
   allocator->allocate(
       {.size = 1, .device = kGpu, .stream = kThird, .lifetime = Lifetime::kDurable});
@@ -153,7 +153,7 @@ TEST_F(Streams, AnIdleOneIsNotForgottenWhileADurableOneMayBeUsingItsMemory) {
 }
 
 // AddressSanitizer sees it if anything still points to the forgotten stream.
-TEST_F(Streams, OneThatWasForgottenCanBeNamedAgain) {
+TEST_F(OnStreams, OneThatWasForgottenCanBeNamedAgain) {
   for (std::uintptr_t handle = 10; handle < 100; ++handle) {
     allocator->deallocate(use(kBlock), Stream{handle});
     sim->finish_all();
@@ -177,22 +177,24 @@ TEST_P(Sharing, AStreamFoundToBeDurableIsFencedBeyondItsLastFree) {
 
 TEST_P(Sharing, AnExpectedCaptureThatNeverComesLapses) {
   const auto elsewhere_it_is_capturing = [this] {
-    return std::async(std::launch::async, [this] { return allocator->capturing(kGpu); }).get();
+    return std::async(std::launch::async,
+                      [this] { return allocator->device(kGpu).captures.under_way(); })
+        .get();
   };
-  allocator->expect_capture(kGpu, kSide, Lifetime::kDurable);
+  allocator->device(kGpu).captures.begin(kSide, {}, PoolName{}, Lifetime::kDurable);
   EXPECT_TRUE(elsewhere_it_is_capturing());
-  EXPECT_FALSE(allocator->capturing(kGpu));
+  EXPECT_FALSE(allocator->device(kGpu).captures.under_way());
   EXPECT_FALSE(elsewhere_it_is_capturing());
 
-  allocator->expect_capture(kGpu, {}, Lifetime::kUnknown);
-  EXPECT_TRUE(allocator->capturing(kGpu));
+  allocator->device(kGpu).captures.begin(Stream::kDefault, {}, PoolName{});
+  EXPECT_TRUE(allocator->device(kGpu).captures.under_way());
   sim->set_time(std::chrono::hours(1));
-  EXPECT_TRUE(allocator->capturing(kGpu)) << "a capture may take any time";
+  EXPECT_TRUE(allocator->device(kGpu).captures.under_way()) << "a capture may take any time";
   sim->set_capturing(0, kSide, true);
   allocator->deallocate(
       allocator->allocate({1, kGpu, kSide, 0, PoolId::kNone, Lifetime::kDurable}));
   sim->set_capturing(0, kSide, false);
-  EXPECT_FALSE(allocator->capturing(kGpu)) << "its stream has become known";
+  EXPECT_FALSE(allocator->device(kGpu).captures.under_way()) << "its stream has become known";
 }
 
 }  // namespace

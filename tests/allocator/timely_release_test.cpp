@@ -21,8 +21,8 @@ class TimelyRelease : public OnSim {
   }
 
   void start_without_thread(const std::string& settings) {
+    hosting.simulated = true;
     start(settings);
-    allocator->act_as_simulation();
   }
 
   /// Does as the thread would, for a minute at most. Says whether the timer has gone to sleep.
@@ -83,7 +83,7 @@ TEST_F(TimelyRelease, TheTimerRunsOnlyWhereItIsAllowedOrSwitchedOn) {
                                                {"timer=auto", true, true},
                                                {"timer=off", true, false}}) {
     start_without_thread(setting);
-    if (allowed) allocator->allow_timer(kGpu.type);
+    if (allowed) allocator->configuration.allow_timer(kGpu.type);
     shrink();
     EXPECT_TRUE(idle());
     EXPECT_EQ(held() <= kShrunk, runs) << setting;
@@ -110,10 +110,10 @@ TEST_F(TimelyRelease, TheTimerWaitsForACaptureToEnd) {
   start_without_thread("timer=on");
   shrink();
   const Bytes before = held();
-  allocator->begin_capture(kGpu, kSide);
+  allocator->device(kGpu).captures.begin(kSide);
   EXPECT_FALSE(idle());
   EXPECT_EQ(held(), before);
-  allocator->end_capture(kGpu, kSide);
+  allocator->device(kGpu).captures.end(kSide);
   EXPECT_TRUE(idle());
   EXPECT_LE(held(), kShrunk);
 }
@@ -142,7 +142,7 @@ TEST(HostCache, GoesBackByDefaultOnceTheJobHasShrunk) {
 TEST(HostCache, AForkedChildKeepsTheLiveBlocksAndNoneOfTheIdleMemory) {
   for (const char* mode : {"mode=pages", "mode=segments"}) {
     Allocator allocator(make_cpu_backend(), Settings{}.with(mode));
-    const auto reserved = [&] { return allocator.ledger().snapshot().sum().reserved; };
+    const auto reserved = [&] { return allocator.ledger.snapshot().sum().reserved; };
     auto* const live = reinterpret_cast<char*>(allocator.allocate({16 * kMiB, kHost}));
     *live = 7;
     allocator.deallocate(allocator.allocate({64 * kMiB, kHost}));

@@ -45,7 +45,7 @@ TEST_F(WarmHit, TakesNothingFromTheHostsHeapAndOnTheDefaultStreamCallsNoDriver) 
 }
 
 TEST_F(WarmHit, StaysAsFrugalWhileEventsAreRecorded) {
-  const EventReader reader(allocator->ledger(), 100);
+  const EventReader reader(allocator->ledger, 100);
   const auto step = [&] {
     for (int i = 0; i < 1000; ++i) use_and_free(4096);
   };

@@ -68,7 +68,7 @@ TEST_P(OnCpu, AForkWhileAnotherThreadAllocatesLeavesNoLockHeld) {
     alarm(60);
     free(filled(9 * kMiB, 1));
     allocator.release();
-    _exit(allocator.ledger().snapshot().sum().allocations > 0 ? 0 : 1);
+    _exit(allocator.ledger.snapshot().sum().allocations > 0 ? 0 : 1);
   };
   for (int i = 0; i < 30; ++i) EXPECT_EXIT(child(), testing::ExitedWithCode(0), "");
   stop = true;
@@ -79,7 +79,7 @@ TEST_P(OnCpu, BlocksAreSplitIn64ByteUnits) {
   char* const first = filled(1, 1);
   char* const second = filled(65, 2);
   EXPECT_EQ(second - first, 64);
-  EXPECT_EQ(allocator.ledger().snapshot().sum(kHost).allocated, 192);
+  EXPECT_EQ(allocator.ledger.snapshot().sum(kHost).allocated, 192);
   free(first);
   free(second);
 }

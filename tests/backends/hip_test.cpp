@@ -5,6 +5,7 @@
 #include <sstream>
 #include <thread>
 
+#include "allocator/peers.h"
 #include "backends/sharing.h"
 #include "tests/support/hip_fixture.h"
 
@@ -174,7 +175,7 @@ TEST_F(Hip, WithoutIdsANewStreamDoesNotInheritTheOldOnesWaitForTheDefaultStream)
 TEST_F(Hip, WithoutIdsAPoolsBlockWaitsForItsWorkFromBeforeTheCaptureThatFreedIt) {
   start("", {.version = kWithoutIds});
   const Stream stream = new_stream();
-  const Request request{kBlock, kHip0, stream, 0, allocator->create_pool(kHip0)};
+  const Request request{kBlock, kHip0, stream, 0, allocator->device(kHip0).pools.create()};
   const Address old = allocator->allocate(request);
   gpu::launch_touch(native(stream), old, kBlock);
   ok(hipStreamBeginCapture(native(stream), hipStreamCaptureModeGlobal));
@@ -199,8 +200,10 @@ TEST_F(Hip, WithoutIdsAFullDeviceWaitsForTheStreamAndAGraphReusesItsOwnBlocks) {
   const Stream stream = new_stream();
   for (int round = 0; round < 10; ++round) use_and_free(kBlock, stream);
 
-  const Request request{
-      .size = kBlock, .device = kHip0, .stream = stream, .pool = allocator->create_pool(kHip0)};
+  const Request request{.size = kBlock,
+                        .device = kHip0,
+                        .stream = stream,
+                        .pool = allocator->device(kHip0).pools.create()};
   allocator->release();
   ok(hipStreamBeginCapture(native(stream), hipStreamCaptureModeGlobal));
   const Address block = allocator->allocate(request);
@@ -245,11 +248,11 @@ TEST_F(Hip, QueriesNothingBesideAKnownCaptureAndSurvivesARefusalBesideAnUnknownO
     std::jthread([&] { EXPECT_NE(use(kBlock), pending); }).join();
   };
 
-  allocator->begin_capture(kHip0, captured);
+  allocator->device(kHip0).captures.begin(captured);
   ok(hipStreamBeginCapture(native(captured), hipStreamCaptureModeGlobal));
   allocate_elsewhere();
   end_valid_capture(captured);
-  allocator->end_capture(kHip0, captured);
+  allocator->device(kHip0).captures.end(captured);
   expect_no_violations();
 
   ok(hipStreamBeginCapture(native(captured), hipStreamCaptureModeGlobal));
@@ -269,7 +272,7 @@ TEST_F(Hip, LeavesNoErrorOfItsOwnForTheProgramToFind) {
     EXPECT_EQ(hipGetLastError(), hipSuccess);
     EXPECT_THAT([&] { backend->allocate_segment(0, 2 * kGiB); }, fails_with(Errc::kOutOfMemory));
     EXPECT_EQ(hipGetLastError(), hipSuccess);
-    for (int round = 0; round < 2; ++round) allocator->enable_peer(kHip0, kHip1);
+    for (int round = 0; round < 2; ++round) enable_peer(*allocator, kHip0, kHip1);
     EXPECT_EQ(hipGetLastError(), hipSuccess);
   }
   void* none = nullptr;
@@ -298,7 +301,7 @@ TEST_F(Hip, KeepsTheCurrentDeviceAndLeavesOthersAlone) {
 
 TEST_F(Hip, SaysWhenTwoDevicesCannotBePeers) {
   start("", {.devices = 2, .peers = false});
-  EXPECT_THAT([&] { allocator->enable_peer(kHip0, kHip1); },
+  EXPECT_THAT([&] { enable_peer(*allocator, kHip0, kHip1); },
               fails_with(Errc::kInvalidArgument, "hip:0 has no peer access to hip:1"));
 }
 

@@ -78,9 +78,9 @@ using Recording = OnSim;
 TEST_F(Recording, GivesATraceThatReplaysToTheSameFigures) {
   const ScratchFile file;
   start(concat("streams=durable,trace=", testing::TempDir(), "tally-%p.csv"), {.devices = 2});
-  const PoolId pool = allocator->create_pool(kGpu);
+  const PoolId pool = allocator->device(kGpu).pools.create();
   use_and_free(5 * kMiB, kSide, pool);
-  allocator->release_pool(kGpu, pool);
+  allocator->device(kGpu).pools.release(pool);
   const Address block = allocator->allocate({777, kOtherGpu});
   allocator->record_stream(block, kSide);
   allocator->deallocate(block);
@@ -102,7 +102,7 @@ TEST_F(Recording, ToABadPathIsAClearErrorAndToAFullDiskEndsOnlyTheTrace) {
   start("trace=/no/such/folder/t.csv");
   EXPECT_THAT([&] { use(1); },
               fails_with(Errc::kBadSetting, "cannot write '/no/such/folder/t.csv'"));
-  allocator->configure("trace=/dev/full");
+  allocator->configuration.change("trace=/dev/full");
   testing::internal::CaptureStderr();
   use_and_free(1);
   EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("No space left"));

@@ -6,6 +6,8 @@
 
 #include "allocator/checkpoint.h"
 #include "allocator/named_pools.h"
+#include "allocator/pausing.h"
+#include "allocator/peers.h"
 #include "base/attempt.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/environment.h"
@@ -77,7 +79,7 @@ class EveryFailure : public OnCuda {
                                                                   : CUDA_SUCCESS;
       });
       // Nor if it takes back nothing of the page with which a device is first tried out.
-      if (lasting && source == Fault::Source::kDriver) allocator->mode(kCuda0);
+      if (lasting && source == Fault::Source::kDriver) allocator->device(kCuda0).views.mode();
       if (relocates) prepare_overflow(lasting);
       fault = {source, k, lasting};
       relocates ? play_relocations() : play();
@@ -133,10 +135,10 @@ class EveryFailure : public OnCuda {
     side_ = new_stream();
     const Block kept = take(1000);
     BlockCounter counter;
-    call([&] { allocator->add_observer(counter); });
+    call([&] { allocator->devices.add_observer(counter); });
     move_pages();
     use_streams();
-    call([&] { allocator->remove_observer(counter); });
+    call([&] { allocator->devices.remove_observer(counter); });
     use_many_nodes();
     use_a_pool();
     share();
@@ -146,30 +148,30 @@ class EveryFailure : public OnCuda {
     named_pools_.reset();
   }
 
-  Bytes pinned_reserved() { return allocator->ledger().snapshot().sum(kPinnedHost).reserved; }
+  Bytes pinned_reserved() { return allocator->ledger.snapshot().sum(kPinnedHost).reserved; }
 
   // The trial of host pages takes back what it can, as that of pages does.
   void prepare_overflow(bool ahead) {
     uses_host_ = true;
-    allocator->mode(kCuda0);
-    if (ahead) allocator->configure("overflow=32MiB");
+    allocator->device(kCuda0).views.mode();
+    if (ahead) allocator->configuration.change("overflow=32MiB");
   }
 
   void play_relocations() {
     static const std::string kRegion = "region";
     named_pools_.emplace(*allocator);
     side_ = stranger_ = new_stream();
-    call([&] { allocator->configure("overflow=32MiB,limit=16MiB"); });
+    call([&] { allocator->configuration.change("overflow=32MiB,limit=16MiB"); });
     const auto in_region = [&](Bytes size, Stream stream) {
       return take({.size = size, .device = kCuda0, .stream = stream, .region = &kRegion});
     };
     const std::array blocks{in_region(5 * kMiB, side_), in_region(3 * kMiB, Stream::kDefault),
                             in_region(1000, side_)};
     const Block freed = in_region(4 * kMiB, Stream::kDefault);
-    call([&] { allocator->pause(&kRegion, true); });
+    call([&] { pause(*allocator, &kRegion, true); });
     call([&] { allocator->deallocate(freed.address); });
     --live_;
-    call([&] { allocator->resume(&kRegion); });
+    call([&] { resume(*allocator, &kRegion); });
     for (const Block& block : blocks) give(block);
     settle_debts();
     stand_in::finish_all();
@@ -179,7 +181,7 @@ class EveryFailure : public OnCuda {
     const std::array spikes{take(6 * kMiB, side_), take(100), take(100), take(3 * kMiB)};
     give(spikes[3]);
     give(filler);
-    call([&] { allocator->bring_back(); });
+    call([&] { bring_back(*allocator); });
     for (const Block& block : std::span(spikes).first(3)) give(block);
     named_pools_.reset();
   }
@@ -188,7 +190,7 @@ class EveryFailure : public OnCuda {
     const std::array blocks{take(4 * kMiB), take(kMiB), take(5 * kMiB), take(kMiB)};
     give(blocks[0]);
     give(blocks[2]);
-    call([&] { allocator->enable_peer(kCuda1, kCuda0); });
+    call([&] { enable_peer(*allocator, kCuda1, kCuda0); });
     give(take(10 * kMiB));
     give(blocks[1]);
     give(blocks[3]);
@@ -231,43 +233,43 @@ class EveryFailure : public OnCuda {
   void use_a_pool() {
     constexpr PoolName kName{1, 2};
     call([&] { named_pools_->begin(kCuda0, kName, [](Stream) { return true; }); });
-    call([&] { allocator->begin_capture(kCuda0, side_); });
+    call([&] { allocator->device(kCuda0).captures.begin(side_); });
     const std::array blocks{take(kMiB, side_), take(100, side_)};
-    call([&] { allocator->end_capture(kCuda0, side_); });
+    call([&] { allocator->device(kCuda0).captures.end(side_); });
     call([&] { named_pools_->end(kCuda0, kName); });
     call([&] { take_checkpoint(*allocator, kCuda0, named_pools_->id(kCuda0, kName)); });
     give(blocks[0]);
     EXPECT_EQ(named_pools_->references(kCuda0, kName), 1);
     call([&] { named_pools_->release(kCuda0, kName); });
     give(blocks[1]);
-    call([&] { allocator->return_pools({}, {}); });
+    call([&] { allocator->device(kCuda0).pools.return_released({}); });
   }
 
   void share() {
     const Block block = take(3 * kMiB);
     Export shared;
-    call([&] { shared = allocator->export_block(block.address); });
+    call([&] { shared = export_block(*allocator, block.address); });
     if (shared.segment.empty()) {
       const PageSupply supply = [&](const PageSink& it) {
-        allocator->export_pages(shared.pages, it);
+        allocator->device(shared.pages.device).exports.supply(shared.pages, it);
       };
-      call([&] { allocator->import_pages(kCuda0, "key", shared.pages.size, supply); });
-      call([&] { allocator->drop_import(kCuda0, "key"); });
+      call([&] { allocator->device(kCuda0).imports.open_pages("key", shared.pages.size, supply); });
+      call([&] { allocator->device(kCuda0).imports.remove_user("key"); });
     }
     give(block);
   }
 
   void run_short_of_memory() {
     call([&] { allocator->release(); });
-    call([&] { allocator->reserve(kCuda0, 6 * kMiB); });
+    call([&] { allocator->device(kCuda0).reserve(6 * kMiB); });
     give(take(8 * kMiB, side_));
     settle_debts();
-    call([&] { allocator->configure("limit=16MiB,release_threshold=12MiB"); });
+    call([&] { allocator->configuration.change("limit=16MiB,release_threshold=12MiB"); });
     const Block last = take(12 * kMiB);
     stand_in::finish_all();
     call([&] { allocator->deallocate(last.address); });
     --live_;
-    call([&] { allocator->configure("release_threshold=off"); });
+    call([&] { allocator->configuration.change("release_threshold=off"); });
   }
 
   /// A block whose free could not be marked waits until its stream is next seen.

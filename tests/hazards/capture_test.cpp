@@ -14,7 +14,7 @@ void begin(Stream stream, CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_GLOB
 TEST_P(Capture, RunningOutOfMemoryNeitherFreesNorWaitsAndTheCaptureStillEnds) {
   start("", {.memory = 64 * kMiB});
   const Stream stream = new_stream();
-  const PoolId pool = allocator->create_pool(kCuda0);
+  const PoolId pool = allocator->device(kCuda0).pools.create();
   use_and_free(40 * kMiB, stream);
   begin(stream);
   EXPECT_THAT([&] { allocator->allocate({40 * kMiB, kCuda0, stream, 0, pool}); },
@@ -34,7 +34,7 @@ TEST_P(Capture, AReleaseIsPutOffAndRunsOnceAtTheFirstCallAfterwards) {
     stand_in::finish_all();
     begin(stream);
     for (const Address block : blocks) allocator->deallocate(block, stream);
-    if (allocator->settings().release_threshold == 0) allocator->release();
+    if (allocator->configuration.settings().release_threshold == 0) allocator->release();
     EXPECT_EQ(tally().freed_since_release, 2 * kBlock);
     EXPECT_EQ(stand_in::held_bytes(0), 2 * kBlock);
     EXPECT_EQ(std::pair(tally().releases, tally().releases_deferred), std::pair(0UL, 1UL));
@@ -59,7 +59,7 @@ TEST_P(Capture, AnotherThreadsCrossingLeavesItValidInEveryMode) {
           new_stream(known_by == "blocking" ? CU_STREAM_DEFAULT : CU_STREAM_NON_BLOCKING);
       const Stream other = new_stream();
       const Address input = use(kBlock, captured);
-      if (known_by == "announcement") allocator->begin_capture(kCuda0, captured);
+      if (known_by == "announcement") allocator->device(kCuda0).captures.begin(captured);
       begin(captured, mode);
       stand_in::launch_touch(cu(captured), input, kBlock);
       const std::uint64_t legacy_uses = stand_in::legacy_stream_uses();
@@ -70,7 +70,7 @@ TEST_P(Capture, AnotherThreadsCrossingLeavesItValidInEveryMode) {
       end_valid_capture(captured);
 
       stand_in::finish_all();
-      if (known_by == "announcement") allocator->end_capture(kCuda0, captured);
+      if (known_by == "announcement") allocator->device(kCuda0).captures.end(captured);
       use(512, other);
       EXPECT_EQ(stand_in::held_bytes(0), kBlock + 2 * kMiB);
     }
@@ -97,7 +97,7 @@ TEST_P(Capture, AReserveGetsAClearErrorAndDoesNoHarm) {
   use_and_free(kBlock, stream);
   begin(stream);
 
-  EXPECT_THAT([&] { allocator->reserve(kCuda0, 2 * kBlock, stream); },
+  EXPECT_THAT([&] { allocator->device(kCuda0).reserve(2 * kBlock, stream); },
               fails_with(Errc::kCapturing, "reserve before"));
   EXPECT_EQ(tally().pages_moved, 0);
   end_valid_capture(stream);
@@ -108,15 +108,16 @@ TEST_P(Capture, ABlockOfItsStreamThatIsFreedDuringItIsHeldUntilItEnds) {
   const Stream stream = new_stream();
   const Address block = use(kBlock, stream);
   stand_in::finish_all();
-  allocator->begin_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.begin(stream);
   begin(stream);
   allocator->deallocate(block);
   EXPECT_NE(use(kBlock), block);
   EXPECT_EQ(tally().pending, kBlock);
   end_valid_capture(stream);
-  allocator->end_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.end(stream);
   EXPECT_EQ(use(kBlock, stream), block);
-  EXPECT_THAT([&] { allocator->end_capture(kCuda0, stream); }, fails_with(Errc::kInvalidArgument));
+  EXPECT_THAT([&] { allocator->device(kCuda0).captures.end(stream); },
+              fails_with(Errc::kInvalidArgument));
 }
 
 TEST_P(Capture, OtherStreamsGoOnReusingTheirBlocks) {
@@ -124,7 +125,7 @@ TEST_P(Capture, OtherStreamsGoOnReusingTheirBlocks) {
     start(settings);
     const Stream captured = new_stream();
     const std::array others{new_stream(), Stream::kDefault};
-    allocator->begin_capture(kCuda0, captured);
+    allocator->device(kCuda0).captures.begin(captured);
     begin(captured);
     on_thread([&] {
       for (const Stream other : others) {
@@ -134,7 +135,7 @@ TEST_P(Capture, OtherStreamsGoOnReusingTheirBlocks) {
     }).join();
     EXPECT_EQ(stand_in::held_bytes(0), 2 * kBlock);
     end_valid_capture(captured);
-    allocator->end_capture(kCuda0, captured);
+    allocator->device(kCuda0).captures.end(captured);
   }
 }
 
@@ -144,12 +145,12 @@ TEST_P(Capture, AReleaseOfPinnedMemoryIsPutOffWithTheGpus) {
   const Address staging = allocator->allocate({kBlock, kPinnedHost, stream});
   stand_in::launch_touch(cu(stream), staging, kBlock);
   allocator->deallocate(staging);
-  allocator->begin_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.begin(stream);
   begin(stream);
   allocator->release();
   EXPECT_EQ(waits_and_frees() + stand_in::calls("cuMemFreeHost"), 0);
   end_valid_capture(stream);
-  allocator->end_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.end(stream);
   allocator->release();
   EXPECT_EQ(stand_in::pinned_bytes(), 0);
 }
@@ -157,8 +158,8 @@ TEST_P(Capture, AReleaseOfPinnedMemoryIsPutOffWithTheGpus) {
 TEST_P(Capture, AGraphReplaysOnItsPoolAfterChurnAndARelease) {
   start();
   const Stream stream = new_stream();
-  const Request request{kBlock, kCuda0, stream, 0, allocator->create_pool(kCuda0)};
-  allocator->begin_capture(kCuda0, stream);
+  const Request request{kBlock, kCuda0, stream, 0, allocator->device(kCuda0).pools.create()};
+  allocator->device(kCuda0).captures.begin(stream);
   begin(stream);
   const Address scratch = allocator->allocate(request);
   stand_in::launch_fill(cu(stream), scratch, kBlock, 3);
@@ -169,7 +170,7 @@ TEST_P(Capture, AGraphReplaysOnItsPoolAfterChurnAndARelease) {
   CUgraph graph = nullptr;
   CUgraphExec runnable = nullptr;
   ok(cuStreamEndCapture(cu(stream), &graph));
-  allocator->end_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.end(stream);
   ok(cuGraphInstantiateWithFlags(&runnable, graph, 0));
 
   use_and_free(3 * kBlock);
@@ -177,7 +178,7 @@ TEST_P(Capture, AGraphReplaysOnItsPoolAfterChurnAndARelease) {
   ok(cuGraphLaunch(runnable, nullptr));
   ok(cuGraphExecDestroy(runnable));
   ok(cuGraphDestroy(graph));
-  allocator->release_pool(kCuda0, request.pool);
+  allocator->device(kCuda0).pools.release(request.pool);
   EXPECT_EQ(stand_in::held_bytes(0), kBlock);
   allocator->release();
   EXPECT_EQ(stand_in::held_bytes(0), 0);

@@ -65,11 +65,11 @@ TEST_P(DestroyedStream, TheWaitForItsWorkKeepsOutOfACapture) {
   const Address block = use(kBlock, stream);
   ok(cuStreamDestroy(cu(stream)));
   allocator->deallocate(block, kNoStream);
-  allocator->begin_capture(kCuda0, captured);
+  allocator->device(kCuda0).captures.begin(captured);
   ok(cuStreamBeginCapture(cu(captured), CU_STREAM_CAPTURE_MODE_GLOBAL));
   allocator->release();
   end_valid_capture(captured);
-  allocator->end_capture(kCuda0, captured);
+  allocator->device(kCuda0).captures.end(captured);
   allocator->release();
   EXPECT_EQ(stand_in::held_bytes(0), 0);
 }

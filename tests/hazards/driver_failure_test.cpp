@@ -85,7 +85,7 @@ TEST_P(DriverFailure, PagesThatDoNotWorkAsAdvertisedFallBackStepByStep) {
                   "segments: the device has no virtual memory")}) {
     start("", config);
     use_and_free(kBlock);
-    EXPECT_THAT(allocator->mode(kCuda0).text(),
+    EXPECT_THAT(allocator->device(kCuda0).views.mode().text(),
                 HasSubstr(pages() ? choice : "set by mode=segments"));
     expect_everything_returns();
   }

@@ -72,10 +72,10 @@ TEST_P(TheGate, ThatWaitLeavesAnUnknownCaptureAlone) {
 
 TEST_P(TheGate, ADroppedGraphsPoolMakesNoOrdinaryCallWait) {
   start();
-  const PoolId pool = allocator->create_pool(kCuda0);
+  const PoolId pool = allocator->device(kCuda0).pools.create();
   allocator->deallocate(allocator->allocate({kBlock, kCuda0, Stream::kDefault, 0, pool}));
   stand_in::launch_touch(cu(new_stream()), allocator->allocate({kMiB, kCuda0}), kMiB);
-  allocator->release_pool(kCuda0, pool);
+  allocator->device(kCuda0).pools.release(pool);
   for (int call = 0; call < 200; ++call) allocator->deallocate(allocator->allocate({512, kCuda0}));
   EXPECT_EQ(waits_and_frees(), 0);
 }
@@ -125,7 +125,7 @@ TEST_P(TheGate, AnAnnouncementWaitsForAnotherThreadsQuestionAndAllowsNoMore) {
   });
   std::jthread freeing = on_thread([&] { allocator->deallocate(first); });
   asking.get_future().wait();
-  allocator->begin_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.begin(stream);
   EXPECT_EQ(stage, 2);
   freeing.join();
 
@@ -133,7 +133,7 @@ TEST_P(TheGate, AnAnnouncementWaitsForAnotherThreadsQuestionAndAllowsNoMore) {
   on_thread([&] { allocator->deallocate(second); });
   EXPECT_FALSE(begun);
   stand_in::before_call("cuStreamGetId", {});
-  allocator->end_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.end(stream);
 }
 
 TEST_P(TheGate, PinnedMemoryAndOtherAllocatorsKnowOfTheCapture) {
@@ -142,11 +142,11 @@ TEST_P(TheGate, PinnedMemoryAndOtherAllocatorsKnowOfTheCapture) {
   const Stream stream = new_stream();
   const Address pinned = allocator->allocate({kBlock, kPinnedHost, kNoStream});
   other.deallocate(other.allocate({kBlock, kCuda0}));
-  allocator->begin_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.begin(stream);
   allocator->deallocate(pinned);
   other.release();
   EXPECT_EQ(stand_in::calls("cuMemFreeHost") + waits_and_frees(), 0);
-  allocator->end_capture(kCuda0, stream);
+  allocator->device(kCuda0).captures.end(stream);
   allocator->release();
   EXPECT_EQ(stand_in::pinned_bytes(), 0);
 }

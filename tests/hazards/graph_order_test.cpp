@@ -17,16 +17,16 @@ class ReuseInGraph : public OnCuda {
   /// Whether the block is used again before the streams have joined, and whether it is after.
   std::pair<bool, bool> reuses(bool allowed) {
     start("streams=durable");
-    allocator->set_reuse_in_graphs(allowed);
+    allocator->configuration.set_reuse_in_graphs(allowed);
     const Stream main = new_stream();
     const Stream side = new_stream();
-    const PoolId pool = allocator->create_pool(kCuda0);
+    const PoolId pool = allocator->device(kCuda0).pools.create();
     const auto use_on_main = [&] {
       const Address block = allocator->allocate({16 * kMiB, kCuda0, main, 0, pool});
       stand_in::launch_touch(cu(main), block, 16 * kMiB);
       return block;
     };
-    allocator->begin_capture(kCuda0, main);
+    allocator->device(kCuda0).captures.begin(main);
     ok(cuStreamBeginCapture(cu(main), CU_STREAM_CAPTURE_MODE_GLOBAL));
     const Address shared = use_on_main();
     order(side, main);
@@ -50,7 +50,7 @@ class ReuseInGraph : public OnCuda {
     CUgraph graph = nullptr;
     ok(cuStreamEndCapture(cu(main), &graph));
     ok(cuGraphDestroy(graph));
-    allocator->end_capture(kCuda0, main);
+    allocator->device(kCuda0).captures.end(main);
     return {before, after};
   }
 };

@@ -70,12 +70,12 @@ TEST_P(GreenContext, AnotherStreamsCaptureStaysValid) {
   const Stream stream = green_stream();
   const Stream captured = new_stream();
   const Address block = use(kBlock, stream);
-  allocator->begin_capture(kCuda0, captured);
+  allocator->device(kCuda0).captures.begin(captured);
   ok(cuStreamBeginCapture(cu(captured), CU_STREAM_CAPTURE_MODE_GLOBAL));
   allocator->deallocate(block);
   use_and_free(2 * kBlock, stream);
   end_valid_capture(captured);
-  allocator->end_capture(kCuda0, captured);
+  allocator->device(kCuda0).captures.end(captured);
 }
 
 TEST_P(GreenContext, TheStandInOrdersNothingBetweenTheTwoDefaultStreams) {

@@ -24,9 +24,9 @@ class KeptForGraphs : public OnCuda {
   Address free_a_workspace(Stream stream) {
     const Address workspace = allocator->allocate({kBlock, kCuda0, stream});
     neighbour = allocator->allocate({kBlock, kCuda0, stream});
-    allocator->begin_capture(kCuda0, stream, life);
+    allocator->device(kCuda0).captures.begin(stream, life);
     graph = capture(stream, [&] { stand_in::launch_fill(cu(stream), workspace, kBlock, 0xEE); });
-    allocator->end_capture(kCuda0, stream);
+    allocator->device(kCuda0).captures.end(stream);
     allocator->deallocate(workspace);
     return workspace;
   }
@@ -115,8 +115,8 @@ TEST_P(KeptForGraphs, CacheThatWasIdleBeforeTheCaptureIsNotKept) {
   const Address idle = allocator->allocate({kBlock, kCuda0, side});
   use(kBlock, side);
   allocator->deallocate(idle);
-  allocator->begin_capture(kCuda0, side, life);
-  allocator->end_capture(kCuda0, side);
+  allocator->device(kCuda0).captures.begin(side, life);
+  allocator->device(kCuda0).captures.end(side);
   stand_in::finish_all();
   const Bytes held = stand_in::held_bytes(0);
   use(kBlock);
@@ -126,14 +126,14 @@ TEST_P(KeptForGraphs, CacheThatWasIdleBeforeTheCaptureIsNotKept) {
 TEST_P(KeptForGraphs, SoIsADroppedPoolThatAnotherGraphMayHaveUsed) {
   start("cache_limit=0");
   const Stream side = new_stream();
-  const PoolId pool = allocator->create_pool(kCuda0);
-  allocator->set_pool_option(kCuda0, pool, PoolOption::kOutlastsLaunches, true);
+  const PoolId pool = allocator->device(kCuda0).pools.create();
+  allocator->device(kCuda0).pools.set_option(pool, &PoolOptions::outlasts_launches, true);
   const Address output = allocator->allocate({kBlock, kCuda0, side, 0, pool});
   allocator->deallocate(output);
-  allocator->begin_capture(kCuda0, side, life);
+  allocator->device(kCuda0).captures.begin(side, life);
   graph = capture(side, [&] { stand_in::launch_read(cu(side), output, kBlock); });
-  allocator->end_capture(kCuda0, side);
-  allocator->release_pool(kCuda0, pool);
+  allocator->device(kCuda0).captures.end(side);
+  allocator->device(kCuda0).pools.release(pool);
   expect_replay_spares(side, kBlock);
   drop_graph();
 }
@@ -183,10 +183,10 @@ TEST_P(KeptForGraphs, TheBodyOfAConditionalNodeLivesAsLongAsTheGraphAroundIt) {
   start();
   const Stream outer = new_stream();
   const Stream body = new_stream();
-  allocator->begin_capture(kCuda0, outer, life);
+  allocator->device(kCuda0).captures.begin(outer, life);
   Address scratch = 0;
   ok(cuGraphExecDestroy(capture(body, [&] { scratch = use_and_free(kBlock, body); })));
-  allocator->end_capture(kCuda0, outer);
+  allocator->device(kCuda0).captures.end(outer);
   use_and_free(512, body);
   allocator->release();
   EXPECT_TRUE(stand_in::can_access(0, scratch, kBlock));

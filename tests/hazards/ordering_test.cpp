@@ -1,4 +1,5 @@
 // Devices, peers and streams. The numbers are those of the table in docs/testing.md.
+#include "allocator/peers.h"
 #include "tests/support/cuda_fixture.h"
 
 namespace tally::test {
@@ -28,7 +29,7 @@ TEST_P(Ordering, AReleaseWaitsForTheBlocksOwnDeviceAndLeavesTheCurrentOneAlone) 
 TEST_P(Ordering, APeersRecordedWriteEndsBeforeAnyReuseOrRelease) {
   for (const bool default_stream : {false, true}) {
     start("", {.devices = 2, .waits_block = true});
-    allocator->enable_peer(kCuda1, kCuda0);
+    enable_peer(*allocator, kCuda1, kCuda0);
     const Address block = allocator->allocate({kBlock, kCuda0});
     use_device(1);
     const Stream peer = default_stream ? Stream::kDefault : new_stream();
@@ -111,8 +112,8 @@ TEST_P(Ordering, APeerReachesBlocksMappedBeforeAfterAndByAMove) {
   const Address donor = use(kBlock);
   const Address before = use(kBlock);
   EXPECT_FALSE(stand_in::can_access(1, before, kBlock));
-  allocator->enable_peer(kCuda1, kCuda0);
-  allocator->enable_peer(kCuda1, kCuda0);
+  enable_peer(*allocator, kCuda1, kCuda0);
+  enable_peer(*allocator, kCuda1, kCuda0);
   const Address after = use(kBlock);
   allocator->deallocate(donor);
   const Address moved = use(2 * kBlock);
@@ -124,7 +125,7 @@ TEST_P(Ordering, APeerReachesBlocksMappedBeforeAfterAndByAMove) {
 
 TEST_P(Ordering, PeersThatCannotReachEachOtherAreAClearError) {
   start("", {.devices = 2, .peers = false});
-  EXPECT_THAT([&] { allocator->enable_peer(kCuda1, kCuda0); },
+  EXPECT_THAT([&] { enable_peer(*allocator, kCuda1, kCuda0); },
               fails_with(Errc::kInvalidArgument, "no peer access"));
   EXPECT_NE(use(kBlock), 0);
 }

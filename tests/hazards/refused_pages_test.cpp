@@ -39,7 +39,8 @@ TEST_P(RefusedPages, AtLastItIsOutOfMemoryWithTheDriversAnswer) {
 
 TEST_P(RefusedPages, AtTheTrialMeanSegmentsFromTheStart) {
   start("", {.most_resident = 0});
-  EXPECT_THAT(allocator->mode(kCuda0).text(), testing::StartsWith("segments: the driver refuses"));
+  EXPECT_THAT(allocator->device(kCuda0).views.mode().text(),
+              testing::StartsWith("segments: the driver refuses"));
   EXPECT_NE(use(kBlock), 0);
 }
 

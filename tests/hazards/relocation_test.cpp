@@ -1,6 +1,8 @@
 // Pauses and overflow under queued work, graphs, other threads and other processes.
 #include <atomic>
 
+#include "allocator/pausing.h"
+#include "allocator/peers.h"
 #include "tests/support/cuda_fixture.h"
 
 namespace tally::test {
@@ -21,7 +23,7 @@ class Relocation : public OnCuda {
 
 TEST_P(Relocation, APauseWaitsForUnknownStreamsAndForPeers) {
   start("", {.devices = 2});
-  allocator->enable_peer(kCuda1, kCuda0);
+  enable_peer(*allocator, kCuda1, kCuda0);
   const std::array blocks{filled(kBlock, 1), filled(1000, 1), filled(5 * kMiB, 1)};
   stand_in::finish_all();
   stand_in::launch_fill(cu(new_stream()), blocks[1], 1000, 2);
@@ -30,10 +32,10 @@ TEST_P(Relocation, APauseWaitsForUnknownStreamsAndForPeers) {
   stand_in::launch_fill(cu(on_peer), blocks[2], 5 * kMiB, 3);
   use_device(0);
 
-  allocator->pause(&kRegion, true);
+  pause(*allocator, &kRegion, true);
   EXPECT_EQ(stand_in::held_bytes(0), 0);
   EXPECT_EQ(stand_in::pinned_bytes(), kBlock + 1024 + 5 * kMiB) << "only live bytes are copied";
-  allocator->resume(&kRegion);
+  resume(*allocator, &kRegion);
   EXPECT_EQ(stand_in::pinned_bytes(), 0);
   stand_in::launch_check(cu(new_stream()), blocks[0], kBlock, 1);
   stand_in::launch_check(cu(new_stream()), blocks[1], 1000, 2);
@@ -44,7 +46,7 @@ TEST_P(Relocation, APauseWaitsForUnknownStreamsAndForPeers) {
 TEST_P(Relocation, TheStandInFaultsATouchOfPausedMemory) {
   start();
   const Address block = filled(kBlock, 1);
-  allocator->pause(&kRegion, false);
+  pause(*allocator, &kRegion, false);
   stand_in::launch_touch(nullptr, block, 1);
   EXPECT_THAT(stand_in::take_violations(), testing::ElementsAre(testing::StartsWith("access")));
 }
@@ -59,10 +61,10 @@ TEST_P(Relocation, AGraphFaultsDuringAPauseAndReplaysAfterIt) {
   stand_in::launch_fill(stream, block, kBlock, 2);
   ok(cuStreamEndCapture(stream, &graph));
   ok(cuGraphInstantiateWithFlags(&executable, graph, 0));
-  allocator->pause(&kRegion, false);
+  pause(*allocator, &kRegion, false);
   EXPECT_EQ(cuGraphLaunch(executable, stream), CUDA_ERROR_ILLEGAL_ADDRESS);
   EXPECT_THAT(stand_in::take_violations(), testing::ElementsAre(testing::StartsWith("graph")));
-  allocator->resume(&kRegion);
+  resume(*allocator, &kRegion);
   ok(cuGraphLaunch(executable, stream));
   stand_in::launch_check(stream, block, kBlock, 2);
 }
@@ -79,9 +81,9 @@ TEST_P(Relocation, CopyingOverlapsMapping) {
     if (letter != '\0' && !order.ends_with(letter)) order += letter;
     return CUDA_SUCCESS;
   });
-  allocator->pause(&kRegion, true);
+  pause(*allocator, &kRegion, true);
   EXPECT_EQ(std::exchange(order, ""), "wcwcmwm");
-  allocator->resume(&kRegion);
+  resume(*allocator, &kRegion);
   EXPECT_EQ(order, "mcmcw");
   stand_in::decide_calls({});
 }
@@ -89,7 +91,7 @@ TEST_P(Relocation, CopyingOverlapsMapping) {
 TEST_P(Relocation, TheHostCopyOfFreedBlocksGoesAtTheNextRelease) {
   start();
   const Address block = filled(kBlock, 1);
-  allocator->pause(&kRegion, true);
+  pause(*allocator, &kRegion, true);
   allocator->deallocate(block);
   allocator->release();
   const stand_in::Outstanding left = stand_in::outstanding();
@@ -99,7 +101,7 @@ TEST_P(Relocation, TheHostCopyOfFreedBlocksGoesAtTheNextRelease) {
 TEST_P(Relocation, APauseForWhichTheDriverWillNotPinChangesNothing) {
   start("", {.host_memory = kBlock});
   const Address block = filled(2 * kBlock, 7);
-  EXPECT_THAT([&] { allocator->pause(nullptr, true); },
+  EXPECT_THAT([&] { pause(*allocator, nullptr, true); },
               fails_with(Errc::kOutOfMemory, "Nothing was paused"));
   stand_in::launch_check(nullptr, block, 2 * kBlock, 7);
 }
@@ -107,18 +109,18 @@ TEST_P(Relocation, APauseForWhichTheDriverWillNotPinChangesNothing) {
 TEST_P(Relocation, NoneDisturbsACaptureOnAnyDevice) {
   start("", {.devices = 2});
   filled(kBlock, 1);
-  allocator->pause(&kRegion, true);
+  pause(*allocator, &kRegion, true);
   use_device(1);
   const Stream stream = new_stream();
-  allocator->begin_capture(kCuda1, stream);
+  allocator->device(kCuda1).captures.begin(stream);
   ok(cuStreamBeginCapture(cu(stream), CU_STREAM_CAPTURE_MODE_GLOBAL));
-  EXPECT_THAT([&] { allocator->pause(nullptr, true); },
+  EXPECT_THAT([&] { pause(*allocator, nullptr, true); },
               fails_with(Errc::kCapturing, "cannot pause"));
-  EXPECT_THAT([&] { allocator->resume(nullptr); }, fails_with(Errc::kCapturing, "cannot resume"));
-  EXPECT_EQ(allocator->bring_back(), 0);
+  EXPECT_THAT([&] { resume(*allocator, nullptr); }, fails_with(Errc::kCapturing, "cannot resume"));
+  EXPECT_EQ(bring_back(*allocator), 0);
   end_valid_capture(stream);
-  allocator->end_capture(kCuda1, stream);
-  EXPECT_EQ(allocator->resume(nullptr), kBlock);
+  allocator->device(kCuda1).captures.end(stream);
+  EXPECT_EQ(resume(*allocator, nullptr), kBlock);
 }
 
 TEST_P(Relocation, ALibrarysPastCaptureDoesNotStandInTheWay) {
@@ -129,8 +131,8 @@ TEST_P(Relocation, ALibrarysPastCaptureDoesNotStandInTheWay) {
   allocator->allocate({kMiB, kCuda0, stream});
   CUgraph graph = nullptr;
   ok(cuStreamEndCapture(cu(stream), &graph));
-  EXPECT_EQ(allocator->pause(&kRegion, true).moved, kBlock);
-  allocator->resume(&kRegion);
+  EXPECT_EQ(pause(*allocator, &kRegion, true).moved, kBlock);
+  resume(*allocator, &kRegion);
   stand_in::launch_check(nullptr, block, kBlock, 1);
   ok(cuGraphDestroy(graph));
 }
@@ -138,18 +140,19 @@ TEST_P(Relocation, ALibrarysPastCaptureDoesNotStandInTheWay) {
 TEST_P(Relocation, MemoryThatIsOpenElsewhereIsNotPausedAndPausedMemoryIsNotOpened) {
   start();
   const Address block = filled(kBlock, 1);
-  const PageRun run = allocator->export_block(block).pages;
+  const PageRun run = export_block(*allocator, block).pages;
   const auto open = [&] {
-    allocator->import_pages(kCuda0, "key", run.size,
-                            [&](const PageSink& sink) { allocator->export_pages(run, sink); });
+    allocator->device(kCuda0).imports.open_pages("key", run.size, [&](const PageSink& sink) {
+      allocator->device(run.device).exports.supply(run, sink);
+    });
   };
   open();
-  EXPECT_THAT([&] { allocator->pause(nullptr, true); },
+  EXPECT_THAT([&] { pause(*allocator, nullptr, true); },
               fails_with(Errc::kInvalidArgument, "memory of the region 'region' open"));
-  allocator->drop_import(kCuda0, "key");
-  EXPECT_EQ(allocator->pause(nullptr, true).moved, kBlock);
+  allocator->device(kCuda0).imports.remove_user("key");
+  EXPECT_EQ(pause(*allocator, nullptr, true).moved, kBlock);
   EXPECT_THAT(open, fails_with(Errc::kInvalidPointer, "freed or paused"));
-  EXPECT_THAT([&] { allocator->export_block(block); },
+  EXPECT_THAT([&] { export_block(*allocator, block); },
               fails_with(Errc::kInvalidArgument, "resume it first"));
 }
 
@@ -170,8 +173,8 @@ TEST_P(Relocation, OtherThreadsGoOnAllocatingAndFreePausedBlocks) {
     done = true;
   });
   for (int round = 0; round < 5 || !done; ++round) {
-    allocator->pause(&kRegion, true);
-    allocator->resume(&kRegion);
+    pause(*allocator, &kRegion, true);
+    resume(*allocator, &kRegion);
     stand_in::launch_check(nullptr, kept, 3 * kMiB, 9);
   }
 }
@@ -183,14 +186,14 @@ TEST_P(Relocation, AnOverflowedBlockKeepsItsContentsOnTheWayBack) {
   const Address large = filled(kBlock + 1000, 4, side, nullptr);
   const Address small = filled(1000, 5);
   EXPECT_EQ(stand_in::pinned_bytes(), kBlock + 4 * kMiB);
-  EXPECT_THAT([&] { allocator->export_block(large); },
+  EXPECT_THAT([&] { export_block(*allocator, large); },
               fails_with(Errc::kInvalidArgument, "bring it back first"));
   allocator->deallocate(filler);
-  EXPECT_EQ(allocator->bring_back(), kBlock + 2048);
+  EXPECT_EQ(bring_back(*allocator), kBlock + 2048);
   EXPECT_EQ(stand_in::pinned_bytes(), 0);
   stand_in::launch_check(cu(side), large, kBlock + 1000, 4);
-  EXPECT_EQ(allocator->pause(&kRegion, true).moved, 1024) << "it has stayed in its region";
-  allocator->resume(nullptr);
+  EXPECT_EQ(pause(*allocator, &kRegion, true).moved, 1024) << "it has stayed in its region";
+  resume(*allocator, nullptr);
   stand_in::launch_check(nullptr, small, 1000, 5);
 }
 
@@ -210,10 +213,10 @@ TEST_P(Relocation, APauseThatCannotEvenBeUndoneLosesNothing) {
     const bool fails = name == "cuMemMap" || (name == "cuMemUnmap" && ++unmapped > 1);
     return fails ? CUDA_ERROR_UNKNOWN : CUDA_SUCCESS;
   });
-  EXPECT_THAT([&] { allocator->pause(&kRegion, false); },
+  EXPECT_THAT([&] { pause(*allocator, &kRegion, false); },
               fails_with(Errc::kDriver, "failed to undo"));
   stand_in::decide_calls({});
-  allocator->resume(&kRegion);
+  resume(*allocator, &kRegion);
   stand_in::launch_check(nullptr, block, kBlock, 7);
 }
 

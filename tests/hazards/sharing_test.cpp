@@ -4,6 +4,7 @@
 #include <latch>
 #include <set>
 
+#include "allocator/peers.h"
 #include "tests/support/cuda_fixture.h"
 #include "tests/support/scoped_limit.h"
 
@@ -34,8 +35,9 @@ class Shared : public OnCuda {
 
   /// This process stands for the receiver.
   Address import(const PageRun& run, Bytes size) {
-    return allocator->import_pages(
-        kCuda0, "key", size, [&](const PageSink& sink) { allocator->export_pages(run, sink); });
+    return allocator->device(kCuda0).imports.open_pages("key", size, [&](const PageSink& sink) {
+      allocator->device(run.device).exports.supply(run, sink);
+    });
   }
 };
 
@@ -52,7 +54,7 @@ TEST_P(Shared, ALegacyHandleNeedsSegmentsAndPagesSaySo) {
   const Address base = allocator->segment_of(block).base;
   CUipcMemHandle handle{};
   ok(cuIpcGetMemHandle(&handle, base));
-  const Export shared = allocator->export_block(block + 10);
+  const Export shared = export_block(*allocator, block + 10);
   EXPECT_EQ(shared.segment, std::string(handle.reserved, sizeof handle.reserved));
   EXPECT_EQ(std::pair(block - base, shared.offset), std::pair(1024UL, 1034UL));
 }
@@ -84,14 +86,14 @@ TEST_P(SharedPages, AnImportThatFailedToCloseIsNotHandedOutAgain) {
     SCOPED_TRACE(call);
     start();
     const Address block = use(kBlock);
-    const PageRun run = allocator->export_block(block).pages;
+    const PageRun run = export_block(*allocator, block).pages;
     import(run, run.size);
     stand_in::fail_call(call, call == std::string_view("cuMemUnmap") ? 2 : 1, CUDA_ERROR_UNKNOWN);
-    allocator->drop_import(kCuda0, "key");
+    allocator->device(kCuda0).imports.remove_user("key");
     EXPECT_FALSE(stand_in::failure_armed());
     EXPECT_EQ(bytes_behind(import(run, run.size), kBlock), bytes_behind(block, kBlock));
-    allocator->drop_import(kCuda0, "key");
-    EXPECT_THAT([&] { allocator->drop_import(kCuda0, "key"); },
+    allocator->device(kCuda0).imports.remove_user("key");
+    EXPECT_THAT([&] { allocator->device(kCuda0).imports.remove_user("key"); },
                 fails_with(Errc::kInvalidArgument, "not open"));
     allocator->deallocate(block);
     stop();
@@ -101,7 +103,7 @@ TEST_P(SharedPages, AnImportThatFailedToCloseIsNotHandedOutAgain) {
 
 TEST_P(SharedPages, AnImportThatFailsAndCannotBeUndoneGoesAtTheNextRelease) {
   start();
-  const PageRun run = allocator->export_block(use(kBlock)).pages;
+  const PageRun run = export_block(*allocator, use(kBlock)).pages;
   const stand_in::Outstanding before = stand_in::outstanding();
   stand_in::fail_call("cuMemMap", 3, CUDA_ERROR_UNKNOWN);
   stand_in::fail_call("cuMemUnmap", 1, CUDA_ERROR_UNKNOWN);
@@ -115,15 +117,15 @@ TEST_P(SharedPages, AnImportThatFailsAndCannotBeUndoneGoesAtTheNextRelease) {
 TEST_P(SharedPages, ASenderThatDoesNotAnswerHoldsUpNoReleaseAndNoOtherImport) {
   start();
   const Address block = use(kBlock);
-  const PageRun run = allocator->export_block(block).pages;
+  const PageRun run = export_block(*allocator, block).pages;
   std::latch waiting(1);
   std::latch answered(1);
   Address late = 0;
   std::jthread receiving = on_thread([&] {
-    late = allocator->import_pages(kCuda0, "key", run.size, [&](const PageSink& sink) {
+    late = allocator->device(kCuda0).imports.open_pages("key", run.size, [&](const PageSink& sink) {
       waiting.count_down();
       answered.wait();
-      allocator->export_pages(run, sink);
+      allocator->device(run.device).exports.supply(run, sink);
     });
   });
   waiting.wait();
@@ -132,7 +134,7 @@ TEST_P(SharedPages, ASenderThatDoesNotAnswerHoldsUpNoReleaseAndNoOtherImport) {
   answered.count_down();
   receiving.join();
   EXPECT_EQ(late, early);
-  for (int user = 0; user < 2; ++user) allocator->drop_import(kCuda0, "key");
+  for (int user = 0; user < 2; ++user) allocator->device(kCuda0).imports.remove_user("key");
   allocator->deallocate(block);
   stop();
   EXPECT_EQ(stand_in::outstanding(), stand_in::Outstanding{});
@@ -140,7 +142,7 @@ TEST_P(SharedPages, ASenderThatDoesNotAnswerHoldsUpNoReleaseAndNoOtherImport) {
 
 TEST_P(SharedPages, AnImportOfTheWrongSizeIsRefused) {
   start();
-  const PageRun run = allocator->export_block(use(kBlock)).pages;
+  const PageRun run = export_block(*allocator, use(kBlock)).pages;
   const stand_in::Outstanding before = stand_in::outstanding();
   for (const Bytes size : {Bytes{0}, kBlock / 2, 2 * kBlock, kUnlimited}) {
     EXPECT_THAT([&] { import(run, size); }, fails_with(Errc::kInvalidArgument, "shared")) << size;
@@ -151,15 +153,15 @@ TEST_P(SharedPages, AnImportOfTheWrongSizeIsRefused) {
 TEST_P(SharedPages, AnExportWithNoDescriptorLeftNamesThatCause) {
   start();
   const Address block = use(kBlock);
-  const PageRun run = allocator->export_block(block).pages;
+  const PageRun run = export_block(*allocator, block).pages;
   {
     const ScopedLimit no_files(RLIMIT_NOFILE, 0);
     const auto names_the_cause = fails_with(Errc::kDriver, "too many open files");
-    EXPECT_THAT([&] { allocator->export_block(block); }, names_the_cause);
+    EXPECT_THAT([&] { export_block(*allocator, block); }, names_the_cause);
     EXPECT_THAT([&] { import(run, run.size); }, names_the_cause);
   }
   EXPECT_EQ(bytes_behind(import(run, run.size), kBlock), bytes_behind(block, kBlock));
-  allocator->drop_import(kCuda0, "key");
+  allocator->device(kCuda0).imports.remove_user("key");
 }
 
 INSTANTIATE_TEST_SUITE_P(Only, SharedPages, testing::Values("pages"),

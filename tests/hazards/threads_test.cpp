@@ -41,7 +41,8 @@ TEST_P(Threads, ARequestForAnAddressIsRefusedIfLargeBlocksTakeItOverDuringItsWai
   start();
   const Address wanted = use_and_free(512);
   allocator->release();
-  const Address busy = allocator->allocate({512, kCuda0, {}, 0, allocator->create_pool(kCuda0)});
+  const Address busy =
+      allocator->allocate({512, kCuda0, {}, 0, allocator->device(kCuda0).pools.create()});
   stand_in::launch_touch(nullptr, busy, 512);
   stand_in::set_waits_block(true);
   const std::jthread asking = on_thread([&] {
@@ -116,7 +117,7 @@ TEST_P(Threads, EachReleaseIsReportedOnceAndNoByteTwice) {
   start("release_threshold=8MiB,cache_limit=2MiB");
   std::atomic<std::uint64_t> reports = 0;
   std::atomic<Bytes> returned = 0;
-  allocator->add_release_listener([&](const Release& it) {
+  allocator->listeners.add([&](const Release& it) {
     ++reports;
     returned += it.returned;
   });
@@ -145,7 +146,7 @@ TEST_P(Threads, ARecordedStreamDoesNotWaitForAnotherDeviceToOpen) {
     inside.count_down();
     go_on.wait();
   });
-  std::jthread opening = on_thread([&] { allocator->mode(kCuda1); });
+  std::jthread opening = on_thread([&] { allocator->device(kCuda1).views.mode(); });
   inside.wait();
   EXPECT_TRUE(allocator->record_stream(block, side, 0));
   go_on.count_down();

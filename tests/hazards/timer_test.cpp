@@ -67,7 +67,7 @@ TEST_P(TimerThread, ACaptureBeginsOnlyAfterItsStepAndIsThenLeftAlone) {
   });
   stand_in::finish_all();
   while (stage == 0) std::this_thread::sleep_for(1ms);
-  allocator->begin_capture(kCuda1, stream);
+  allocator->device(kCuda1).captures.begin(stream);
   EXPECT_EQ(stage, pages() ? 1 : 2) << "unmapping does a capture no harm, and is not waited for";
   while (stage == 1) std::this_thread::sleep_for(1ms);
   std::this_thread::sleep_for(300ms);
@@ -76,7 +76,7 @@ TEST_P(TimerThread, ACaptureBeginsOnlyAfterItsStepAndIsThenLeftAlone) {
   std::this_thread::sleep_for(600ms);
   EXPECT_EQ(stand_in::total_calls(), calls);
   end_valid_capture(stream);
-  allocator->end_capture(kCuda1, stream);
+  allocator->device(kCuda1).captures.end(stream);
   EXPECT_TRUE(returns_all());
   stop();
 }

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "allocator/peers.h"
 #include "base/text.h"
 
 namespace tally::test {
@@ -16,15 +17,16 @@ Job::Job(const Options& options)
   witness_->stalling = options.threads > 1;
   allocator_.emplace(witness_,
                      Settings{}.with(concat("mode=", options.mode, ",overflow=1,limit=", kMemory,
-                                            options.durable_streams ? ",streams=durable" : "")));
-  allocator_->act_as_simulation();
+                                            options.durable_streams ? ",streams=durable" : "")),
+                     Hosting{.simulated = true});
+
   for (int device = 0; device < (rig_->is_gpu() ? 2 : 1); ++device) {
     streams_.push_back({device, Stream::kDefault, next_id_++});
     for (int i = 0; rig_->is_gpu() && i < 3 - 2 * device; ++i) add_stream(device);
   }
   if (rig_->is_gpu()) {
-    allocator().enable_peer(device_of(1), device_of(0));
-    allocator().enable_peer(device_of(0), device_of(1));
+    enable_peer(allocator(), device_of(1), device_of(0));
+    enable_peer(allocator(), device_of(0), device_of(1));
   }
 }
 
@@ -111,7 +113,7 @@ void Job::change_season() {
   for (int i = 0; i < 16; ++i) calm_sizes_.push_back(1 + below(Bytes{1} << (8 + below(15))));
   if (was_calm) return;
   end_capture();
-  allocator().configure(concat(
+  allocator().configuration.change(concat(
       "cache_limit=off,trim=off,release_threshold=auto,release_policy=auto,limit=", kMemory));
   witness_->limit = kMemory;
 }
@@ -125,13 +127,13 @@ void Job::retune() {
   settings += concat(",trim=", one_of({"on", "off"}));
   settings += concat(",cache_limit=", one_of({"off", "off", "off", "0", "20MiB", "100MiB"}));
   settings += concat(",overflow=", one_of({"1", "40MiB", "200MiB"}));
-  concurrently([&] { allocator().configure(settings); });
+  concurrently([&] { allocator().configuration.change(settings); });
   witness_->sleep(std::chrono::milliseconds(capture_ ? 0 : below(400)));
 }
 
 void Job::change_limit() {
   witness_->limit = chance(0.6) ? kMemory : 100 * kMiB + below(kMemory - 100 * kMiB);
-  allocator().configure(concat("limit=", witness_->limit.load()));
+  allocator().configuration.change(concat("limit=", witness_->limit.load()));
 }
 
 void Job::release() {
@@ -140,12 +142,12 @@ void Job::release() {
 
 // The timer acts only if no call has come since its last step, and after seconds without a peak.
 void Job::run_timer() {
-  const Bytes before = allocator_->ledger().snapshot().sum().returned_ever;
+  const Bytes before = allocator_->ledger.snapshot().sum().returned_ever;
   for (std::uint64_t step = 0; step < 5; ++step) {
     concurrently([this] { allocator().run_timer_step(); });
     witness_->sleep(std::chrono::milliseconds(capture_ ? 0 : below(400)));
   }
-  if (allocator_->ledger().snapshot().sum().returned_ever > before) {
+  if (allocator_->ledger.snapshot().sum().returned_ever > before) {
     ++coverage_["memory returned by the timer"];
   }
 }
@@ -173,7 +175,7 @@ void Job::audit() {
     return std::tuple(it.requested, it.allocated, options_.threads == 1 ? it.peak_requested : 0,
                       it.allocated_ever, it.freed_ever, it.allocations, it.frees);
   };
-  for (const auto& [device, tally] : allocator_->ledger().snapshot().devices) {
+  for (const auto& [device, tally] : allocator_->ledger.snapshot().devices) {
     EXPECT_EQ(counts(tally), counts(expected_[device]));
     EXPECT_EQ(tally.reserved, witness_->held(device));
   }
@@ -186,7 +188,7 @@ void Job::check_cache_limit() {
   // A graph whose end the driver cannot report keeps memory until a release.
   if (witness_->gate()->newest_graph(0) + witness_->gate()->newest_graph(1) > 0) return;
   const Bytes limit = below(3) * 16 * kMiB;
-  allocator().configure(concat("release_threshold=off,cache_limit=", limit));
+  allocator().configuration.change(concat("release_threshold=off,cache_limit=", limit));
   // The page or segment that the calls themselves use, and what is too coarse to go back in part.
   const Bytes allowed = 2 * limit + 4 * kMiB;
   const auto fullest = [this] {
@@ -218,7 +220,7 @@ void Job::finish(Coverage& coverage) {
   }
   audits_ = 0;
   audit();
-  const Tally tally = allocator_->ledger().snapshot().sum();
+  const Tally tally = allocator_->ledger.snapshot().sum();
   EXPECT_EQ(tally.pending + tally.reserved + tally.paused + tally.overflowed, 0);
   EXPECT_EQ(holdings().addresses, 0);
   rig_->finish_all();

@@ -91,23 +91,25 @@ void Job::adopt(Block block) {
 void Job::reserve() {
   const JobStream stream = pick(streams_);
   const Request request{random_size(), device_of(stream.device), stream.handle};
-  const auto call = [&] { allocator().reserve(request.device, request.size, request.stream); };
+  const auto call = [&] {
+    allocator().device(request.device).reserve(request.size, request.stream);
+  };
   const Errc usual = capturing(stream) ? Errc::kCapturing : Errc::kOutOfMemory;
   if (failure_of([&] { concurrently(call); }, {usual})) return;
   EXPECT_FALSE(capturing(stream));
   ++coverage_["reservations"];
   if (options_.threads > 1) return;
-  EXPECT_GE(allocator_->largest_idle(request.device), request.size);
+  EXPECT_GE(allocator_->device(request.device).views.largest_idle(), request.size);
   if (chance(0.3)) return;
   // Unless a limit or a release, perhaps an earlier one, takes it first, the request finds that
   // memory.
   rig_->finish_all();
-  const auto tally = [&] { return allocator_->ledger().snapshot().sum(request.device); };
+  const auto tally = [&] { return allocator_->ledger.snapshot().sum(request.device); };
   const Tally before = tally();
   serve(request, stream);
   const Tally after = tally();
   if (after.returned_ever > before.returned_ever || after.releases > before.releases ||
-      allocator_->settings().cache_limit != kUnlimited)
+      allocator_->configuration.settings().cache_limit != kUnlimited)
     return;
   EXPECT_EQ(after.reserved, before.reserved);
   EXPECT_EQ(after.pages_moved, before.pages_moved);
@@ -161,12 +163,14 @@ void Job::look_up() {
     const BlockView found = allocator().locate(inside).value_or(Placement{}).block;
     EXPECT_EQ(std::pair(found.address, found.requested), std::pair(block.address, block.size));
     std::ptrdiff_t listed = 0;
-    for (const SegmentView& segment : allocator().layout(
-             block.device, block.for_library ? std::nullopt : std::optional(block.pool))) {
+    for (const SegmentView& segment :
+         allocator()
+             .device(block.device)
+             .views.layout(block.for_library ? std::nullopt : std::optional(block.pool))) {
       listed += std::ranges::count(segment.blocks, block.address, &BlockView::address);
     }
     EXPECT_EQ(listed, 1);
-    const Tally tally = allocator().ledger().snapshot().sum(block.device);
+    const Tally tally = allocator().ledger.snapshot().sum(block.device);
     EXPECT_EQ(tally.allocated, tally.allocated_ever - tally.freed_ever);
     EXPECT_LE(tally.allocated + tally.pending, tally.reserved + tally.paused + tally.overflowed);
   });

@@ -28,10 +28,12 @@ void Job::toggle_pool() {
     if (!capture_) drop_pool();
     return;
   }
-  const PoolId pool = pools_.emplace_back(allocator().create_pool(device_of(0)));
-  allocator().set_pool_option(device_of(0), pool, PoolOption::kOutlastsLaunches, !announces_all_);
+  const PoolId pool = pools_.emplace_back(allocator().device(device_of(0)).pools.create());
+  allocator()
+      .device(device_of(0))
+      .pools.set_option(pool, &PoolOptions::outlasts_launches, !announces_all_);
   if (chance(0.5)) return;
-  allocator().set_pool_option(device_of(0), pool, PoolOption::kShrinks, true);
+  allocator().device(device_of(0)).pools.set_option(pool, &PoolOptions::shrinks, true);
   shrinking_.insert(pool);
 }
 
@@ -50,7 +52,7 @@ void Job::drop_pool() {
   shrinking_.erase(pool);
   if (saved_ && saved_->checkpoint.pool == pool) saved_.reset();
   witness_->let_go(static_cast<std::int64_t>(pool));
-  allocator().release_pool(device_of(0), pool);
+  allocator().device(device_of(0)).pools.release(pool);
 }
 
 std::vector<Job::Block> Job::blocks_of(PoolId pool) const {

@@ -1,6 +1,7 @@
 // The steps that pause, resume and bring back.
 #include <gtest/gtest.h>
 
+#include "allocator/pausing.h"
 #include "tests/model/job.h"
 
 namespace tally::test {
@@ -13,7 +14,8 @@ Region Job::random_region() {
 void Job::relocate() {
   if (capture_) {
     if (!capture_->announced) return;
-    EXPECT_EQ(failure_of([this] { allocator().pause(random_region(), true); }, {Errc::kCapturing}),
+    EXPECT_EQ(failure_of([this] { tally::pause(allocator(), random_region(), true); },
+                         {Errc::kCapturing}),
               Errc::kCapturing);
     return;
   }
@@ -54,7 +56,7 @@ void Job::pause() {
   if (shared_ && shared_->users == 0) shared_.reset();  // A pause ends its handle.
 
   any_paused_ = true;
-  const auto failure = failure_of([&] { allocator().pause(target, keep); },
+  const auto failure = failure_of([&] { tally::pause(allocator(), target, keep); },
                                   {Errc::kInvalidArgument, Errc::kOutOfMemory, Errc::kCapturing});
   if (failure == Errc::kInvalidArgument) ++coverage_["pauses refused for an import"];
   note_places();
@@ -79,8 +81,8 @@ void Job::pause() {
 void Job::resume() {
   const PauseTarget target = chance(0.3) ? some_blocks() : PauseTarget(random_region());
   if (chance(0.2)) change_limit();
-  const auto failure =
-      failure_of([&] { allocator().resume(target); }, {Errc::kOutOfMemory, Errc::kCapturing});
+  const auto failure = failure_of([&] { tally::resume(allocator(), target); },
+                                  {Errc::kOutOfMemory, Errc::kCapturing});
   if (failure == Errc::kOutOfMemory) ++coverage_["resumes that did not fit"];
   note_places();
   if (failure) return;
@@ -96,7 +98,7 @@ void Job::resume() {
 // After a failure, no block may be used until the call has worked.
 void Job::bring_back() {
   Bytes moved = 0;
-  while (failure_of([&] { moved = allocator().bring_back(); }, {Errc::kCapturing}) ==
+  while (failure_of([&] { moved = tally::bring_back(allocator()); }, {Errc::kCapturing}) ==
          Errc::kDriver) {
     witness_->failing = false;
   }

@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "allocator/peers.h"
 #include "base/text.h"
 #include "tests/model/job.h"
 
@@ -21,7 +22,7 @@ void Job::export_block() {
   const bool refused = block.device == kPinnedHost ||
                        allocator_->locate(block.address)->block.place != Place::kDevice;
   Export handle;
-  const auto failure = failure_of([&] { handle = allocator().export_block(block.address); },
+  const auto failure = failure_of([&] { handle = tally::export_block(allocator(), block.address); },
                                   {refused ? Errc::kInvalidArgument : Errc::kOutOfMemory});
   EXPECT_TRUE(!refused || failure == Errc::kInvalidArgument);
   if (failure) return;
@@ -38,10 +39,14 @@ void Job::import_block() {
   const PageRun& run = shared.handle.pages;
   const bool live = std::ranges::count(blocks_, shared.block.serial, &Block::serial) > 0;
   Address base = 0;
-  const auto supply = [&](const PageSink& sink) { allocator().export_pages(run, sink); };
-  const auto failure =
-      failure_of([&] { base = allocator().import_pages(run.device, shared.key, run.size, supply); },
-                 {Errc::kInvalidPointer});
+  const auto supply = [&](const PageSink& sink) {
+    allocator().device(run.device).exports.supply(run, sink);
+  };
+  const auto failure = failure_of(
+      [&] {
+        base = allocator().device(run.device).imports.open_pages(shared.key, run.size, supply);
+      },
+      {Errc::kInvalidPointer});
   if (failure == Errc::kInvalidPointer) {
     EXPECT_FALSE(live);
     ++coverage_["imports refused after a free"];
@@ -72,7 +77,7 @@ void Job::read_import() {
 
 void Job::drop_import() {
   if (--shared_->users == 0) witness_->let_go(kImport);
-  allocator().drop_import(shared_->block.device, shared_->key);
+  allocator().device(shared_->block.device).imports.remove_user(shared_->key);
 }
 
 }  // namespace tally::test

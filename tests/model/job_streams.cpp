@@ -31,9 +31,11 @@ void Job::begin_capture() {
   capture_ = {stream, announces_all_ || chance(0.5)};
   capture_->expected = capture_->announced && is_durable(stream) && chance(0.5);
   if (capture_->expected) {
-    allocator().expect_capture(device_of(stream.device), stream.handle, Lifetime::kDurable);
+    allocator()
+        .device(device_of(stream.device))
+        .captures.begin(stream.handle, {}, PoolName{}, Lifetime::kDurable);
   } else if (capture_->announced) {
-    allocator().begin_capture(device_of(stream.device), stream.handle);
+    allocator().device(device_of(stream.device)).captures.begin(stream.handle);
   }
   for (const PoolId pool : pools_) {
     if (capture_->announced && stream.device == 0 && !blocks_of(pool).empty()) stop_shrinking(pool);
@@ -48,9 +50,9 @@ void Job::end_capture() {
   rig_->end_capture(capture.stream.device, capture.stream.handle);
   witness_->let_go(kCapture);
   const Device device = device_of(capture.stream.device);
-  if (capture.expected && chance(0.5)) allocator().end_expected_capture(device);
+  if (capture.expected && chance(0.5)) allocator().device(device).captures.end(PoolName{});
   if (capture.announced && !capture.expected)
-    allocator().end_capture(device, capture.stream.handle);
+    allocator().device(device).captures.end(capture.stream.handle);
 }
 
 /// Shows a stream to every cache once more, with a working driver, so that it owes no event.
@@ -58,7 +60,7 @@ void Job::end_capture() {
 bool Job::visit_stream(const JobStream& stream) {
   witness_->failing = false;
   const Bytes limit = witness_->limit.exchange(kUnlimited);
-  allocator().configure("limit=off");
+  allocator().configuration.change("limit=off");
   bool shown = true;
   for (const Device device : {device_of(0), device_of(1), kPinnedHost}) {
     const bool own = device == device_of(stream.device);
@@ -77,7 +79,7 @@ bool Job::visit_stream(const JobStream& stream) {
     allocator().deallocate(probe);
     count_free(device, 1);
   }
-  allocator().configure(concat("limit=", limit));
+  allocator().configuration.change(concat("limit=", limit));
   witness_->limit = limit;
   return shown;
 }

@@ -63,7 +63,8 @@ def test_a_lock_that_a_fork_would_miss_is_named(tmp_path, lock, file, status):
     ("line", "owner", "other"),
     [
         ("const DeviceLock lock(mutex_);", "allocator/device", "allocator/reclaim"),
-        ("MappingMutex mutex_;", "allocator/device", "allocator/memory"),
+        ("MappingMutex mutex_;", "allocator/driver", "allocator/memory"),
+        ("const DeviceUnlock calling(mutex);", "allocator/driver", "allocator/device"),
         ("backend_.unmap(device, address, size, page);", "allocator/memory", "allocator/reclaim"),
         ("cache.backend().free_segment(device, base);", "allocator/memory", "allocator"),
         ("backend_.record(device, event, stream);", "allocator/streams", "allocator/memory"),

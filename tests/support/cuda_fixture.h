@@ -79,7 +79,7 @@ class OnCuda : public testing::TestWithParam<const char*> {
   static Bytes held_by_cache(int device = 0) { return stand_in::held_bytes(device) & ~Bytes{1}; }
 
   static bool pages() { return std::string_view(GetParam()) == "pages"; }
-  Tally tally() { return allocator->ledger().snapshot().sum(); }
+  Tally tally() { return allocator->ledger.snapshot().sum(); }
 
   std::optional<Allocator> allocator;
 };

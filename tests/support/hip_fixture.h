@@ -58,7 +58,7 @@ class Hip : public testing::Test {
     ASSERT_EQ(new_stream(), stream);
   }
 
-  std::string mode() { return allocator->mode(kHip0).text(); }
+  std::string mode() { return allocator->device(kHip0).views.mode().text(); }
 
   std::shared_ptr<Backend> backend;
   std::optional<Allocator> allocator;

@@ -10,6 +10,7 @@
 #include "allocator/allocator.h"
 #include "backends/sim/sim_backend.h"
 #include "tests/support/errors.h"
+#include "traces/recorder.h"
 
 namespace tally::test {
 
@@ -26,7 +27,7 @@ class OnSim : public testing::Test {
   void start(std::string_view settings, const SimOptions& options = {}) {
     allocator.reset();
     sim = std::make_shared<SimBackend>(options);
-    allocator.emplace(sim, Settings{}.with(settings));
+    allocator.emplace(sim, Settings{}.with(settings), hosting);
   }
 
   /// A block with work queued on it.
@@ -43,11 +44,12 @@ class OnSim : public testing::Test {
     return block;
   }
 
-  Tally tally() { return allocator->ledger().snapshot().sum(); }
+  Tally tally() { return allocator->ledger.snapshot().sum(); }
   Bytes held() const { return sim->meter().held; }
   Nanos waited() const { return sim->meter().waited; }
   std::uint64_t calls(Call call) const { return sim->meter().count(call); }
 
+  Hosting hosting{.open_trace = open_trace};
   std::shared_ptr<SimBackend> sim;
   std::optional<Allocator> allocator;
 };

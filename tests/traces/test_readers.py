@@ -214,9 +214,7 @@ SAVED_AS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "CRLF with a mark": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
     "UTF-16": lambda text: text.replace(",", "\t").encode("utf-16"),
-    "UTF-16 without a mark": lambda text: text.encode("utf-16-be"),
     "UTF-16 with pairs across the reads": lambda text: (" \U0001f600" * 50_000 + "\n" + text).encode("utf-16"),
-    "UTF-16 with half a pair": lambda text: ("\ud83d job \ude00\n" + text).encode("utf-16", "surrogatepass"),
     "semicolons": lambda text: "sep=;\n" + text.replace(",", ";").replace("1024", "1024,00"),
     "a data frame": lambda text: text.replace("1024", "1024.0").replace("2048", "2048.000000"),
     "a title and blank rows": lambda text: "Größe, by id\n\n" + text.replace("\n", "\n,,,\n"),
@@ -229,6 +227,19 @@ SAVED_AS = {
 @pytest.mark.parametrize("clean", CLEAN, ids=["rmm", "minimalloc", "ours"])
 def test_a_csv_as_people_save_it_gives_the_same(clean, form):
     assert convert(SAVED_AS[form](clean)) == CLEAN[clean]
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (RMM.encode("utf-16-be"), "UTF-16 with a byte-order mark"),
+        (("\ud83d job\n" + RMM).encode("utf-16", "surrogatepass"), "input:1: the UTF-16 text is damaged"),
+        (RMM.encode("utf-16")[:-1], "damaged or cut off"),
+    ],
+    ids=["no mark", "half a pair", "half a character"],
+)
+def test_utf_16_that_cannot_be_decoded_is_refused_with_the_cause(saved, cause):
+    assert cause in refusal("convert", "-", stdin=saved)
 
 
 def test_an_rmm_free_on_another_stream_waits_for_that_stream():

@@ -4,8 +4,8 @@
 #include <set>
 #include <unordered_map>
 
-#include "allocator/trace_lines.h"
 #include "base/text.h"
+#include "traces/format.h"
 #include "traces/readers/formats.h"
 #include "traces/readers/trace_builder.h"
 

@@ -127,9 +127,6 @@ LineReader::LineReader(Input& input) : input_(input) {
   } else if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
     open_decoder(start[0] == '\xFF' ? "UTF-16LE" : "UTF-16BE");
     input.skip(2);
-  } else if (start.size() >= 4 && (start[0] == '\0') != (start[1] == '\0') &&
-             (start[0] == '\0') == (start[2] == '\0') && (start[1] == '\0') == (start[3] == '\0')) {
-    open_decoder(start[0] == '\0' ? "UTF-16BE" : "UTF-16LE");  // with no byte order mark
   }
 }
 
@@ -191,10 +188,7 @@ void LineReader::decode(std::string_view raw) {
   iconv(utf16_.get(), &from, &unread, &to, &room);
   text_.append(decoded.data(), to);
   input_.skip(raw.size() - unread);
-  if (unread < raw.size()) return;
-  if (raw.size() == 1) input_.place().fail("the UTF-16 text is cut off");
-  text_ += "\uFFFD";  // for half of a surrogate pair, which Windows allows in a name
-  input_.skip(2);
+  if (unread == raw.size()) input_.place().fail("the UTF-16 text is damaged or cut off");
 }
 
 }  // namespace tally

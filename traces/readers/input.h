@@ -53,7 +53,7 @@ class Input {
   std::uint64_t total_ = 0;
 };
 
-/// UTF-8 or UTF-16, with any line ending.
+/// UTF-8, or UTF-16 that begins with a byte-order mark, with any line ending.
 class LineReader {
  public:
   explicit LineReader(Input& input);

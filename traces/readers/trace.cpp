@@ -58,9 +58,8 @@ Trace read_any(Input& input) {
   refuse_if_known();
   FilePlace{input.place().file}.fail(
       "not a trace: it is no snapshot pickle or Chrome trace, and has no header "
-      "time_us,op,id,size,stream "
-      "(tallyalloc), Thread,Time,Action,Pointer,Size,Stream (RMM) or id,lower,upper,size "
-      "(minimalloc)");
+      "time_us,op,id,size,stream (tallyalloc), Thread,Time,Action,Pointer,Size,Stream (RMM) or "
+      "id,lower,upper,size (minimalloc), in UTF-8 or in UTF-16 with a byte-order mark");
 }
 
 std::string name_of(const std::string& path) {

@@ -60,21 +60,21 @@ double inner_pointer_among_blocks(Allocator& allocator, std::uint64_t count) {
 double release_among_pools(Allocator& allocator, std::uint64_t count) {
   std::vector<PoolId> pools(count);
   for (PoolId& pool : pools) {
-    pool = allocator.create_pool(kFirstGpu);
+    pool = allocator.device(kFirstGpu).pools.create();
     allocator.deallocate(allocator.allocate({kKiB, kFirstGpu, Stream::kDefault, 0, pool}));
   }
   return time_each(kTimedCalls / 2, [&](std::uint64_t i) {
-    allocator.release_pool(kFirstGpu, pools[i]);
-    allocator.return_pools(kFirstGpu, {});
+    allocator.device(kFirstGpu).pools.release(pools[i]);
+    allocator.device(kFirstGpu).pools.return_released({});
   });
 }
 
 /// The blocks outlive their pool, and are freed in a random order.
 double free_in_released_pool(Allocator& allocator, std::uint64_t count) {
-  const PoolId pool = allocator.create_pool(kFirstGpu);
+  const PoolId pool = allocator.device(kFirstGpu).pools.create();
   std::vector<Address> blocks(count);
   for (Address& it : blocks) it = allocator.allocate({kKiB, kFirstGpu, Stream::kDefault, 0, pool});
-  allocator.release_pool(kFirstGpu, pool);
+  allocator.device(kFirstGpu).pools.release(pool);
   std::ranges::shuffle(blocks, std::mt19937_64(1));
   return time_each(count, [&](std::uint64_t i) { allocator.deallocate(blocks[i]); });
 }

@@ -9,7 +9,7 @@ from .. import _core, _lines
 from .._ledger import warn_unless_in_use
 from . import exports
 from .averages import Averages, average
-from .events import Block, Event, History, read
+from .events import Event, History, read
 
 Path = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ class profile:
         if not 0 < self._max_events < 1 << 63:
             raise ValueError(f"max_events is a count of at least 1, not {max_events}")
         self._recording: _core.Recording | None = None
-        self._live_at_end: dict[str, list[Block]] | None = None
+        self._ended = False
         self._read: History | None = None
         self._with_lines = False
 
@@ -39,9 +39,10 @@ class profile:
         self._recording = _core.Recording(self._max_events, self._with_stack)
 
     def stop(self) -> None:
-        if self._recording is None or self._live_at_end is not None:
+        if self._recording is None or self._ended:
             raise RuntimeError("this profile is not running")
-        self._live_at_end = self._recording.stop()
+        self._recording.stop()
+        self._ended = True
 
     def __enter__(self) -> "profile":
         self.start()
@@ -90,16 +91,16 @@ class profile:
 
     def export_trace(self, path: Path) -> None:
         """A trace for `tallyalloc replay`. It starts with the blocks that were live at its first event."""
-        if self._live_at_end is None:
+        if self._recording is None or not self._ended:
             raise RuntimeError("export_trace needs a profile that has ended")
         with self._open(path) as file:
-            exports.replay_trace(self._history(), self._live_at_end, file)
+            file.write(self._recording.trace().decode("ascii"))
 
     def _history(self) -> History:
         if self._recording is None:
             raise RuntimeError("this profile has not been started")
         history = self._read or read(self._recording)
-        if self._live_at_end is not None:
+        if self._ended:
             self._read = history
         return history
 

@@ -6,9 +6,6 @@ from typing import NamedTuple
 from .. import _core
 from .._lines import Site
 
-#: Address, requested bytes, stream, pool, tags and line.
-Block = tuple[int, int, int, tuple[int, int], tuple[str, ...], Site]
-
 
 class Frame(NamedTuple):
     file: str

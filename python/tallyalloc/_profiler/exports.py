@@ -1,6 +1,5 @@
 """A profile in the formats of other tools."""
 
-import csv
 import gzip
 import json
 import os
@@ -10,9 +9,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from .._text import encodable
-from .events import Block, Event, History
-
-_NO_POOL = (0, 0)
+from .events import History
 
 
 def open_for_writing(path: str | os.PathLike[str]) -> TextIO:
@@ -60,54 +57,3 @@ def folded_stacks(history: History, metric: str, file: TextIO) -> None:
         sums[(event.device, *event.tags, *event.stack[::-1])] += 1 if metric == "count" else event.size
     for names, value in sums.items():
         file.write(f"{';'.join(_folded(str(name)) for name in names)} {value}\n")
-
-
-def _starting_blocks(history: History, live_at_end: dict[str, list[Block]]) -> list[Event]:
-    """Found by undoing the events, from the last to the first."""
-    blocks = {
-        (device, address): Event(0, "allocate", device, address, size, size, stream, pool, tags, (), 0, 0, 0)
-        for device, live in live_at_end.items()
-        for address, size, stream, pool, tags, _ in live
-    }
-    for event in reversed(history.events):
-        if event.kind == "allocate":
-            blocks.pop((event.device, event.address), None)
-        elif event.kind == "free":
-            blocks[event.device, event.address] = event._replace(time_us=0, kind="allocate")
-    return [blocks[key] for key in sorted(blocks)]
-
-
-def replay_trace(history: History, live_at_end: dict[str, list[Block]], file: TextIO) -> None:
-    """Format version 2, as docs/traces.md gives it."""
-    ids: dict[tuple[str, int], int] = {}
-    streams = {0: 0}
-    steps = 0  # Each device reports each step.
-    threads: dict[int, int] = {}
-    pools: dict[tuple[str, tuple[int, int]], int] = {}
-    file.write("# tallyalloc trace 2\n")
-    rows = csv.DictWriter(
-        file, ("time_us", "op", "id", "size", "stream", "device", "thread", "pool"), lineterminator="\n"
-    )
-    rows.writeheader()
-    for number, event in enumerate([*_starting_blocks(history, live_at_end), *history.events], 1):
-        block = event.device, event.address
-        row: dict[str, object] = {"time_us": int(event.time_us), "device": event.device}
-        row["thread"] = threads.setdefault(event.thread, len(threads)) if event.thread else 0
-        stream = streams.setdefault(event.stream, len(streams))
-        if event.kind == "allocate":
-            if event.pool != _NO_POOL:
-                is_new = (event.device, event.pool) not in pools
-                row["pool"] = pools.setdefault((event.device, event.pool), len(pools) + 1)
-                if is_new:
-                    rows.writerow(row | {"op": "pool_create"})
-            ids[block] = number
-            rows.writerow(row | {"op": "alloc", "id": number, "size": event.requested, "stream": stream})
-        elif event.kind == "free":
-            rows.writerow(row | {"op": "free", "id": ids.pop(block)})
-        elif event.kind == "record_stream":
-            rows.writerow(row | {"op": "record_stream", "id": ids[block], "stream": stream})
-        elif event.kind == "release":
-            rows.writerow(row | {"op": "release"})
-        elif event.kind == "step" and event.size > steps:
-            steps = event.size
-            rows.writerow(row | {"op": "step"})

@@ -1,0 +1,46 @@
+// Describes one device's cache to those outside it, and changes nothing. Thread-safe.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "allocator/heap/views.h"
+#include "allocator/memory/memory.h"
+#include "allocator/streams/streams.h"
+
+namespace tally {
+
+/// The largest first. Lock: the device lock.
+std::vector<Holder> holders_of(const Heap& heap);
+
+class DeviceViews {
+ public:
+  DeviceViews(Memory& memory, Streams& streams) : memory_(memory), streams_(streams) {}
+
+  ModeChoice mode();
+  /// How pages work, if any block of the device may be made of them.
+  const Paging* paging() const { return memory_.has_pages ? &memory_.paging : nullptr; }
+
+  /// Whether `address` is anywhere in this device's memory.
+  bool covers(Address address);
+  /// In address order: all the segments, or those of one pool. `meanwhile` runs at the instant that
+  /// is described, under the same rules as an Observer.
+  std::vector<SegmentView> layout(std::optional<PoolId> pool = {},
+                                  const std::function<void()>& meanwhile = {});
+  /// The largest first.
+  std::vector<Holder> holders();
+  /// The largest request that idle memory alone could serve.
+  Bytes largest_idle();
+  /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.
+  void validate();
+
+ private:
+  Memory& memory_;
+  Streams& streams_;
+};
+
+/// `block` is live. Lock: the device lock.
+Placement placement_of(Device device, const Tally& tally, const Range& block);
+
+}  // namespace tally

@@ -1,0 +1,82 @@
+// Decides when one device's cache is released, and has the Reclaimer do it: at the threshold, above
+// `cache_limit` or `limit`, and on request. The program's calls drive it, and failing those the
+// timer. A release that meets a graph capture is *deferred* until the capture has ended.
+// Lock: the device lock, which a release unlocks for a while.
+#pragma once
+
+#include "allocator/reclaim/cache_limit.h"
+#include "allocator/reclaim/reclaimer.h"
+#include "allocator/reclaim/release.h"
+
+namespace tally {
+
+class Releases {
+ public:
+  /// The two functions are called with no lock held. `wake_timer` asks for a run_timer_step().
+  Releases(Memory& memory, Streams& streams, Reclaimer& reclaimer, ReleaseListener on_release,
+           std::function<void()> wake_timer)
+      : memory_(memory),
+        streams_(streams),
+        reclaimer_(reclaimer),
+        on_release_(std::move(on_release)),
+        wake_timer_(std::move(wake_timer)) {}
+
+  /// Waits for the device and returns all idle memory. False if a capture defers that.
+  bool release() TALLY_EXCLUDES(device_lock, mapping_lock);
+  /// Runs a release that is owed, if the job has made no call since the last step. Says how soon
+  /// the next step is wanted, or nothing if that can wait for `wake_timer`.
+  std::optional<Nanos> run_timer_step() TALLY_EXCLUDES(device_lock, mapping_lock);
+
+  /// Follows a change of the tuning. Starts to return what is above the limit, and does not wait.
+  void follow_tuning() TALLY_DEVICE_LOCK_ONLY;
+  void note_allocation(const Tally& tally) TALLY_REQUIRES(device_lock) {
+    trigger_.note_allocation(tally);
+  }
+  void note_growth(Bytes size, Nanos now) TALLY_REQUIRES(device_lock);
+  /// Whether a free has made a release due, so that maintenance should run now.
+  bool due(const Tally& tally) const TALLY_REQUIRES(device_lock) {
+    return trigger_.threshold_reached(tally) || cache_limit_.exceeded(tally);
+  }
+  /// Runs a release that is due, and returns what earlier ones have marked. It blocks only for a
+  /// strict release, and then for a bounded time. If the driver fails, the work is left for later.
+  void run_maintenance(StreamState& caller, bool ends_capture = false) TALLY_DEVICE_LOCK_ONLY;
+  void run_at_next_call() TALLY_REQUIRES(device_lock) { reclaimer_.schedule.run_at_next_call(); }
+  /// The program has reserved `size` idle bytes ahead of use. Neither the adaptive policy nor a
+  /// release that is under way takes them, unless they are above the limit.
+  void keep_reserve(Bytes size) TALLY_REQUIRES(device_lock);
+  void after_fork() TALLY_DEVICE_LOCK_ONLY;
+
+ private:
+  /// The part of maintenance that needs no stream.
+  void step(Caller caller) TALLY_DEVICE_LOCK_ONLY;
+  /// Sets `released` as soon as a release counts as run, which it does even if this then throws.
+  void release_if_due(Nanos now, Caller caller, bool& released) TALLY_DEVICE_LOCK_ONLY;
+  void release_all(Caller caller, Wait wait, Cause cause) TALLY_DEVICE_LOCK_ONLY;
+  void keep_to_cache_limit() TALLY_DEVICE_LOCK_ONLY;
+  bool defer_for_capture() TALLY_REQUIRES(device_lock);
+  bool is_unfinished() const TALLY_REQUIRES(device_lock) {
+    return deferred_ || reclaimer_.cache_is_leaving();
+  }
+  void count_release(Bytes size) TALLY_REQUIRES(device_lock);
+  void add_to_report(Bytes returned_before) TALLY_REQUIRES(device_lock);
+  void report() TALLY_DEVICE_LOCK_ONLY;
+
+  ReleaseTrigger trigger_ TALLY_GUARDED_BY(device_lock);
+  CacheLimit cache_limit_ TALLY_GUARDED_BY(device_lock);
+  Memory& memory_;
+  Streams& streams_;
+  Reclaimer& reclaimer_;
+  const ReleaseListener on_release_;
+  const std::function<void()> wake_timer_;
+
+  bool deferred_ TALLY_GUARDED_BY(device_lock) = false;
+  bool requested_ TALLY_GUARDED_BY(device_lock) = false;  // the deferred release was asked for
+  Bytes reserved_ahead_ TALLY_GUARDED_BY(device_lock) = 0;
+  // Listeners run only inside the program's own calls, so they hear of the timer's at the next one.
+  std::optional<Bytes> unreported_ TALLY_GUARDED_BY(device_lock);
+  Bytes reported_up_to_ TALLY_GUARDED_BY(device_lock) = 0;  // of Journal::returned_in_all()
+  bool timer_awake_ TALLY_GUARDED_BY(device_lock) = false;  // it will come again by itself
+  std::uint64_t calls_at_timer_step_ TALLY_GUARDED_BY(device_lock) = 0;
+};
+
+}  // namespace tally
