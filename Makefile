@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo check test real-jobs test-versions bench shapes soak gpu-bundle wheel lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs test-versions release-check bench shapes soak gpu-bundle wheel lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -43,8 +43,12 @@ real-jobs: build-tests
 
 test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py
-	TALLY_SLOW_TESTS=1 TALLY_BUILD=$(CURDIR)/build/release \
-	  $(PYTHON) -m pytest -q tests/python/package/test_distribution.py -k git_url
+
+# What is too slow for CI, and rarely finds anything: path-sensitive analysis, and building the packages.
+release-check: build-tests
+	@scripts/install-deps lint
+	scripts/lint --analyzer
+	TALLY_BUILD=$(CURDIR)/build/release $(PYTHON) -m pytest -q -m builds_a_package tests/python/package tests/python/cmake
 
 bench: build-tests
 	@$(PYTHON) bench/micro/run.py $(TRACES)

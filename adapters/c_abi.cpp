@@ -192,7 +192,7 @@ tally_status tally_add_release_callback(tally_release_callback callback, void* c
 tally_status tally_remove_release_callback(uint64_t id) {
   return guarded([&] {
     if (process_allocator().listeners.remove(ListenerId{id})) return;
-    throw Error(Errc::kInvalidArgument, concat("there is no release callback ", id));
+    throw Error(Errc::kInvalidArgument, "there is no release callback ", id);
   });
 }
 

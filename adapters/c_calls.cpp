@@ -84,26 +84,25 @@ tally_status note_failure() noexcept {
 void suspect_pinned_as_type(int type, const Error& error) {
   static_assert(int{TALLY_PINNED} == int{TALLY_HIP});
   if (type != TALLY_HIP || error.code() != Errc::kNoDevice) return;
-  throw Error(
-      error.code(),
-      concat("the type is TALLY_HIP, or TALLY_PINNED, which has the same number. For pinned "
-             "memory, pass TALLY_CPU as the type and TALLY_PINNED as the index. For HIP: ",
-             error.what()));
+  throw Error(error.code(),
+              "the type is TALLY_HIP, or TALLY_PINNED, which has the same number. For pinned "
+              "memory, pass TALLY_CPU as the type and TALLY_PINNED as the index. For HIP: ",
+              error.what());
 }
 
 void reject_null(const char* name) {
-  throw Error(Errc::kInvalidArgument, concat(name, " is null"));
+  throw Error(Errc::kInvalidArgument, name, " is null");
 }
 
 void reject_type(int type) {
-  throw Error(Errc::kInvalidArgument,
-              concat(type, " is no device type: use TALLY_CUDA, TALLY_HIP or TALLY_CPU"));
+  throw Error(Errc::kInvalidArgument, type,
+              " is no device type: use TALLY_CUDA, TALLY_HIP or TALLY_CPU");
 }
 
 Selection selection_of(int type, int index) {
   if (type == TALLY_ALL && index == TALLY_ALL) return {};
   if (index == TALLY_ALL) return type_of(type);
-  if (index < 0) throw Error(Errc::kInvalidArgument, concat(index, " is no device index"));
+  if (index < 0) throw Error(Errc::kInvalidArgument, index, " is no device index");
   return Device{type_of(type), index};
 }
 

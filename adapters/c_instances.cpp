@@ -122,8 +122,8 @@ tally_status tally_allocator_record_stream(tally_allocator* allocator, void* poi
   return guarded([&] {
     const Address address = address_of(pointer);
     if (allocator_of(allocator).record_stream(address, stream_of(stream)) || address == 0) return;
-    throw Error(Errc::kInvalidPointer, concat("cannot record a stream on ", hex(address),
-                                              ": it is in no live block of this allocator"));
+    throw Error(Errc::kInvalidPointer, "cannot record a stream on ", hex(address),
+                ": it is in no live block of this allocator");
   });
 }
 
@@ -165,8 +165,8 @@ tally_status tally_pool_create(tally_pool** pool, tally_allocator* allocator, in
     *not_null(pool, "pool") = nullptr;
     const Device device{type_of(type), index};
     if (!device.is_gpu()) {
-      throw Error(Errc::kInvalidArgument,
-                  concat("a graph's pool has to be on a GPU, not on ", to_string(device)));
+      throw Error(Errc::kInvalidArgument, "a graph's pool has to be on a GPU, not on ",
+                  to_string(device));
     }
     const PoolName name = new_pool_name();
     std::unique_ptr<tally_pool> made(

@@ -47,8 +47,8 @@ DeviceCache& Allocator::open(Device device) {
 
 Address Allocator::check_and_allocate(const Request& request) {
   if ((request.alignment & (request.alignment - 1)) != 0) {
-    throw Error(Errc::kInvalidArgument,
-                concat("the alignment ", request.alignment, " is not a power of two"));
+    throw Error(Errc::kInvalidArgument, "the alignment ", request.alignment,
+                " is not a power of two");
   }
   if (request.size == 0) return 0;
   DeviceCache& cache = device(request.device);
@@ -57,10 +57,8 @@ Address Allocator::check_and_allocate(const Request& request) {
 }
 
 void Allocator::reject_foreign(Address address) {
-  throw Error(
-      Errc::kInvalidPointer,
-      concat("cannot free ", hex(address),
-             ": it is not in this allocator's memory: a foreign pointer, or a double free"));
+  throw Error(Errc::kInvalidPointer, "cannot free ", hex(address),
+              ": it is not in this allocator's memory: a foreign pointer, or a double free");
 }
 
 bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType hinted) {
@@ -74,12 +72,11 @@ bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType
   for (const auto& it : devices.all()) {
     if (!it->views.covers(address)) continue;
     const std::optional<Placement> found = it->locate(address);
-    throw Error(Errc::kInvalidPointer,
-                concat("cannot free ", hex(address), ": ",
-                       found ? concat("it points into the live block at ",
-                                      hex(found->block.address), ", not at its start")
-                             : concat("a double free, as no block is live there on ",
-                                      to_string(it->device()))));
+    throw Error(
+        Errc::kInvalidPointer, "cannot free ", hex(address), ": ",
+        found ? concat("it points into the live block at ", hex(found->block.address),
+                       ", not at its start")
+              : concat("a double free, as no block is live there on ", to_string(it->device())));
   }
   return false;
 }
@@ -103,16 +100,16 @@ std::optional<Placement> Allocator::locate(Address address, std::optional<Device
 
 Placement Allocator::require_live(Address address) const {
   if (const std::optional<Placement> found = locate(address)) return *found;
-  throw Error(Errc::kInvalidPointer, concat("invalid device pointer: ", hex(address),
-                                            " is in no live block of tallyalloc"));
+  throw Error(Errc::kInvalidPointer, "invalid device pointer: ", hex(address),
+              " is in no live block of tallyalloc");
 }
 
 Placement Allocator::segment_of(Address address) const {
   const Placement found = require_live(address);
   if (!found.paged) return found;
-  throw Error(Errc::kInvalidArgument, concat("the block at ", hex(address),
-                                             " is made of pages, and has no base allocation; "
-                                             "set mode=segments to have one behind each block"));
+  throw Error(Errc::kInvalidArgument, "the block at ", hex(address),
+              " is made of pages, and has no base allocation; "
+              "set mode=segments to have one behind each block");
 }
 
 void Allocator::release(Selection selection) {

@@ -15,8 +15,6 @@ class Allocator {
  public:
   Allocator(Hosting hosting, Settings settings);
   Allocator(const std::shared_ptr<Backend>& only_backend, Settings settings, Hosting hosting = {});
-  Allocator(const Allocator&) = delete;
-  Allocator& operator=(const Allocator&) = delete;
   /// Waits for the streams and returns all idle memory. Blocks that are still live stay mapped.
   ~Allocator();
 

@@ -21,26 +21,20 @@ Configuration::Configuration(Hosting its_hosting, Settings settings, Devices& de
   if (logs_) error_log_.emplace();
 }
 
-Settings Configuration::settings() const {
-  const MutexLock lock(mutex_);
-  return settings_;
-}
-
 Settings Configuration::change(std::string_view text) {
   const MutexLock lock(mutex_);
   Settings wanted = settings_.with(text);
-  const char* const frozen = wanted.mode != settings_.mode                         ? "mode"
-                             : wanted.durable_streams != settings_.durable_streams ? "streams"
-                             : wanted.trace != settings_.trace                     ? "trace"
-                             : wanted.top != settings_.top                         ? "top"
-                             : wanted.oom_reports != settings_.oom_reports         ? "oom_reports"
-                                                                                   : nullptr;
-  if (frozen != nullptr && !devices_.all().empty()) {
-    throw Error(
-        Errc::kBadSetting,
-        concat(frozen,
-               " cannot change once a device is in use; set it before the first allocation"));
-  }
+  const Settings& held = settings_;
+  const auto keep = [&](std::string_view key, auto member) {
+    if (wanted.*member == held.*member || devices_.all().empty()) return;
+    throw Error(Errc::kBadSetting, key,
+                " cannot change once a device is in use; set it before the first allocation");
+  };
+  keep("mode", &Settings::mode);
+  keep("streams", &Settings::durable_streams);
+  keep("trace", &Settings::trace);
+  keep("top", &Settings::top);
+  keep("oom_reports", &Settings::oom_reports);
   if (wanted.trace != settings_.trace) trace.reset();
   std::swap(settings_, wanted);
   logs_ = settings_.log;
@@ -52,8 +46,8 @@ Settings Configuration::change(std::string_view text) {
 
 void Configuration::set_fraction(Device device, double fraction) {
   if (std::isnan(fraction) || fraction < 0 || fraction > 1) {
-    throw Error(Errc::kInvalidArgument,
-                concat("invalid fraction ", fixed(fraction, 3), ": it has to be from 0 to 1"));
+    throw Error(Errc::kInvalidArgument, "invalid fraction ", fixed(fraction, 3),
+                ": it has to be from 0 to 1");
   }
   const MutexLock lock(mutex_);
   fractions_[device] = fraction;
@@ -63,9 +57,10 @@ void Configuration::set_fraction(Device device, double fraction) {
 
 double Configuration::fraction(Device device) {
   const MutexLock lock(mutex_);
-  double share = settings_.limit_fraction;
-  if (settings_.limit != kUnlimited) {
-    share = static_cast<double>(settings_.limit) /
+  const Amount limit = settings_.limit;
+  double share = limit.share > 0 ? limit.share : 1;
+  if (limit.bytes != kUnlimited) {
+    share = static_cast<double>(limit.bytes) /
             static_cast<double>(backend_for(device).describe(device.index).memory);
   }
   return std::min(share, fractions_.contains(device) ? fractions_[device] : 1);
@@ -109,11 +104,6 @@ void Configuration::allow_regions(DeviceCache& cache) {
   cache.allow_regions(mode.paging);
 }
 
-void Configuration::check_device(Device device) {
-  const MutexLock lock(mutex_);
-  backend_for(device);
-}
-
 DeviceCache& Configuration::open(Device device, Ledger& ledger, CacheOwner owner) {
   const MutexLock lock(mutex_);
   if (DeviceCache* const found = devices_.find(device)) return *found;
@@ -140,7 +130,7 @@ Backend& Configuration::backend_for(Device device) {
   std::shared_ptr<Backend>& backend = types_[device.type].backend;
   if (backend == nullptr) backend = hosting.backend(device.type);
   if (backend == nullptr) {
-    throw Error(Errc::kNoDevice, concat("there is no ", to_string(device.type), " back end"));
+    throw Error(Errc::kNoDevice, "there is no ", to_string(device.type), " back end");
   }
   require_device(*backend, device);
   return *backend;
@@ -151,20 +141,17 @@ ModeChoice Configuration::pick_mode(Backend& backend, Device device, const Pagin
   ModeChoice mode = choose_mode(backend, device, settings_.mode, program, known);
   mode.streams = device.is_gpu() ? program.streams : nullptr;
   if (logs_) tell_user(concat(to_string(device), " uses ", mode.text()));
-  static std::atomic_flag told_of_stepping_aside;
-  if (device.is_gpu() && !backend.malloc_replaced_by().empty() &&
-      !told_of_stepping_aside.test_and_set()) {
-    tell_user(concat(mode.reason, ", in segments as under PyTorch. It goes back only on request"));
+  if (static std::atomic_flag told; device.is_gpu() && !backend.malloc_replaced_by().empty()) {
+    tell_once(told, mode.reason, ", in segments as under PyTorch. It goes back only on request");
   }
-  static std::atomic_flag told_of_risk;
-  if (!mode.paging.risk.empty() && !told_of_risk.test_and_set()) {
-    tell_user(concat("mode=pages has a risk here: ", mode.paging.risk));
+  if (static std::atomic_flag told; !mode.paging.risk.empty()) {
+    tell_once(told, "mode=pages has a risk here: ", mode.paging.risk);
   }
   return mode;
 }
 
 Bytes Configuration::threshold_for(const DeviceDriver& driver) {
-  if (settings_.release_threshold) return settings_.threshold_on(driver.capacity);
+  if (settings_.release_threshold) return settings_.release_threshold->on(driver.capacity);
   if (!driver.device.is_gpu()) {
     return driver.device == kHost && settings_.policy() == ReleasePolicy::kAdaptive ? kHostThreshold
                                                                                     : 0;
@@ -182,7 +169,7 @@ Bytes Configuration::threshold_for(const DeviceDriver& driver) {
 
 void Configuration::tune(DeviceCache& cache) {
   const DeviceDriver& driver = cache.driver();
-  const Bytes limit = settings_.limit_on(driver.capacity);
+  const Bytes limit = settings_.limit.on(driver.capacity);
   const auto own = fractions_.find(driver.device);
   const Bytes share = own == fractions_.end()
                           ? kUnlimited
@@ -191,12 +178,8 @@ void Configuration::tune(DeviceCache& cache) {
   const bool timer =
       driver.index && settings_.timer.value_or(types_[driver.device.type].timer_allowed);
   cache.tune({threshold_for(driver), settings_.policy(), std::min(limit, share), share < limit,
-              settings_.cache_limit_on(driver.capacity), settings_.moves, settings_.trim, timer,
+              settings_.cache_limit.on(driver.capacity), settings_.moves, settings_.trim, timer,
               reuse_in_graphs_, settings_.overflow, hosting.simulated});
-}
-
-void Configuration::apply() {
-  for (const auto& it : devices_.all()) tune(*it);
 }
 
 }  // namespace tally

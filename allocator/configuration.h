@@ -17,7 +17,10 @@ class Configuration {
   std::unique_ptr<TraceSink> trace;  ///< Set before the first device is open.
   const Hosting hosting;
 
-  Settings settings() const;
+  Settings settings() const {
+    const MutexLock lock(mutex_);
+    return settings_;
+  }
   /// Changes all the settings in `text`, or none. Gives those that held before.
   Settings change(std::string_view text);
   bool logs() const { return logs_; }
@@ -37,7 +40,10 @@ class Configuration {
   /// Throws, with the reason, if a region could not have pages there.
   void allow_regions(DeviceCache& cache);
   /// Throws if there is no such device. Does not open it.
-  void check_device(Device device);
+  void check_device(Device device) {
+    const MutexLock lock(mutex_);
+    backend_for(device);
+  }
   /// Gives the device's cache, which it makes if no other thread just has.
   DeviceCache& open(Device device, Ledger& ledger, CacheOwner owner);
 
@@ -46,7 +52,9 @@ class Configuration {
   ModeChoice pick_mode(Backend& backend, Device device, const Paging* known) TALLY_REQUIRES(mutex_);
   Bytes threshold_for(const DeviceDriver& driver) TALLY_REQUIRES(mutex_);
   void tune(DeviceCache& cache) TALLY_REQUIRES(mutex_);
-  void apply() TALLY_REQUIRES(mutex_);
+  void apply() TALLY_REQUIRES(mutex_) {
+    for (const auto& it : devices_.all()) tune(*it);
+  }
 
   Devices& devices_;
   mutable Mutex mutex_;

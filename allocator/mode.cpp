@@ -38,8 +38,8 @@ ModeChoice choose_mode(Backend& backend, Device device, Mode wanted, const HostP
 }
 
 void refuse_region(std::string_view where, std::string_view reason) {
-  throw Error(Errc::kDriver,
-              concat("a region needs pages, but ", where, " can use only segments: ", reason));
+  throw Error(Errc::kDriver, "a region needs pages, but ", where,
+              " can use only segments: ", reason);
 }
 
 }  // namespace tally

@@ -3,14 +3,13 @@
 #include <algorithm>
 
 #include "base/attempt.h"
-#include "base/text.h"
 
 namespace tally {
 namespace {
 
 [[noreturn]] void reject(Device device, PoolName name, std::string_view why) {
-  throw Error(Errc::kInvalidArgument, concat("the memory pool (", name.first, ", ", name.second,
-                                             ") of ", to_string(device), " ", why));
+  throw Error(Errc::kInvalidArgument, "the memory pool (", name.first, ", ", name.second, ") of ",
+              to_string(device), " ", why);
 }
 
 }  // namespace

@@ -1,7 +1,5 @@
 #include "allocator/pausing.h"
 
-#include "base/text.h"
-
 namespace tally {
 namespace {
 
@@ -48,10 +46,9 @@ Paused pause(Allocator& allocator, const PauseTarget& target, const Keeping& kee
     for (const auto& [cache, turn] : turns) cache->pauses.evict(turn, cache->peers());
   } catch (const std::exception& error) {
     if (undo(turns)) throw;
-    throw Error(Errc::kDriver,
-                concat(error.what(),
-                       ". The driver has also failed to undo the pause. No contents are "
-                       "lost, but the memory must not be used before a resume has worked"));
+    throw Error(Errc::kDriver, error.what(),
+                ". The driver has also failed to undo the pause. No contents are "
+                "lost, but the memory must not be used before a resume has worked");
   }
   for (const auto& [cache, turn] : turns) cache->pauses.commit_pause(turn, target);
   return result;

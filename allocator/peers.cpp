@@ -2,15 +2,12 @@
 
 #include <bit>
 
-#include "base/text.h"
-
 namespace tally {
 
 void enable_peer(Allocator& allocator, Device device, Device peer) {
   if (!device.is_gpu() || device.type != peer.type) {
-    throw Error(Errc::kInvalidArgument,
-                concat(to_string(device), " and ", to_string(peer),
-                       " cannot be peers: that takes two GPUs of one type"));
+    throw Error(Errc::kInvalidArgument, to_string(device), " and ", to_string(peer),
+                " cannot be peers: that takes two GPUs of one type");
   }
   allocator.configuration.check_device(device);
   if (device == peer) return;

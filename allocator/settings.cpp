@@ -67,8 +67,8 @@ struct Entry {
   std::string_view value;
 
   [[noreturn]] void reject(std::string_view suggestion, std::string_view valid) const {
-    throw Error(Errc::kBadSetting, concat("bad value ", quote(value), " for ", key,
-                                          ": did you mean '", suggestion, "'? It takes ", valid));
+    throw Error(Errc::kBadSetting, "bad value ", quote(value), " for ", key, ": did you mean '",
+                suggestion, "'? It takes ", valid);
   }
 
   std::size_t one_of(Words valid) const {
@@ -77,23 +77,24 @@ struct Entry {
     return static_cast<std::size_t>(found - valid.begin());
   }
 
+  bool is_on(Words valid = kSwitch) const { return one_of(valid) % 2 == 1; }
   bool is(std::string_view word) const { return lower(value) == word; }
 
   /// Empty for `off`.
   std::string path() const {
     if (value.find('\0') != value.npos) {
-      throw Error(Errc::kBadSetting, concat("bad value ", quote(value), " for ", key,
-                                            ": a path cannot hold a zero byte"));
+      throw Error(Errc::kBadSetting, "bad value ", quote(value), " for ", key,
+                  ": a path cannot hold a zero byte");
     }
     return std::string(is("off") ? "" : value);
   }
 
-  /// Above 0 and up to 100, or 0 if the value is not written as a percentage.
-  double percent(std::string_view valid) const {
-    if (!value.ends_with('%')) return 0;
+  /// A size, a percentage, or `off`. `others` are all the words that the setting takes.
+  Amount amount(Bytes off, Words others, std::string_view valid) const {
+    if (!value.ends_with('%')) return {is("off") ? off : size(others, valid)};
     const double number =
         parse_number<double>(trim_blanks(value.substr(0, value.size() - 1))).value_or(-1);
-    if (number > 0 && number <= 100) return number;
+    if (number > 0 && number <= 100) return {.share = number, .whole = 100};
     reject(number == 0 ? "off" : number > 100 ? "100%" : "50%", valid);
   }
 
@@ -111,18 +112,13 @@ struct Entry {
   }
 };
 
-void set_limit(Settings& settings, const Entry& entry) {
-  settings.limit = kUnlimited;
-  settings.limit_fraction = 1;
-  if (entry.is("off")) return;
+Amount read_limit(const Entry& entry) {
   constexpr std::string_view kValid = "off, a size such as 40GiB, or a fraction such as 0.9 or 90%";
-  const double fraction = parse_number<double>(entry.value).value_or(entry.percent(kValid) / 100);
-  if (fraction > 0 && fraction <= 1) {
-    settings.limit_fraction = fraction;
-    return;
-  }
-  settings.limit = entry.size(words("off"), kValid);
-  if (settings.limit == 0) entry.reject("off", kValid);
+  const double fraction = parse_number<double>(entry.value).value_or(0);
+  const Amount it = fraction > 0 && fraction <= 1 ? Amount{.share = fraction}
+                                                  : entry.amount(kUnlimited, words("off"), kValid);
+  if (it.bytes == 0) entry.reject("off", kValid);
+  return {it.bytes, it.share < it.whole ? it.share / it.whole : 0};
 }
 
 void apply(Settings& settings, const Entry& entry) {
@@ -131,30 +127,24 @@ void apply(Settings& settings, const Entry& entry) {
     settings.mode = static_cast<Mode>(entry.one_of(kModes));
   } else if (key == "release_threshold") {
     constexpr std::string_view kValid = "auto, off, a size such as 4GiB, or a percentage";
-    settings.threshold_percent = entry.percent(kValid);
     settings.release_threshold.reset();
-    if (entry.is("auto")) return;
-    settings.release_threshold = settings.threshold_percent > 0 ? kUnlimited
-                                 : entry.is("off")              ? 0
-                                                   : entry.size(words("auto", "off"), kValid);
+    if (!entry.is("auto"))
+      settings.release_threshold = entry.amount(0, words("auto", "off"), kValid);
   } else if (key == "release_policy") {
     settings.release_policy = static_cast<ReleasePolicy>(entry.one_of(kPolicies));
     if (entry.is("auto")) settings.release_policy.reset();
   } else if (key == "moves") {
     settings.moves = static_cast<Moves>(entry.one_of(kMoves));
   } else if (key == "trim") {
-    settings.trim = entry.one_of(kSwitch) % 2 == 1;
+    settings.trim = entry.is_on();
   } else if (key == "timer") {
-    settings.timer = entry.one_of(kSwitchOrAuto) % 2 == 1;
+    settings.timer = entry.is_on(kSwitchOrAuto);
     if (entry.is("auto")) settings.timer.reset();
   } else if (key == "limit") {
-    set_limit(settings, entry);
+    settings.limit = read_limit(entry);
   } else if (key == "cache_limit") {
     constexpr std::string_view kValid = "off, a size such as 1GiB, or a percentage";
-    settings.cache_limit_percent = entry.percent(kValid);
-    settings.cache_limit = entry.is("off") || settings.cache_limit_percent > 0
-                               ? kUnlimited
-                               : entry.size(words("off"), kValid);
+    settings.cache_limit = entry.amount(kUnlimited, words("off"), kValid);
   } else if (key == "overflow") {
     settings.overflow =
         entry.is("off") ? 0 : entry.size(words("off"), "off, or a size such as 16GiB");
@@ -165,15 +155,14 @@ void apply(Settings& settings, const Entry& entry) {
   } else if (key == "oom_reports") {
     settings.oom_reports = entry.path();
   } else if (key == "lines") {
-    settings.lines = entry.one_of(kSwitch) % 2 == 1;
+    settings.lines = entry.is_on();
   } else if (key == "top") {
-    settings.top = entry.one_of(kSwitch) % 2 == 1;
+    settings.top = entry.is_on();
   } else if (key == "log") {
-    settings.log = entry.one_of(kSwitch) % 2 == 1;
+    settings.log = entry.is_on();
   } else {
-    throw Error(Errc::kBadSetting,
-                concat("unknown setting ", quote(key), ": did you mean '", nearest(key, kKeys),
-                       "'? The settings are ", listed(kKeys)));
+    throw Error(Errc::kBadSetting, "unknown setting ", quote(key), ": did you mean '",
+                nearest(key, kKeys), "'? The settings are ", listed(kKeys));
   }
 }
 
@@ -185,20 +174,12 @@ std::string size_text(Bytes size) {
   return concat(size, kUnits[unit]);
 }
 
-/// In the fewest digits that read back the same.
-std::string number_text(double number) {
+/// A share is given in the fewest digits that read back the same.
+std::string amount_text(Amount amount, Bytes off = kUnlimited) {
+  if (amount.share == 0) return amount.bytes == off ? "off" : size_text(amount.bytes);
   std::array<char, 32> text{};
-  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), number).ptr};
-}
-
-std::string limit_text(const Settings& settings) {
-  if (settings.limit != kUnlimited) return size_text(settings.limit);
-  return settings.limit_fraction == 1 ? "off" : number_text(settings.limit_fraction);
-}
-
-/// At least one byte, as 0 may mean "off".
-Bytes percent_of(Bytes whole, double percent) {
-  return std::max<Bytes>(1, static_cast<Bytes>(percent / 100 * static_cast<double>(whole)));
+  char* const end = std::to_chars(text.data(), text.data() + text.size(), amount.share).ptr;
+  return std::string(text.data(), end) + (amount.whole == 100 ? "%" : "");
 }
 
 }  // namespace
@@ -213,7 +194,7 @@ Settings Settings::with(std::string_view text) const {
     const std::string key = lower(trim_blanks(item.substr(0, split)));
     const std::string_view value = split == item.npos ? "" : trim_blanks(item.substr(split + 1));
     if (value.empty() && std::ranges::count(kKeys, key) > 0) {
-      throw Error(Errc::kBadSetting, concat(key, " needs a value: write ", key, "=VALUE"));
+      throw Error(Errc::kBadSetting, key, " needs a value: write ", key, "=VALUE");
     }
     apply(result, {key, value});
   }
@@ -225,41 +206,22 @@ Settings Settings::with_environment() const {
   try {
     return with(conf != nullptr ? conf : "");
   } catch (const Error& error) {
-    throw Error(error.code(), concat("TALLYALLOC_CONF: ", error.what()));
+    throw Error(error.code(), "TALLYALLOC_CONF: ", error.what());
   }
 }
 
 std::string Settings::text() const {
   const auto word = [](Words valid, auto value) { return valid[static_cast<std::size_t>(value)]; };
-  std::string threshold = "auto";
-  if (release_threshold)
-    threshold = *release_threshold == 0 ? "off" : size_text(*release_threshold);
-  if (threshold_percent > 0) threshold = number_text(threshold_percent) + "%";
-  std::string most_cached = cache_limit == kUnlimited ? "off" : size_text(cache_limit);
-  if (cache_limit_percent > 0) most_cached = number_text(cache_limit_percent) + "%";
+  const std::string threshold = release_threshold ? amount_text(*release_threshold, 0) : "auto";
   return concat(
       "mode=", word(kModes, mode), ",release_threshold=", threshold,
       ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
-      ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim), ",limit=", limit_text(*this),
-      ",cache_limit=", most_cached, ",streams=", word(kStreams, durable_streams),
+      ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim), ",limit=", amount_text(limit),
+      ",cache_limit=", amount_text(cache_limit), ",streams=", word(kStreams, durable_streams),
       ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
-      ",timer=", timer ? word(kSwitch, *timer) : "auto",
-      ",overflow=", overflow > 0 ? size_text(overflow) : "off", ",lines=", word(kSwitch, lines),
-      ",top=", word(kSwitch, top), ",oom_reports=", oom_reports.empty() ? "off" : oom_reports);
-}
-
-Bytes Settings::limit_on(Bytes device_memory) const {
-  if (limit_fraction == 1) return limit;
-  return static_cast<Bytes>(limit_fraction * static_cast<double>(device_memory));
-}
-
-Bytes Settings::cache_limit_on(Bytes device_memory) const {
-  return cache_limit_percent > 0 ? percent_of(device_memory, cache_limit_percent) : cache_limit;
-}
-
-Bytes Settings::threshold_on(Bytes device_memory) const {
-  return threshold_percent > 0 ? percent_of(device_memory, threshold_percent)
-                               : release_threshold.value_or(0);
+      ",timer=", timer ? word(kSwitch, *timer) : "auto", ",overflow=", amount_text({overflow}, 0),
+      ",lines=", word(kSwitch, lines), ",top=", word(kSwitch, top),
+      ",oom_reports=", oom_reports.empty() ? "off" : oom_reports);
 }
 
 }  // namespace tally

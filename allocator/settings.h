@@ -1,6 +1,7 @@
 // What a user can set, and its text form: "key=value,key=value". See docs/settings.md.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,19 +14,29 @@ namespace tally {
 
 enum class Mode : std::uint8_t { kAuto, kPages, kSegments };
 
+/// A size, or if `share` is not 0, that share of each device's memory.
+struct Amount {
+  Bytes bytes = kUnlimited;
+  double share = 0;
+  double whole = 1;  ///< 100 for a percentage.
+
+  /// A share gives at least one byte, as 0 may mean "off".
+  Bytes on(Bytes memory) const {
+    if (share == 0) return bytes;
+    return std::max<Bytes>(1, static_cast<Bytes>(share / whole * static_cast<double>(memory)));
+  }
+  bool operator==(const Amount&) const = default;
+};
+
 struct Settings {
   Mode mode = Mode::kAuto;
-  std::optional<Bytes> release_threshold;       ///< Absent is `auto`; 0 is off.
+  std::optional<Amount> release_threshold;      ///< Absent is `auto`; 0 is off.
   std::optional<ReleasePolicy> release_policy;  ///< Absent follows the threshold.
   Moves moves = Moves::kOn;
   bool trim = false;
   std::optional<bool> timer;  ///< Absent is `auto`.
-  Bytes limit = kUnlimited;
-  double limit_fraction = 1;  ///< Of each device's memory. At most one of the two limits is set.
-  Bytes cache_limit = kUnlimited;  ///< Of idle bytes on each device.
-  /// Of each device's memory. Where one is not 0 it holds, and the size beside it is kUnlimited.
-  double threshold_percent = 0;
-  double cache_limit_percent = 0;
+  Amount limit;
+  Amount cache_limit;  ///< Of idle bytes on each device.
   Bytes overflow = 0;  ///< The most in host pages for each GPU.
   bool durable_streams = false;
   std::string trace;
@@ -48,11 +59,6 @@ struct Settings {
     return release_policy.value_or(release_threshold ? ReleasePolicy::kStrict
                                                      : ReleasePolicy::kAdaptive);
   }
-
-  Bytes limit_on(Bytes device_memory) const;
-  Bytes cache_limit_on(Bytes device_memory) const;
-  /// 0 for `auto` and `off`.
-  Bytes threshold_on(Bytes device_memory) const;
 
   bool operator==(const Settings&) const = default;
 };

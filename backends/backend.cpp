@@ -11,9 +11,8 @@ namespace tally {
 DevicePass Backend::demand_pass(int device, std::string_view action) {
   if (std::optional<DevicePass> pass = gate_->to_stop_on_request(*this, device))
     return std::move(*pass);
-  throw Error(Errc::kCapturing,
-              concat("cannot ", action,
-                     " while a graph is being captured, which a wait for the device would break"));
+  throw Error(Errc::kCapturing, "cannot ", action,
+              " while a graph is being captured, which a wait for the device would break");
 }
 
 std::string Backend::try_host_pages(const DevicePass& /*pass*/, int /*device*/) {

@@ -4,9 +4,11 @@
 
 #include <cstdint>
 #include <exception>
+#include <optional>
 #include <source_location>
 
 #include "base/annotations.h"
+#include "base/error.h"
 
 namespace tally {
 
@@ -25,6 +27,18 @@ class ToleratedErrorLog {
   ToleratedErrorLog& operator=(const ToleratedErrorLog&) = delete;
   ~ToleratedErrorLog();
 };
+
+/// Runs `step`. If that fails for lack of memory, gives the message. Other errors are thrown.
+template <typename Step>
+std::optional<std::string> runs_out(Step&& step) TALLY_NO_LOCK_ANALYSIS {
+  try {
+    step();
+    return {};
+  } catch (const Error& error) {
+    if (error.code() != Errc::kOutOfMemory) throw;
+    return error.what();
+  }
+}
 
 /// Runs `step`, and tolerates any error that it throws. Says whether it worked.
 template <typename Step>

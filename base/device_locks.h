@@ -22,6 +22,8 @@ inline constexpr LockName mapping_lock;
 /// For a function that may unlock the device in order to wait, or take the mapping lock.
 #define TALLY_DEVICE_LOCK_ONLY TALLY_REQUIRES(device_lock) TALLY_EXCLUDES(mapping_lock)
 
+#define TALLY_BOTH_LOCKS TALLY_REQUIRES(device_lock, mapping_lock)
+
 /// Shares its mutex with the device's account in the ledger, so that counting takes no second lock.
 class DeviceMutex {
  public:

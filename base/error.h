@@ -5,6 +5,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "base/text.h"
+
 namespace tally {
 
 enum class Errc : std::uint8_t {
@@ -20,7 +22,9 @@ enum class Errc : std::uint8_t {
 
 class Error : public std::runtime_error {
  public:
-  Error(Errc code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  /// The message is the parts, joined by concat().
+  template <typename... Parts>
+  Error(Errc code, const Parts&... parts) : std::runtime_error(concat(parts...)), code_(code) {}
   Errc code() const { return code_; }
 
  private:

@@ -1,9 +1,11 @@
 // Text helpers for messages and tables. None depends on the process's locale.
 #pragma once
 
+#include <atomic>
 #include <charconv>
 #include <cstdint>
 #include <cstdio>
+#include <new>
 #include <optional>
 #include <span>
 #include <string>
@@ -54,6 +56,16 @@ std::string quote(std::string_view text);
 
 /// Prints one line on standard error, as "tallyalloc: message".
 void tell_user(std::string_view message) noexcept;
+
+/// The same for a message that is given only once, as `told` remembers.
+template <typename... Parts>
+void tell_once(std::atomic_flag& told, const Parts&... parts) noexcept {
+  try {
+    if (!told.test_and_set()) tell_user(concat(parts...));
+  } catch (const std::bad_alloc&) {
+    told.clear();
+  }
+}
 
 /// Whether `file` is a terminal and the user has not set NO_COLOR.
 bool wants_colour(std::FILE* file);

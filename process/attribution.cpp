@@ -146,9 +146,8 @@ Region find_region(std::string_view name) {
   for (const std::string& region : regions | std::views::take(kMostRegionsListed)) {
     known += concat(known.empty() ? "; there are " : ", ", quote(region));
   }
-  throw Error(Errc::kInvalidArgument,
-              concat("no region ", quote(name), " has been entered", known,
-                     regions.size() > kMostRegionsListed ? " and more" : ""));
+  throw Error(Errc::kInvalidArgument, "no region ", quote(name), " has been entered", known,
+              regions.size() > kMostRegionsListed ? " and more" : "");
 }
 
 void set_scope_relay(const ScopeRelay& relay) {

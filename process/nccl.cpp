@@ -50,7 +50,7 @@ std::string nccl_objection_to_pages() {
   const std::string reason =
       concat(kRegister, " is on, and NCCL can corrupt or hang a captured collective on pages");
   static std::atomic_flag told;
-  if (!told.test_and_set()) tell_user(concat(reason, ". So segments are used from now on"));
+  tell_once(told, reason, ". So segments are used from now on");
   return reason;
 }
 

@@ -3,7 +3,7 @@
 Most of its time goes to the standard library's headers, so reading those once for each folder makes it several times
 as fast. A folder whose files do not compile together, as when two use one private name, is checked file by file.
 
-usage: tidy.py BUILD_FOLDER FILE...
+usage: tidy.py BUILD_FOLDER CHECKS FILE...    where CHECKS changes the list in .clang-tidy
 """
 
 import json
@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BUILD = Path(sys.argv[1]).resolve()
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-Wno-error", "--extra-arg=-Wthread-safety"]
+TIDY = ["clang-tidy-19", "--quiet", f"--checks={sys.argv[2]}", "--extra-arg=-Wno-error", "--extra-arg=-Wthread-safety"]
 
 
 def flags_by_file() -> dict[Path, list[str]]:
@@ -64,7 +64,7 @@ def main() -> int:
     shutil.rmtree(BUILD / "lint", ignore_errors=True)
     flags = flags_by_file()
     groups: dict[Path, list[Path]] = defaultdict(list)
-    for file in (Path(name).resolve() for name in sys.argv[2:]):
+    for file in (Path(name).resolve() for name in sys.argv[3:]):
         alone = file.suffix != ".cpp" or file not in flags or "int main(" in file.read_text()
         groups[file if alone else file.parent].append(file)
     largest_first = sorted(groups.values(), key=len, reverse=True)

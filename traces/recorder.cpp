@@ -34,8 +34,9 @@ void Recorder::observe(const MemoryEvent& event) noexcept {
       lines_.add(event, time, pthread_self(), buffer_);
     };
     if (!attempt(add)) ended_ = true;
+    // The first line after a quiet time is written at once, and the timer writes those that follow.
+    if (ended_ || !timer_awake_ || buffer_.size() >= kBufferSize) is_full = true;
     if (!timer_awake_ && !finished_) timer_awake_ = attempt([this] { timer_->wake(); });
-    if (ended_ || buffer_.size() >= kBufferSize) is_full = true;
     // No timer will come: the process is ending, or has no thread to spare.
     at_once = finished_ || !timer_awake_;
   }

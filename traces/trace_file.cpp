@@ -71,7 +71,7 @@ TraceFile::TraceFile(std::string_view pattern) : quoted_path_(quote(expand(patte
   const std::string path = expand(pattern);
   const auto refuse = [this](std::string_view cause) {
     close();
-    throw Error(Errc::kBadSetting, concat("trace: cannot write ", quoted_path_, ": ", cause));
+    throw Error(Errc::kBadSetting, "trace: cannot write ", quoted_path_, ": ", cause);
   };
   file_ = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
   struct stat status{};

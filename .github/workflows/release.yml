@@ -9,7 +9,18 @@ permissions:
   contents: read
 
 jobs:
+  release-check:
+    runs-on: ubuntu-24.04
+    container: debian:12
+    timeout-minutes: 90
+    steps:
+      - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git make
+      - uses: actions/checkout@v4
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: make release-check
+
   wheel:
+    needs: release-check
     runs-on: ubuntu-24.04
     strategy:
       matrix:

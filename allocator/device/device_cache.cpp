@@ -14,9 +14,7 @@ DeviceCache::DeviceCache(Backend& backend, Device device, Account& account, bool
               [this](Bytes size, Nanos now)
                   TALLY_REQUIRES(device_lock) { releases.note_growth(size, now); }),
       streams_(memory_.driver, memory_.heap, durable_streams),
-      releases(memory_, streams_, reclaimer_, std::move(owner.on_release),
-               std::move(owner.wake_timer)),
-      on_miss_(std::move(owner.on_miss)) {
+      owner_(std::move(owner)) {
   StreamState& first = streams_.table.default_stream();
   if (!first.is_host()) hit_lists_ = &first.free_lists();
 }
@@ -45,14 +43,14 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   const Bytes size = round_up(request.size, driver().unit);
   const Bytes alignment = std::max(request.alignment, driver().unit);
   if (request.address % alignment != 0) {
-    throw Error(Errc::kInvalidArgument,
-                concat("the address ", hex(request.address), " is no multiple of ", alignment));
+    throw Error(Errc::kInvalidArgument, "the address ", hex(request.address), " is no multiple of ",
+                alignment);
   }
 
   const bool names_stream = request.stream != kNoStream;
   StreamState& stream = streams_.table.resolve(names_stream ? request.stream : Stream::kDefault,
                                                Naming::kOwn, request.lifetime);
-  const StreamRef keep_stream(stream);
+  const auto keep_stream = stream.hold();
   std::optional<Graph> graph;
   if (stream.captured_itself() && request.pool == PoolId::kNone) {
     graph = driver().gate().graph_of(driver().backend, stream.name());
@@ -127,12 +125,12 @@ Range* DeviceCache::find_fit(const Miss& miss) const {
 
 Range* DeviceCache::claim(Miss miss, const Request& request, Range* fit) {
   if (fit != nullptr) return memory_.heap.carve(fit, miss.size, miss.alignment);
-  const Pools::Hold hold(memory_.pools, miss.free_list.pool);
+  const auto keep_pool = memory_.pools.hold(miss.free_list.pool);
   ++miss.free_list.misses;
   const absl::Cleanup end = [&miss] { --miss.free_list.misses; };
   if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
   if (request.on_miss != nullptr) memory_.driver.transact(request.on_miss);
-  if (device().is_gpu()) memory_.driver.transact([this] { attempt(on_miss_); });
+  if (device().is_gpu()) memory_.driver.transact([this] { attempt(owner_.on_miss); });
   // Either of those may have changed the mode.
   miss.segments_only = !memory_.mode.pages() && miss.free_list.region == nullptr;
   return misses_.serve(miss, request.size);
@@ -150,7 +148,7 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
   driver().refuse_if_forked();
   if (size > kLargestBlock) throw_out_of_memory(memory_, size);
   StreamState& caller = streams_.table.resolve(handle, Naming::kOwn);
-  const StreamRef keep_caller(caller);
+  const auto keep_caller = caller.hold();
   if (caller.captured_itself()) {
     throw Error(Errc::kCapturing,
                 "the stream is being captured into a graph; reserve before the capture begins");
@@ -167,7 +165,7 @@ void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
   Range* const block = entry;
   streams_.pending.make_room();
   const Freer freer = streams_.table.find_freer(*block, handle, !is_plain_free(*block, handle));
-  const StreamRef keep_freer(*freer.stream);
+  const auto keep_freer = freer.stream->hold();
 
   Pool* const pool = block->free_list->pool;
   note_pool_call(pool, -1);
@@ -273,11 +271,6 @@ void DeviceCache::tune(const Tuning& tuning) {
   releases.follow_tuning();
 }
 
-void DeviceCache::meet_stream(Stream handle) {
-  const DeviceLock lock(memory_.driver.mutex);
-  streams_.table.meet(handle);
-}
-
 void DeviceCache::add_peer(int peer, bool its_streams) {
   const std::uint64_t bit = std::uint64_t{1} << peer;
   if ((peers_ & bit) == 0) {
@@ -290,11 +283,6 @@ void DeviceCache::add_peer(int peer, bool its_streams) {
   const DeviceLock lock(memory_.driver.mutex);
   streams_.table.add_peer(peer);
   peers_with_streams_ |= bit;
-}
-
-void DeviceCache::with_journal(absl::FunctionRef<void(Journal&)> use) {
-  const DeviceLock lock(memory_.driver.mutex);
-  use(memory_.journal);
 }
 
 void DeviceCache::after_fork() {

@@ -15,13 +15,6 @@
 
 namespace tally {
 
-/// What a cache needs of its allocator. The functions are called with no lock held.
-struct CacheOwner {
-  ReleaseListener on_release;
-  std::function<void()> wake_timer;
-  std::function<void()> on_miss;
-};
-
 class DeviceCache {
   // What a hit uses comes first.
   // The default stream's free lists. Null while every call has to take the slow path.
@@ -30,16 +23,15 @@ class DeviceCache {
   Memory memory_;
   Streams streams_;
   Reclaimer reclaimer_{memory_, streams_};
+  const CacheOwner owner_;
 
  public:
   DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
               std::atomic<std::uint64_t>& last_pool, CacheOwner owner);
-  DeviceCache(const DeviceCache&) = delete;
-  DeviceCache& operator=(const DeviceCache&) = delete;
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
   ~DeviceCache();
 
-  Releases releases;
+  Releases releases{memory_, streams_, reclaimer_, owner_};
   DevicePools pools{memory_, reclaimer_};
   DeviceCaptures captures{memory_, streams_, releases};
   DeviceViews views{memory_, streams_};
@@ -74,14 +66,20 @@ class DeviceCache {
   void tune(const Tuning& tuning);
 
   /// The framework may queue work on this stream, which exists now.
-  void meet_stream(Stream handle);
+  void meet_stream(Stream handle) {
+    const DeviceLock lock(memory_.driver.mutex);
+    streams_.table.meet(handle);
+  }
   /// Opens all pages to another device. With `its_streams`, see StreamTable::add_peer() too.
   void add_peer(int peer, bool its_streams);
   /// A bit for each of those.
   std::uint64_t peers() const { return peers_; }
 
   /// Calls `use` under the device lock, to add an observer or publish an event.
-  void with_journal(absl::FunctionRef<void(Journal&)> use);
+  void with_journal(absl::FunctionRef<void(Journal&)> use) {
+    const DeviceLock lock(memory_.driver.mutex);
+    use(memory_.journal);
+  }
   /// Called in a forked child, before it has a second thread.
   void after_fork();
 
@@ -109,7 +107,7 @@ class DeviceCache {
   void learn_paging(const Paging& paging) TALLY_DEVICE_LOCK_ONLY;
 
   MissHandler misses_{memory_, streams_, reclaimer_, pauses.host_pages};
-  const std::function<void()> on_miss_;
+
   std::atomic<bool> allows_regions_ = false;
   std::atomic<std::uint64_t> peers_ = 0;
   std::atomic<std::uint64_t> peers_with_streams_ = 0;

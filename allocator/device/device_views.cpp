@@ -104,16 +104,6 @@ Placement placement_of(Device device, const Tally& tally, const Range& block) {
           .region = extent.region};
 }
 
-ModeChoice DeviceViews::mode() {
-  const DeviceLock lock(memory_.driver.mutex);
-  return memory_.mode;
-}
-
-bool DeviceViews::covers(Address address) {
-  const DeviceLock lock(memory_.driver.mutex);
-  return memory_.heap.range_at(address) != nullptr;
-}
-
 // Under the mapping lock no range is in transit.
 std::vector<SegmentView> DeviceViews::layout(std::optional<PoolId> pool,
                                              const std::function<void()>& meanwhile) {
@@ -121,11 +111,6 @@ std::vector<SegmentView> DeviceViews::layout(std::optional<PoolId> pool,
   const DeviceLock lock(memory_.driver.mutex);
   if (meanwhile) meanwhile();
   return layout_of(memory_.heap, pool);
-}
-
-std::vector<Holder> DeviceViews::holders() {
-  const DeviceLock lock(memory_.driver.mutex);
-  return holders_of(memory_.heap);
 }
 
 // Whole idle pages could be moved side by side.

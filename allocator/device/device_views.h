@@ -18,18 +18,27 @@ class DeviceViews {
  public:
   DeviceViews(Memory& memory, Streams& streams) : memory_(memory), streams_(streams) {}
 
-  ModeChoice mode();
+  ModeChoice mode() {
+    const DeviceLock lock(memory_.driver.mutex);
+    return memory_.mode;
+  }
   /// How pages work, if any block of the device may be made of them.
   const Paging* paging() const { return memory_.has_pages ? &memory_.paging : nullptr; }
 
   /// Whether `address` is anywhere in this device's memory.
-  bool covers(Address address);
+  bool covers(Address address) {
+    const DeviceLock lock(memory_.driver.mutex);
+    return memory_.heap.range_at(address) != nullptr;
+  }
   /// In address order: all the segments, or those of one pool. `meanwhile` runs at the instant that
   /// is described, under the same rules as an Observer.
   std::vector<SegmentView> layout(std::optional<PoolId> pool = {},
                                   const std::function<void()>& meanwhile = {});
   /// The largest first.
-  std::vector<Holder> holders();
+  std::vector<Holder> holders() {
+    const DeviceLock lock(memory_.driver.mutex);
+    return holders_of(memory_.heap);
+  }
   /// The largest request that idle memory alone could serve.
   Bytes largest_idle();
   /// Throws std::logic_error if the structures and the ledger disagree. No miss may be under way.

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "allocator/device/device_cache.h"
-#include "allocator/streams/block_event.h"
 
 namespace tally {
 

@@ -113,17 +113,14 @@ Range* MissHandler::take_segment_if_pages_are_refused(const Miss& miss,
                                                       const Obstacles& obstacles) {
   if (obstacles.refusal.empty() || miss.free_list.region != nullptr) return nullptr;
   Range* block = nullptr;
-  try {
+  runs_out([&]() TALLY_DEVICE_LOCK_ONLY {
     block = allocate_in_segment(memory_, {miss, Effort::kSmallest});
-  } catch (const Error& error) {
-    if (error.code() != Errc::kOutOfMemory) throw;
-  }
-  if (block == nullptr || std::exchange(told_of_segments_, true)) return block;
-  attempt([&] {
-    tell_user(concat(to_string(memory_.driver.device), " gets no more pages (", obstacles.refusal,
-                     "), so plain segments serve such requests, each after the cache has been "
-                     "emptied. mode=segments avoids that delay"));
   });
+  if (block == nullptr) return nullptr;
+  tell_once(told_of_segments_, to_string(memory_.driver.device), " gets no more pages (",
+            obstacles.refusal,
+            "), so plain segments serve such requests, each after the cache has been emptied. "
+            "mode=segments avoids that delay");
   return block;
 }
 
@@ -144,17 +141,15 @@ Range* MissHandler::overflow(const Miss& miss, Obstacles& obstacles) {
 
   if (cause.empty()) cause = host_pages_.find_fault();
   Range* block = nullptr;
-  for (bool again = cause.empty(), waited = false; again && block == nullptr; waited = true) {
-    try {
-      block = host_pages_.allocate(miss);
-    } catch (const Error& error) {
-      if (error.code() != Errc::kOutOfMemory) throw;
-      cause = error.what();
-      // The host pages of freed blocks count until the streams are done with them.
-      const Heap& heap = memory_.heap;
-      again = !waited && (heap.has_stale_host_pages() || !heap.all(RangeState::kPending).empty()) &&
-              !streams_.captures.any_found();
-      if (again) reclaimer_.finish_returns();
+  if (cause.empty()) {
+    const auto allocate = [&]() TALLY_DEVICE_LOCK_ONLY { block = host_pages_.allocate(miss); };
+    cause = runs_out(allocate).value_or("");
+    // The host pages of freed blocks count until the streams are done with them.
+    const bool any_freed =
+        memory_.heap.has_stale_host_pages() || !memory_.heap.all(RangeState::kPending).empty();
+    if (block == nullptr && any_freed && !streams_.captures.any_found()) {
+      reclaimer_.finish_returns();
+      cause = runs_out(allocate).value_or("");
     }
   }
   if (block == nullptr) {
@@ -269,9 +264,8 @@ Range* MissHandler::serve_at(const Miss& miss, Address address, Bytes requested)
       }
     }
     if (waited || streams_.captures.any_found()) {
-      throw Error(Errc::kInvalidArgument,
-                  concat("cannot allocate ", requested, " bytes at ", hex(address),
-                         ": they are in use, or not in the memory of this stream and pool"));
+      throw Error(Errc::kInvalidArgument, "cannot allocate ", requested, " bytes at ", hex(address),
+                  ": they are in use, or not in the memory of this stream and pool");
     }
     streams_.fences.fence_and_wait();
   }

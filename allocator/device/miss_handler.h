@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "allocator/device/out_of_memory.h"
-#include "allocator/memory/accumulation.h"
 #include "allocator/memory/host_pages.h"
 #include "allocator/memory/idle_regions.h"
 #include "allocator/memory/pager.h"
@@ -38,11 +37,11 @@ class MissHandler {
                                            const Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
   Range* overflow(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
 
-  Range* from_cache(Search& search) TALLY_REQUIRES(device_lock, mapping_lock);
+  Range* from_cache(Search& search) TALLY_BOTH_LOCKS;
   Epoch latest_free_of_use_to(const Miss& miss) TALLY_REQUIRES(device_lock);
-  void choose_others(Search& search) TALLY_REQUIRES(device_lock, mapping_lock);
-  void adopt_working_set(const Search& search) TALLY_REQUIRES(device_lock, mapping_lock);
-  std::optional<Window> find_window(const Search& search) TALLY_REQUIRES(device_lock, mapping_lock);
+  void choose_others(Search& search) TALLY_BOTH_LOCKS;
+  void adopt_working_set(const Search& search) TALLY_BOTH_LOCKS;
+  std::optional<Window> find_window(const Search& search) TALLY_BOTH_LOCKS;
 
   Memory& memory_;
   Streams& streams_;
@@ -51,7 +50,7 @@ class MissHandler {
   Pager pager_{memory_, streams_};
   IdleRegions idle_regions_ TALLY_GUARDED_BY(device_lock);
   Accumulation accumulation_ TALLY_GUARDED_BY(device_lock);
-  bool told_of_segments_ TALLY_GUARDED_BY(device_lock) = false;
+  std::atomic_flag told_of_segments_;
   bool told_of_overflow_ TALLY_GUARDED_BY(device_lock) = false;
 };
 

@@ -117,15 +117,10 @@ DevicePass Pauses::demand_pass(std::string_view action) {
 }
 
 bool Pauses::with_room(absl::FunctionRef<void()> step, bool& flushed) {
-  for (;; reclaimer_.flush()) {
-    try {
-      step();
-      return true;
-    } catch (const Error& error) {
-      if (error.code() != Errc::kOutOfMemory) throw;
-    }
+  for (; runs_out(step); reclaimer_.flush()) {
     if (std::exchange(flushed, true)) return false;
   }
+  return true;
 }
 
 bool Pauses::try_to_undo(const DevicePass& pass) noexcept {
@@ -135,11 +130,9 @@ bool Pauses::try_to_undo(const DevicePass& pass) noexcept {
 // Another process opens all the pages of a block, and with them parts of its neighbours.
 void Pauses::refuse_if_shared(const PausePlan& plan) {
   const auto refuse = [this](std::string_view what) {
-    throw Error(
-        Errc::kInvalidArgument,
-        concat("cannot pause: another process has memory ", what, " open on ",
-               to_string(memory_.driver.device),
-               ", and would keep its old pages. Have that process drop the shared tensors first"));
+    throw Error(Errc::kInvalidArgument, "cannot pause: another process has memory ", what,
+                " open on ", to_string(memory_.driver.device),
+                ", and would keep its old pages. Have that process drop the shared tensors first");
   };
   for (const auto& [address, name] : plan.objects) {
     const Address end = memory_.heap.range_at(address)->end();

@@ -59,7 +59,7 @@ class Pauses {
   /// False if `step` lacks device memory even after a flush, which is tried unless `flushed`.
   bool with_room(absl::FunctionRef<void()> step, bool& flushed) TALLY_DEVICE_LOCK_ONLY;
   bool try_to_undo(const DevicePass& pass) noexcept TALLY_DEVICE_LOCK_ONLY;
-  void refuse_if_shared(const PausePlan& plan) TALLY_REQUIRES(device_lock, mapping_lock);
+  void refuse_if_shared(const PausePlan& plan) TALLY_BOTH_LOCKS;
   /// Tells the blocks that have overflowed whether to stay on the host.
   void hold_on_host(const PauseTarget& target, bool held) noexcept TALLY_REQUIRES(device_lock);
   void publish(Journal::Kind kind, Bytes moved) noexcept TALLY_REQUIRES(device_lock);

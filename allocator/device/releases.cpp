@@ -57,7 +57,7 @@ void Releases::follow_tuning() {
   if (memory_.driver.forked() || memory_.tally().reserved <= tuning.limit) return;
   const Keep keep{tuning.limit, true, tuning.limit_is_fraction ? Cause::kUnasked : Cause::kSetting};
   const MappingLock mapping(memory_.driver.mapping.lock_in_order());
-  attempt([&]() TALLY_REQUIRES(device_lock, mapping_lock) { reclaimer_.start_return(keep); });
+  attempt([&]() TALLY_BOTH_LOCKS { reclaimer_.start_return(keep); });
 }
 
 void Releases::note_growth(Bytes size, Nanos now) {
@@ -68,14 +68,14 @@ void Releases::note_growth(Bytes size, Nanos now) {
 void Releases::run_maintenance(StreamState& caller, bool ends_capture) {
   // This keeps allocations off the hit path, so that they are refused.
   if (memory_.driver.forked()) return reclaimer_.schedule.run_at_next_call();
-  const StreamRef keep_caller(caller);
+  const auto keep_caller = caller.hold();
   step({.stream = &caller, .ends_capture = ends_capture});
   memory_.journal.refresh_mirror();
   report();
   if (!memory_.tuning.timer || timer_awake_ || !(trigger_.owed() || is_unfinished())) return;
   timer_awake_ = true;
   // If there is no thread to be had, later maintenance tries again.
-  if (!memory_.driver.transact([this] { return attempt(wake_timer_); })) timer_awake_ = false;
+  if (!memory_.driver.transact([this] { return attempt(owner_.wake_timer); })) timer_awake_ = false;
 }
 
 void Releases::step(Caller caller) {
@@ -180,7 +180,7 @@ void Releases::report() {
   if (!unreported_) return;
   const Release release{memory_.driver.device, *std::exchange(unreported_, {}),
                         memory_.tally().reserved};
-  memory_.driver.transact([&] { attempt([&] { on_release_(release); }); });
+  memory_.driver.transact([&] { attempt([&] { owner_.on_release(release); }); });
 }
 
 void Releases::after_fork() {

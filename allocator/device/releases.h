@@ -10,16 +10,17 @@
 
 namespace tally {
 
+/// What a cache needs of its allocator. The functions are called with no lock held.
+struct CacheOwner {
+  ReleaseListener on_release;
+  std::function<void()> wake_timer;  ///< Asks for a run_timer_step().
+  std::function<void()> on_miss;
+};
+
 class Releases {
  public:
-  /// The two functions are called with no lock held. `wake_timer` asks for a run_timer_step().
-  Releases(Memory& memory, Streams& streams, Reclaimer& reclaimer, ReleaseListener on_release,
-           std::function<void()> wake_timer)
-      : memory_(memory),
-        streams_(streams),
-        reclaimer_(reclaimer),
-        on_release_(std::move(on_release)),
-        wake_timer_(std::move(wake_timer)) {}
+  Releases(Memory& memory, Streams& streams, Reclaimer& reclaimer, const CacheOwner& owner)
+      : memory_(memory), streams_(streams), reclaimer_(reclaimer), owner_(owner) {}
 
   /// Waits for the device and returns all idle memory. False if a capture defers that.
   bool release() TALLY_EXCLUDES(device_lock, mapping_lock);
@@ -66,8 +67,7 @@ class Releases {
   Memory& memory_;
   Streams& streams_;
   Reclaimer& reclaimer_;
-  const ReleaseListener on_release_;
-  const std::function<void()> wake_timer_;
+  const CacheOwner& owner_;
 
   bool deferred_ TALLY_GUARDED_BY(device_lock) = false;
   bool requested_ TALLY_GUARDED_BY(device_lock) = false;  // the deferred release was asked for

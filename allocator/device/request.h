@@ -1,11 +1,10 @@
 // What an allocation asks for.
 #pragma once
 
-#include <cstdint>
 #include <functional>
 
 #include "accounting/memory_event.h"
-#include "allocator/memory/segment_source.h"
+#include "allocator/heap/pool_options.h"
 #include "allocator/streams/lifetime.h"
 #include "backends/backend.h"
 

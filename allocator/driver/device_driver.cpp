@@ -1,16 +1,14 @@
 #include "allocator/driver/device_driver.h"
 
 #include "base/host_memory.h"
-#include "base/text.h"
 
 namespace tally {
 
 void require_device(Backend& backend, Device device) {
   const int count = std::min(backend.device_count(), kMostDevices);
   if (device.index >= 0 && device.index < count) return;
-  throw Error(Errc::kNoDevice, concat("there is no device ", to_string(device), ": ", count, " ",
-                                      to_string(device.type),
-                                      count == 1 ? " device is" : " devices are", " visible"));
+  throw Error(Errc::kNoDevice, "there is no device ", to_string(device), ": ", count, " ",
+              to_string(device.type), count == 1 ? " device is" : " devices are", " visible");
 }
 
 DeviceDriver::DeviceDriver(Backend& its_backend, Device its_device, Mutex& of_account)
@@ -34,10 +32,9 @@ Bytes DeviceDriver::free_memory() const {
 
 void DeviceDriver::refuse_if_forked() const {
   if (!forked_) return;
-  throw Error(Errc::kForked,
-              concat(to_string(device),
-                     " cannot be used after a fork from the process that opened it; "
-                     "start the child with spawn, or fork before the first allocation"));
+  throw Error(Errc::kForked, to_string(device),
+              " cannot be used after a fork from the process that opened it; "
+              "start the child with spawn, or fork before the first allocation");
 }
 
 // The threads that had calls in flight do not exist in the child.

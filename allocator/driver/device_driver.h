@@ -42,8 +42,7 @@ class DeviceDriver {
   }
   /// The same for a call that works on the page table. The mapping lock stays locked.
   template <typename Call, typename Undo = void (*)()>
-  auto transact_pages(
-      Call call, Undo undo = [] {}, Bytes taking = 0) TALLY_REQUIRES(device_lock, mapping_lock) {
+  auto transact_pages(Call call, Undo undo = [] {}, Bytes taking = 0) TALLY_BOTH_LOCKS {
     return run(call, undo, taking);
   }
   /// The bytes that transactions are asking the driver for at this moment.

@@ -23,10 +23,6 @@ std::vector<Span> GraphMemory::kept_parts(Span span) const {
   return parts;
 }
 
-void GraphMemory::note_announcement(Epoch epoch) {
-  if (announced_++ == 0) began_ = epoch;
-}
-
 void GraphMemory::review(Heap& heap, absl::FunctionRef<bool()> capturing, NoteUse note_use) {
   const std::uint64_t graphs = graphs_so_far();
   if (graphs != settled_ && !capturing()) settle(heap, graphs);

@@ -38,7 +38,9 @@ class GraphMemory {
   std::vector<Span> kept_parts(Span span) const;
 
   /// This cache is about to announce a capture. What was freed before `epoch` is no part of it.
-  void note_announcement(Epoch epoch);
+  void note_announcement(Epoch epoch) {
+    if (announced_++ == 0) began_ = epoch;
+  }
 
   /// Settles the captures that have ended, and lets go of what no living graph may use. A graph's
   /// last replay may outlast it, so `note_use` gets each range that is let go.

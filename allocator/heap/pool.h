@@ -16,7 +16,7 @@ struct Pool {
   PoolId id = PoolId::kNone;
   PoolName name;
   bool released = false;  ///< It lives on only in its blocks and its memory.
-  int extents = 0;        ///< Those in the heap, and one for each Pools::Hold.
+  int extents = 0;        ///< Those in the heap, and one for each Pools::hold().
   Bytes reserved = 0;
   PoolOptions options;
   /// A capture has met the pool in use, so a graph may touch any of its memory.

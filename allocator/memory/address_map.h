@@ -24,7 +24,7 @@ class AddressMap {
     Chunk& chunk = chunks_[round_down(address, kSpan)];
     Entry& slot = chunk.slots[slot_of(address)];
     if (slot.address != 0) {
-      throw Error(Errc::kInvalidArgument, concat("two pages within 2 MiB at ", hex(address)));
+      throw Error(Errc::kInvalidArgument, "two pages within 2 MiB at ", hex(address));
     }
     slot = {address, value};
     ++chunk.used;

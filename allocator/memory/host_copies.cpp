@@ -14,10 +14,9 @@ constexpr Bytes kChunk = 256 * kMiB;
 
 // The opening words are PyTorch's, which training libraries look for.
 [[noreturn]] void lack_host_memory(Bytes needed, std::string_view cause) {
-  throw Error(Errc::kOutOfMemory,
-              concat("CPU out of memory. Keeping the contents through a pause takes ",
-                     format_bytes(needed), " of pinned host memory, but ", cause,
-                     ". Nothing was paused. A pause that drops the contents takes little"));
+  throw Error(Errc::kOutOfMemory, "CPU out of memory. Keeping the contents through a pause takes ",
+              format_bytes(needed), " of pinned host memory, but ", cause,
+              ". Nothing was paused. A pause that drops the contents takes little");
 }
 
 }  // namespace
@@ -35,12 +34,9 @@ void HostCopies::make_room(const std::vector<Span>& blocks) {
     Bytes size = next->size();
     for (; end != blocks.end() && size + end->size() <= kChunk; ++end) size += end->size();
     Chunk& chunk = chunks_.emplace_back();
-    try {
-      chunk.base = driver_.transact([&] { return driver_.backend.allocate_pinned(device_, size); });
-    } catch (const Error& error) {
-      if (error.code() != Errc::kOutOfMemory) throw;
-      lack_host_memory(needed, error.what());
-    }
+    const auto pin = [&] { chunk.base = driver_.backend.allocate_pinned(device_, size); };
+    if (const auto cause = driver_.transact([&] { return runs_out(pin); }))
+      lack_host_memory(needed, *cause);
     for (Address host = chunk.base; next != end; host += next++->size()) {
       new_copies_[next->from] = {host, next->size(), &chunk};
       ++chunk.copies;

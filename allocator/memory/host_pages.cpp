@@ -42,13 +42,12 @@ Range* HostPages::allocate(const Miss& miss) {
     const Bytes size = round_up(miss.size, memory_.granule);
     const Bytes limit = memory_.tuning.overflow;
     if (const Bytes left = excess(limit, memory_.table.held_on_host()); size > left) {
-      throw Error(Errc::kOutOfMemory,
-                  concat("only ", format_bytes(left), " of its ", format_bytes(limit), " is left"));
+      throw Error(Errc::kOutOfMemory, "only ", format_bytes(left), " of its ", format_bytes(limit),
+                  " is left");
     }
     const auto ask = [this] { return memory_.driver.backend.available_on_host(); };
     if (const Bytes available = memory_.driver.transact_pages(ask); size > available) {
-      throw Error(Errc::kOutOfMemory,
-                  concat("the host has only ", format_bytes(available), " available"));
+      throw Error(Errc::kOutOfMemory, "the host has only ", format_bytes(available), " available");
     }
     room = add_pages(miss.free_list, size, miss.alignment, true);
   }
@@ -93,8 +92,7 @@ Range* HostPages::add_pages(FreeList& free_list, Bytes size, Bytes alignment, bo
     }
     memory_.table.grant(range->address, size);
   };
-  memory_.map_pages(on_host ? 0 : size, call,
-                    [&]() TALLY_REQUIRES(device_lock, mapping_lock) { memory_.discard(range); });
+  memory_.map_pages(on_host ? 0 : size, call, [&]() TALLY_BOTH_LOCKS { memory_.discard(range); });
   range->free_list = &free_list;
   range->extent->host_users = 1;
   memory_.heap.list(range, RangeState::kSetAside);
@@ -156,10 +154,10 @@ Bytes HostPages::finish_move(const DevicePass& pass) {
     try {
       driver.transact_pages([&]() TALLY_REQUIRES(mapping_lock) { swap_pages(move); });
     } catch (const std::exception& error) {
-      throw Error(Errc::kDriver, concat("the memory at ", hex(move.span.from),
-                                        " is between the host and the device, and must not be used "
-                                        "until it has been brought back: ",
-                                        error.what()));
+      throw Error(Errc::kDriver, "the memory at ", hex(move.span.from),
+                  " is between the host and the device, and must not be used "
+                  "until it has been brought back: ",
+                  error.what());
     }
     move.extent->on_host = false;
     move.extent->host_users = 0;

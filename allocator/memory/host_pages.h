@@ -46,8 +46,7 @@ class HostPages {
 
   Range* find_room_beside_small_blocks(const Miss& miss) TALLY_REQUIRES(device_lock);
   /// Gives the range of the new pages, which is set aside. Its reservation has one user.
-  Range* add_pages(FreeList& free_list, Bytes size, Bytes alignment, bool on_host)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  Range* add_pages(FreeList& free_list, Bytes size, Bytes alignment, bool on_host) TALLY_BOTH_LOCKS;
   void swap_pages(const Move& move) TALLY_REQUIRES(mapping_lock) TALLY_EXCLUDES(device_lock);
 
   Memory& memory_;

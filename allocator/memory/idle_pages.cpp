@@ -35,7 +35,7 @@ bool is_empty(const Range* first) {
 }
 
 // The driver may hand the addresses out again at once, so the extent leaves the heap first.
-void drop_extent(Memory& memory, Range* hole) TALLY_REQUIRES(device_lock, mapping_lock) {
+void drop_extent(Memory& memory, Range* hole) TALLY_BOTH_LOCKS {
   Heap::Detached it(memory.heap, hole);
   const auto call = [&] { memory.driver.backend.unreserve(it->device, it->base, it->size); };
   if (memory.driver.transact_pages([&] { return attempt(call); }))
@@ -75,23 +75,6 @@ Bytes mark_idle_pages(Memory& memory, Streams& streams, Quota quota) {
     }
   }
   if (marked > 0) memory.move_budget.note_release();
-  return marked;
-}
-
-Bytes mark_idle_pages(Memory& memory, Pool& pool, const GraphMemory* spared, Epoch epoch) {
-  std::vector<Range*> ranges;
-  pool.for_each_free(memory.granule, [&](Range* range) {
-    if (range->extent->paged && !spares(spared, range->span())) ranges.push_back(range);
-  });
-  Bytes marked = 0;
-  for (Range* const range : ranges) {
-    const Span whole = memory.table.whole_pages_in(range->span());
-    if (whole.size() == 0) continue;
-    Range* const pages = memory.heap.cut(range, whole.from, whole.to);
-    pages->epoch = epoch;
-    memory.heap.list(pages, RangeState::kLeaving);
-    marked += whole.size();
-  }
   return marked;
 }
 

@@ -9,23 +9,16 @@
 namespace tally {
 
 /// Marks whole idle pages outside the pools as leaving, and says how many bytes.
-Bytes mark_idle_pages(Memory& memory, Streams& streams, Quota quota)
-    TALLY_REQUIRES(device_lock, mapping_lock);
-/// The same for all those of one pool, which are to wait for `epoch`.
-Bytes mark_idle_pages(Memory& memory, Pool& pool, const GraphMemory* spared, Epoch epoch)
-    TALLY_REQUIRES(device_lock, mapping_lock);
+Bytes mark_idle_pages(Memory& memory, Streams& streams, Quota quota) TALLY_BOTH_LOCKS;
 /// Makes as many leaving pages free again as the request could use.
-void take_back_pages(Memory& memory, const Search& search)
-    TALLY_REQUIRES(device_lock, mapping_lock);
+void take_back_pages(Memory& memory, const Search& search) TALLY_BOTH_LOCKS;
 /// Unmaps the stale and leaving ranges that may go, and releases the pages that are then unmapped.
-void return_pages(Memory& memory, Clearance clearance, Slice& slice)
-    TALLY_REQUIRES(device_lock, mapping_lock);
+void return_pages(Memory& memory, Clearance clearance, Slice& slice) TALLY_BOTH_LOCKS;
 
 // These give back the address reservations that are one hole.
 /// All but those of the pools in use.
-void drop_empty_extents(Memory& memory) TALLY_REQUIRES(device_lock, mapping_lock);
-void drop_empty_extents(Memory& memory, std::span<const Pool* const> pools)
-    TALLY_REQUIRES(device_lock, mapping_lock);
-void drop_empty_host_extents(Memory& memory) TALLY_REQUIRES(device_lock, mapping_lock);
+void drop_empty_extents(Memory& memory) TALLY_BOTH_LOCKS;
+void drop_empty_extents(Memory& memory, std::span<const Pool* const> pools) TALLY_BOTH_LOCKS;
+void drop_empty_host_extents(Memory& memory) TALLY_BOTH_LOCKS;
 
 }  // namespace tally

@@ -46,15 +46,15 @@ struct Clearance {
 /// The driver time that one call may spend on returning memory. The rest is left for later calls.
 class Slice {
  public:
-  /// With no length it never ends.
-  Slice(Backend& backend, std::optional<Nanos> length) : backend_(backend), length_(length) {}
+  Slice() = default;  ///< It never ends.
+  Slice(Backend& clock, Nanos length) : clock_(&clock), length_(length) {}
 
   /// Asked before each piece of work. The time counts from the first, which is always allowed.
   bool allows_more() {
-    if (!length_ || used_up_) return !used_up_;
-    const Nanos now = backend_.stopwatch();
+    if (clock_ == nullptr || used_up_) return !used_up_;
+    const Nanos now = clock_->stopwatch();
     if (!start_) start_ = now;
-    used_up_ = now - *start_ >= *length_;
+    used_up_ = now - *start_ >= length_;
     return !used_up_;
   }
 
@@ -62,8 +62,8 @@ class Slice {
   bool used_up() const { return used_up_; }
 
  private:
-  Backend& backend_;
-  const std::optional<Nanos> length_;
+  Backend* clock_ = nullptr;
+  Nanos length_{};
   std::optional<Nanos> start_;
   bool used_up_ = false;
 };

@@ -60,19 +60,18 @@ class Memory {
   void remove_span(const Extent& extent, Span span) TALLY_REQUIRES(device_lock);
 
   /// Reserves the addresses of `extent`, and gives them as a hole.
-  Range* add_addresses(Extent extent) TALLY_REQUIRES(device_lock, mapping_lock);
+  Range* add_addresses(Extent extent) TALLY_BOTH_LOCKS;
   /// A transaction in which `call` maps pages, `created` bytes of them new.
   template <typename Call, typename Undo = void (*)()>
-  void map_pages(
-      Bytes created, Call call, Undo undo = [] {}) TALLY_REQUIRES(device_lock, mapping_lock) {
+  void map_pages(Bytes created, Call call, Undo undo = [] {}) TALLY_BOTH_LOCKS {
     const absl::Cleanup count = [this, start = driver.backend.now()]()
                                     TALLY_NO_LOCK_ANALYSIS { count_held(start); };
     driver.transact_pages(call, undo, created);
   }
   /// Makes a hole again of a claimed range that has been given pages from its start on.
-  void discard(Range* range) TALLY_REQUIRES(device_lock, mapping_lock);
+  void discard(Range* range) TALLY_BOTH_LOCKS;
   /// Gives back the pages that are mapped nowhere.
-  void release_unmapped() TALLY_REQUIRES(device_lock, mapping_lock);
+  void release_unmapped() TALLY_BOTH_LOCKS;
   /// The end of the page, or of the segment, that holds the byte of `range` before `address`.
   Address page_end(const Range& range, Address address) const TALLY_REQUIRES(mapping_lock) {
     return range.extent->paged ? table.span_at(address - 1).to : range.extent->span().to;
@@ -80,8 +79,7 @@ class Memory {
 
   /// Gives `heir` the first `wanted` bytes of an idle range, and the rest of the page or segment in
   /// which those end. Says how many bytes that was.
-  Bytes hand_over(Range* range, Bytes wanted, FreeList& heir)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes hand_over(Range* range, Bytes wanted, FreeList& heir) TALLY_BOTH_LOCKS;
 
   /// `span` has device pages again after a pause or an overflow. Its blocks count as being on the
   /// device, and its idle ranges become free. Gives the bytes of its live blocks.
@@ -90,7 +88,7 @@ class Memory {
   void relocate(Range& block, Place to) TALLY_REQUIRES(device_lock);
 
  private:
-  void count_held(Nanos start) TALLY_REQUIRES(device_lock, mapping_lock);
+  void count_held(Nanos start) TALLY_BOTH_LOCKS;
 
   const GrowthListener on_growth_;
   Bytes counted_ TALLY_GUARDED_BY(mapping_lock) = 0;  // the part of table.held() in the ledger

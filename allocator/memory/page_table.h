@@ -30,7 +30,9 @@ class PageTable {
   /// Visits (address, page) for each mapping that starts in [from, to), until `visit` says false.
   template <typename Visit>
   void for_each(Address from, Address to, Visit visit) const {
-    mappings_.for_each(from, to, [&](const auto& it) { return visit(it.address, *it.value); });
+    mappings_.for_each(from, to, [&](const auto& it) TALLY_NO_LOCK_ANALYSIS {
+      return visit(it.address, *it.value);
+    });
   }
 
   /// The addresses of the mapping that holds `address`. If there is none, an empty span there.

@@ -122,8 +122,7 @@ Range* Pager::fill(const Search& search, const Window& window, bool may_move) {
     if (may_overlap) backend.end_overlap(memory_.driver.device.index, stream);
     for (const PagePlan::Fill& fill : plan.fills) map(fill, memory_.table);
   };
-  memory_.map_pages(plan.created, call,
-                    [&]() TALLY_REQUIRES(device_lock, mapping_lock) { undo(claims); });
+  memory_.map_pages(plan.created, call, [&]() TALLY_BOTH_LOCKS { undo(claims); });
   if (plan.moved > 0) pay_for_moves(search, plan, backend.stopwatch() - stopwatch);
   streams_.fences.note_driver_work(plan.created);
   return commit(search, window.start, claims);
@@ -136,16 +135,10 @@ void Pager::pay_for_moves(const Search& search, const PagePlan& plan, Nanos took
   const Nanos cost = (took / pages + memory_.table.unmap_time()) * plan.moved_pages;
   if (!search.memory_is_short())
     return memory_.move_budget.note_moves(cost, plan.moved, memory_.table.held());
-  if (!memory_.move_budget.note_forced_moves(cost, memory_.table.held()) ||
-      std::exchange(told_of_slow_moves_, true)) {
-    return;
-  }
-  attempt([&] {
-    tell_user(
-        concat("memory is so short on ", to_string(memory_.driver.device),
-               " that the job fits only because pages keep being moved, which slows it down. A "
-               "little more free memory, or a higher limit, would end that"));
-  });
+  if (!memory_.move_budget.note_forced_moves(cost, memory_.table.held())) return;
+  tell_once(told_of_slow_moves_, "memory is so short on ", to_string(memory_.driver.device),
+            " that the job fits only because pages keep being moved, which slows it down. A little "
+            "more free memory, or a higher limit, would end that");
 }
 
 std::vector<Pager::Claim> Pager::claim(const Miss& miss, const Window& window,

@@ -9,9 +9,9 @@
 
 #include <vector>
 
-#include "allocator/memory/growing_blocks.h"
 #include "allocator/memory/memory.h"
 #include "allocator/memory/page_plan.h"
+#include "allocator/memory/patterns.h"
 #include "allocator/streams/streams.h"
 
 namespace tally {
@@ -21,13 +21,12 @@ class Pager {
   Pager(Memory& memory, Streams& streams) : memory_(memory), streams_(streams) {}
 
   /// Reserves addresses for a request that has no window. False if the driver has none to give.
-  bool add_addresses(const Miss& miss) TALLY_REQUIRES(device_lock, mapping_lock);
+  bool add_addresses(const Miss& miss) TALLY_BOTH_LOCKS;
   /// Claims a block at `best`, unless it seems to need room to grow. All or nothing: throws if the
   /// driver fails, and gives null if the limit leaves no room.
-  Range* serve(const Search& search, Window best) TALLY_REQUIRES(device_lock, mapping_lock);
+  Range* serve(const Search& search, Window best) TALLY_BOTH_LOCKS;
   /// The same for a request that has to be at `window`.
-  Range* fill(const Search& search, const Window& window, bool may_move = true)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  Range* fill(const Search& search, const Window& window, bool may_move = true) TALLY_BOTH_LOCKS;
 
  private:
   struct Claim {
@@ -37,21 +36,19 @@ class Pager {
   };
 
   Bytes usual_reservation(const Miss& miss) const TALLY_REQUIRES(device_lock);
-  PagePlan plan_for(const Search& search, const Window& window, bool may_move)
-      TALLY_REQUIRES(device_lock, mapping_lock);
-  std::vector<Claim> claim(const Miss& miss, const Window& window, const PagePlan& plan)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  PagePlan plan_for(const Search& search, const Window& window, bool may_move) TALLY_BOTH_LOCKS;
+  std::vector<Claim> claim(const Miss& miss, const Window& window,
+                           const PagePlan& plan) TALLY_BOTH_LOCKS;
   Range* commit(const Miss& miss, Address start, const std::vector<Claim>& claims)
       TALLY_REQUIRES(device_lock);
-  void undo(const std::vector<Claim>& claims) TALLY_REQUIRES(device_lock, mapping_lock);
+  void undo(const std::vector<Claim>& claims) TALLY_BOTH_LOCKS;
   /// `took` is the time for all the mappings of the plan.
-  void pay_for_moves(const Search& search, const PagePlan& plan, Nanos took)
-      TALLY_REQUIRES(device_lock, mapping_lock);
+  void pay_for_moves(const Search& search, const PagePlan& plan, Nanos took) TALLY_BOTH_LOCKS;
 
   Memory& memory_;
   Streams& streams_;
   GrowingBlocks growing_ TALLY_GUARDED_BY(device_lock);
-  bool told_of_slow_moves_ TALLY_GUARDED_BY(device_lock) = false;
+  std::atomic_flag told_of_slow_moves_;
 };
 
 }  // namespace tally

@@ -48,10 +48,6 @@ Bytes PausedPages::begin_pause(PausePlan plan) {
   return live;
 }
 
-void PausedPages::make_room() {
-  copies_.make_room(pause_->kept);
-}
-
 void PausedPages::evict(const DevicePass& pass, std::uint64_t peers) {
   const std::vector<PausePlan::Slice>& slices = pause_->slices;
   if (slices.empty()) return;
@@ -74,7 +70,7 @@ void PausedPages::commit_pause(const DevicePass& pass) noexcept {
       if (parks_ || !slice.goes) continue;
       with_table([&](PageTable& it) { it.unmap_all(slice.from, slice.to); });
     }
-    attempt([this]() TALLY_REQUIRES(device_lock, mapping_lock) { memory_.release_unmapped(); });
+    attempt([this]() TALLY_BOTH_LOCKS { memory_.release_unmapped(); });
   }
   copies_.accept_new();
   pause_.reset();
@@ -132,9 +128,7 @@ void PausedPages::undo(const DevicePass& pass) {
   if (!is_open()) return;
   {
     const MappingLock mapping(memory_.driver.mapping.lock_in_order());
-    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      memory_.release_unmapped();
-    };
+    const absl::Cleanup release = [this]() TALLY_BOTH_LOCKS { memory_.release_unmapped(); };
     if (resume_) {
       for (const Span& page : resume_->pages) {
         with_table([&](PageTable& it) { it.unmap_or_throw(page.from, page.to); });
@@ -165,9 +159,7 @@ void PausedPages::forget(Span span) {
 void PausedPages::forget_freed(const DevicePass& pass, bool requested) noexcept {
   attempt([&]() TALLY_REQUIRES(device_lock) {
     const MappingLock mapping(memory_.driver.mapping.lock_in_order());
-    const absl::Cleanup release = [this]() TALLY_REQUIRES(device_lock, mapping_lock) {
-      memory_.release_unmapped();
-    };
+    const absl::Cleanup release = [this]() TALLY_BOTH_LOCKS { memory_.release_unmapped(); };
     for (const PausedRun& run : find_idle(requested)) give_up(run);
   });
   copies_.free_unused(pass);

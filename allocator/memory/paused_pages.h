@@ -28,9 +28,9 @@ class PausedPages {
 
   /// Opens a pause. From now on its ranges count as paused, and no request is served from them.
   /// Gives the bytes of their live blocks.
-  Bytes begin_pause(PausePlan plan) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes begin_pause(PausePlan plan) TALLY_BOTH_LOCKS;
   /// Throws Errc::kOutOfMemory if the host has no room for what the open pause keeps.
-  void make_room() TALLY_DEVICE_LOCK_ONLY;
+  void make_room() TALLY_DEVICE_LOCK_ONLY { copies_.make_room(pause_->kept); }
   /// Waits for the device and its `peers`, and then copies and unmaps.
   void evict(const DevicePass& pass, std::uint64_t peers) TALLY_DEVICE_LOCK_ONLY;
   void commit_pause(const DevicePass& pass) noexcept TALLY_DEVICE_LOCK_ONLY;
@@ -60,18 +60,18 @@ class PausedPages {
 
   /// Maps the next slice of the open resume's pages, and gives the first page after it.
   PageCursor map_slice(PageCursor first) TALLY_DEVICE_LOCK_ONLY;
-  void flag_pages(bool paused) TALLY_REQUIRES(device_lock, mapping_lock);
+  void flag_pages(bool paused) TALLY_BOTH_LOCKS;
   Bytes unmark(const PausedRun& run) noexcept TALLY_REQUIRES(device_lock);
   /// Nothing will be copied back to these addresses.
   void forget(Span span) TALLY_REQUIRES(device_lock);
   /// The paused ranges that are no blocks. Forgets the contents of those that no graph may use.
   PausedRuns find_idle(bool of_graphs_too) TALLY_REQUIRES(device_lock);
   /// Its whole granules become holes. What is left beside them is free again if it has its page.
-  void give_up(const PausedRun& idle) TALLY_REQUIRES(device_lock, mapping_lock);
+  void give_up(const PausedRun& idle) TALLY_BOTH_LOCKS;
   bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
   /// A transaction on the page table.
   template <typename Call>
-  auto with_table(Call call) TALLY_REQUIRES(device_lock, mapping_lock) {
+  auto with_table(Call call) TALLY_BOTH_LOCKS {
     return memory_.driver.transact_pages(
         [&]() TALLY_REQUIRES(mapping_lock) { return call(memory_.table); });
   }

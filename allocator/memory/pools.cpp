@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/text.h"
-
 namespace tally {
 
 namespace {
@@ -28,8 +26,8 @@ Pool& Pools::create(std::shared_ptr<SegmentSource> source, PoolName name) {
 Pool& Pools::at(PoolId id) {
   const auto found = in_use.find(id);
   if (found == in_use.end()) {
-    throw Error(Errc::kInvalidArgument,
-                concat(to_string(driver_.device), " has no pool ", static_cast<std::uint64_t>(id)));
+    throw Error(Errc::kInvalidArgument, to_string(driver_.device), " has no pool ",
+                static_cast<std::uint64_t>(id));
   }
   return found->second;
 }
@@ -74,10 +72,6 @@ void Pools::release_graph_pools(bool immortal_too) {
 void Pools::abandon_all() {
   graph_pools_.clear();
   while (!in_use.empty()) end_use(in_use.begin()->second);
-}
-
-void Pools::add_extent(Pool* pool) {
-  if (pool != nullptr) ++pool->extents;
 }
 
 void Pools::remove_extent(Pool* pool) {

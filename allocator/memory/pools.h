@@ -14,19 +14,6 @@ namespace tally {
 
 class Pools {
  public:
-  /// Keeps a pool, if there is one, for a scope in which the device may be unlocked.
-  class Hold {
-   public:
-    Hold(Pools& pools, Pool* pool) : pools_(pools), pool_(pool) { add_extent(pool_); }
-    Hold(const Hold&) = delete;
-    Hold& operator=(const Hold&) = delete;
-    ~Hold() { pools_.remove_extent(pool_); }
-
-   private:
-    Pools& pools_;
-    Pool* const pool_;
-  };
-
   Pools(DeviceDriver& driver, Journal& journal, std::atomic<std::uint64_t>& last_id)
       : driver_(driver), journal_(journal), last_id_(last_id) {}
 
@@ -47,8 +34,15 @@ class Pools {
   void release_graph_pools(bool immortal_too);
 
   // `pool` is null for ordinary memory.
-  static void add_extent(Pool* pool);
+  static void add_extent(Pool* pool) {
+    if (pool != nullptr) ++pool->extents;
+  }
   void remove_extent(Pool* pool);
+  /// Keeps the pool for one scope, in which the device may be unlocked for a while.
+  [[nodiscard]] auto hold(Pool* pool) {
+    add_extent(pool);
+    return absl::Cleanup([this, pool] { remove_extent(pool); });
+  }
 
   /// Destroys the released pools that have no extents.
   void drop_finished() TALLY_DEVICE_LOCK_ONLY;

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "allocator/heap/pool.h"
-#include "allocator/memory/segment_source.h"
 #include "base/attempt.h"
 
 namespace tally {
@@ -106,20 +105,6 @@ Bytes mark_idle_segments(Heap& heap, Quota quota) {
     heap.list(whole, RangeState::kLeaving);
     marked += extent->size;
   }
-  return marked;
-}
-
-// Each free in a released pool comes here, so the gaps that are too small to be a segment are not
-// visited. A loosely aligned segment's range is a little smaller than the segment.
-Bytes mark_idle_segments(Heap& heap, Pool& pool, const GraphMemory* spared, Epoch epoch) {
-  Bytes marked = 0;
-  pool.for_each_free(kSegmentUnit / 2, [&](Range* range) {
-    if (range->extent->paged || !range->is_whole_extent() || spares(spared, range->span())) return;
-    heap.unlist(range);
-    range->epoch = epoch;
-    heap.list(range, RangeState::kLeaving);
-    marked += range->extent->size;
-  });
   return marked;
 }
 

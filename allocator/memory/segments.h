@@ -21,8 +21,6 @@ Range* allocate_in_segment(Memory& memory, const Search& search) TALLY_DEVICE_LO
 /// Marks wholly idle segments outside the pools as leaving, and says how many bytes. A segment goes
 /// if at least half of it is wanted, or if a quota of `at_least` cannot be met without it.
 Bytes mark_idle_segments(Heap& heap, Quota quota);
-/// The same for all those of one pool, which are to wait for `epoch`.
-Bytes mark_idle_segments(Heap& heap, Pool& pool, const GraphMemory* spared, Epoch epoch);
 /// Makes the smallest leaving segment that the request fits in free again, if there is one.
 void take_back_segment(Heap& heap, const Search& search);
 /// Frees the leaving segments that may go. May wait for the whole device.

@@ -45,7 +45,7 @@ bool Reclaimer::cache_is_leaving() const {
 }
 
 Slice Reclaimer::slice(Nanos length) const {
-  return {memory_.driver.backend, urgent_ ? std::nullopt : std::optional(length)};
+  return urgent_ ? Slice() : Slice(memory_.driver.backend, length);
 }
 
 void Reclaimer::note_end_of(const Slice& slice) {
@@ -57,11 +57,23 @@ void Reclaimer::note_end_of(const Slice& slice) {
 
 Bytes Reclaimer::mark(Pool& pool, Cause cause) {
   if (!may_wait(cause) && (pool.may_be_replaying() || streams_.table.has_strangers())) return 0;
-  // A graph may have been replayed long after the pool's last free.
-  const Epoch epoch = streams_.table.epoch();
-  const Bytes in_segments =
-      may_wait(cause) ? mark_idle_segments(memory_.heap, pool, spared_by(cause), epoch) : 0;
-  return in_segments + mark_idle_pages(memory_, pool, spared_by(cause), epoch);
+  // Each free in a released pool comes here, so gaps that are too small to go are not visited.
+  std::vector<Range*> ranges;
+  pool.for_each_free(kSegmentUnit / 2, [&](Range* it) {
+    if (it->extent->paged || (may_wait(cause) && it->is_whole_extent())) ranges.push_back(it);
+  });
+  Bytes marked = 0;
+  for (Range* const range : ranges) {
+    const bool paged = range->extent->paged;
+    const Span whole = paged ? memory_.table.whole_pages_in(range->span()) : range->span();
+    if (whole.size() == 0 || spares(spared_by(cause), range->span())) continue;
+    Range* const leaving = memory_.heap.cut(range, whole.from, whole.to);
+    // A graph may have been replayed long after the pool's last free.
+    leaving->epoch = streams_.table.epoch();
+    memory_.heap.list(leaving, kLeaving);
+    marked += paged ? whole.size() : leaving->extent->size;
+  }
+  return marked;
 }
 
 void Reclaimer::note_marked(Cause cause) {
@@ -102,10 +114,6 @@ Bytes Reclaimer::start_return(Keep keep) {
   schedule.note_new_leaving();
   streams_.fences.fence(started_->epoch);
   return marked;
-}
-
-void Reclaimer::set_keep(Bytes limit) {
-  if (started_) started_->keep = {limit, true, started_->keep.cause};
 }
 
 void Reclaimer::catch_up(Epoch epoch, Bytes at_stake) {
@@ -202,8 +210,6 @@ void Reclaimer::wait_for_all(Epoch epoch) {
 }
 
 void Reclaimer::return_all(Caller caller, Wait wait, Cause cause) {
-  Slice endless(memory_.driver.backend, std::nullopt);
-
   if (wait != Wait::kNever) memory_.journal.count_wait_for_all_streams();
   if (wait == Wait::kUntilDone) streams_.fences.wait_for_destroyed();
   const auto holding_back = streams_.fences.insist_on_device_wait(wait == Wait::kUntilDone);
@@ -223,14 +229,10 @@ void Reclaimer::return_all(Caller caller, Wait wait, Cause cause) {
     } else if (wait == Wait::kBounded && round == 0 && streams_.fences.fence(epoch)) {
       streams_.fences.wait_at_most(epoch, kLongestWait);
     }
-    {
-      const MappingLock mapping(memory_.driver.mapping.lock_in_order());
-      catch_up(0, kUnlimited, endless);
-    }
-    return_with_device_wait(
-        caller, wait != Wait::kNever && streams_.fences.passed_by_known() >= epoch, endless);
+    return_finished(caller, wait != Wait::kNever ? epoch : kNoEpoch);
     if (wait == Wait::kUntilDone && !had_pending) break;
   }
+  Slice endless;
   {
     const MappingLock mapping(memory_.driver.mapping.lock_in_order());
     return_pages(memory_, clearance(false), endless);
@@ -247,15 +249,19 @@ void Reclaimer::flush(Cause cause) {
   }
 }
 
-void Reclaimer::finish_returns() {
-  Slice endless(memory_.driver.backend, std::nullopt);
-  streams_.fences.wait_for_destroyed();
-  wait_for_all(streams_.table.epoch());
+void Reclaimer::return_finished(Caller caller, Epoch waited_for) {
+  Slice endless;
   {
     const MappingLock mapping(memory_.driver.mapping.lock_in_order());
     catch_up(0, kUnlimited, endless);
   }
-  return_with_device_wait({}, true, endless);
+  return_with_device_wait(caller, streams_.fences.passed_by_known() >= waited_for, endless);
+}
+
+void Reclaimer::finish_returns() {
+  streams_.fences.wait_for_destroyed();
+  wait_for_all(streams_.table.epoch());
+  return_finished({}, 0);
 }
 
 void Reclaimer::trim(StreamState& caller) {
@@ -267,14 +273,14 @@ void Reclaimer::trim(StreamState& caller) {
   const Epoch epoch = memory_.heap.last_leaving();
   attempt([&]() TALLY_REQUIRES(device_lock) {
     if (streams_.fences.fence(epoch)) streams_.fences.wait_at_most(epoch, kLongestWait);
-    Slice endless(memory_.driver.backend, std::nullopt);
+    Slice endless;
     return_with_device_wait({&caller}, streams_.fences.passed_by_known() >= epoch, endless);
   });
 }
 
 void Reclaimer::start_return(Pool& pool) {
   if (pool.extents > 0) {
-    const Pools::Hold hold(memory_.pools, &pool);
+    const auto keep_pool = memory_.pools.hold(&pool);
     // What this leaves goes back at a later release.
     attempt([&]() TALLY_REQUIRES(device_lock) {
       const MappingLock mapping(memory_.driver.mapping.lock_in_order());
@@ -297,7 +303,7 @@ void Reclaimer::return_pools(PoolName name) {
     }
     return false;
   };
-  Slice endless(memory_.driver.backend, std::nullopt);
+  Slice endless;
   const auto holding_back = streams_.fences.insist_on_device_wait();
   // The second round is for memory that had pending blocks in the first.
   for (int round = 0; round < 2 && !streams_.captures.any_found(); ++round) {

@@ -59,9 +59,11 @@ class Reclaimer {
   MaintenanceSchedule schedule TALLY_GUARDED_BY(device_lock);
 
   /// Starts to return memory until `keep` is met, and says how many bytes. Does not wait.
-  Bytes start_return(Keep keep) TALLY_REQUIRES(device_lock, mapping_lock);
+  Bytes start_return(Keep keep) TALLY_BOTH_LOCKS;
   /// Changes how much a return that is under way will keep.
-  void set_keep(Bytes limit) TALLY_REQUIRES(device_lock);
+  void set_keep(Bytes limit) TALLY_REQUIRES(device_lock) {
+    if (started_) started_->keep = {limit, true, started_->keep.cause};
+  }
   /// The reserved bytes that are not leaving.
   Bytes staying() const TALLY_REQUIRES(device_lock);
   bool any_leaving() const TALLY_REQUIRES(device_lock);
@@ -73,8 +75,8 @@ class Reclaimer {
   /// Polls the streams and acts on what has finished: pending blocks become free, and stale and
   /// leaving pages are unmapped. It first fences `epoch`, and whatever else is waiting for one.
   /// See Fences::fence() for `at_stake`.
-  void catch_up(Epoch epoch, Bytes at_stake) TALLY_REQUIRES(device_lock, mapping_lock);
-  /// The same, if anything is waiting and no other thread is mapping. Also frees drained segments
+  void catch_up(Epoch epoch, Bytes at_stake) TALLY_BOTH_LOCKS;
+  /// The same, if anything is waiting and no other thread is mapping. Also frees leaving segments
   /// if the device is idle.
   void catch_up_if_needed(Caller caller) TALLY_DEVICE_LOCK_ONLY;
 
@@ -105,10 +107,9 @@ class Reclaimer {
   /// Ends after `length`, unless memory has to go back at once.
   Slice slice(Nanos length) const TALLY_REQUIRES(device_lock);
   void note_end_of(const Slice& slice) TALLY_REQUIRES(device_lock);
-  void catch_up(Epoch epoch, Bytes at_stake, Slice& slice)
-      TALLY_REQUIRES(device_lock, mapping_lock);
-  Bytes mark(Keep keep) TALLY_REQUIRES(device_lock, mapping_lock);
-  Bytes mark(Pool& pool, Cause cause) TALLY_REQUIRES(device_lock, mapping_lock);
+  void catch_up(Epoch epoch, Bytes at_stake, Slice& slice) TALLY_BOTH_LOCKS;
+  Bytes mark(Keep keep) TALLY_BOTH_LOCKS;
+  Bytes mark(Pool& pool, Cause cause) TALLY_BOTH_LOCKS;
   const GraphMemory* spared_by(Cause cause) const TALLY_REQUIRES(device_lock) {
     return cause != Cause::kRequest ? &streams_.graphs : nullptr;
   }
@@ -122,6 +123,8 @@ class Reclaimer {
   /// Returns what catch_up() cannot: segments, pools' pages, and what needs a wait for the device.
   void return_with_device_wait(Caller caller, bool just_waited,
                                Slice& slice) TALLY_DEVICE_LOCK_ONLY;
+  /// Returns all that may go now. The caller has just waited for the streams to pass an epoch.
+  void return_finished(Caller caller, Epoch waited_for) TALLY_DEVICE_LOCK_ONLY;
   void unmap_pools(Slice& slice) TALLY_DEVICE_LOCK_ONLY;
 
   Memory& memory_;

@@ -2,8 +2,6 @@
 
 #include <string_view>
 
-#include "base/text.h"
-
 namespace tally {
 namespace {
 
@@ -17,7 +15,7 @@ Descriptor export_page(Sharing& sharing, Device device, PageHandle page) {
     return sharing.export_page(device.index, page);
   } catch (const Error& error) {
     if (!out_of_descriptors()) throw;
-    throw Error(Errc::kDriver, concat("too many open files: ", error.what()));
+    throw Error(Errc::kDriver, "too many open files: ", error.what());
   }
 }
 
@@ -33,8 +31,8 @@ Sharing& sharing_of(const DeviceDriver& driver) {
   driver.refuse_if_forked();
   if (driver.device.is_gpu() && driver.backend.sharing() != nullptr)
     return *driver.backend.sharing();
-  throw Error(Errc::kInvalidArgument, concat("the memory of ", to_string(driver.device),
-                                             " cannot be shared between processes"));
+  throw Error(Errc::kInvalidArgument, "the memory of ", to_string(driver.device),
+              " cannot be shared between processes");
 }
 
 Export Exports::describe(const Placement& placement, Address address) {
@@ -57,8 +55,8 @@ Export Exports::describe(const Placement& placement, Address address) {
     // A trial export, so that a failure is raised in the sender, whose settings can avoid it.
     export_page(sharing, device_, page->handle);
   } catch (const Error& error) {
-    throw Error(error.code(), concat("cannot export pages (", error.what(),
-                                     "); mode=segments shares memory by legacy IPC instead"));
+    throw Error(error.code(), "cannot export pages (", error.what(),
+                "); mode=segments shares memory by legacy IPC instead");
   }
   const Address end = table.span_at(placement.block.address + placement.block.size - 1).to;
   PageRun run{device_, first, end - first};

@@ -8,7 +8,6 @@
 #include "allocator/heap/free_index.h"
 #include "allocator/sharing/exports.h"
 #include "base/attempt.h"
-#include "base/text.h"
 
 namespace tally {
 
@@ -48,7 +47,7 @@ Address Imports::open_segment(const std::string& key, std::string_view handle) {
 Address Imports::open_pages(const std::string& key, Bytes size, const PageSupply& supply) {
   Sharing& sharing = sharing_of(driver_);
   if (size == 0 || size > kLargestBlock) {
-    throw Error(Errc::kInvalidArgument, concat("no shared block has ", size, " bytes"));
+    throw Error(Errc::kInvalidArgument, "no shared block has ", size, " bytes");
   }
   return open(key, [&](Mapping& mapping) {
     mapping = {driver_.backend.reserve(device_, size), size};

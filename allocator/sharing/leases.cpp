@@ -11,7 +11,7 @@ namespace {
 
 [[noreturn]] void fail_to_track() {
   const std::string cause = std::generic_category().message(errno);
-  throw Error(Errc::kDriver, concat("cannot keep track of shared GPU memory: ", lower(cause)));
+  throw Error(Errc::kDriver, "cannot keep track of shared GPU memory: ", lower(cause));
 }
 
 flock lock_on(Span span, short type) {

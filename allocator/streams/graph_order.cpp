@@ -19,10 +19,6 @@ void GraphOrder::note_free(Range& block) {
   freed_[block.address] = std::move(freed);
 }
 
-void GraphOrder::forget(Range* block) {
-  freed_.erase(block->address);
-}
-
 // A program may replace a stream's dependencies in the middle of a capture.
 bool GraphOrder::extend_passed(const StreamState& stream, std::vector<GraphNode> left) {
   stream_ = nullptr;  // in case the driver fails half way

@@ -19,7 +19,7 @@ class GraphOrder {
   /// A pool's block has been freed in the capture that it was allocated in, and is now pending.
   void note_free(Range& block);
   /// A block is no longer pending.
-  void forget(Range* block);
+  void forget(Range* block) { freed_.erase(block->address); }
 
   /// The pending blocks of `stream`, which is capturing, that its next work will come after.
   std::vector<Range*> passed_by(StreamState& stream);

@@ -48,7 +48,6 @@ class PendingBlocks {
   void make_free(Range* block);
 
   Heap& heap_;
-
   StreamTable& streams_;
   Captures& captures_;
   Fences& fences_;

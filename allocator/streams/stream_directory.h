@@ -11,9 +11,6 @@ namespace tally {
 
 class StreamDirectory {
  public:
-  StreamDirectory() = default;
-  StreamDirectory(const StreamDirectory&) = delete;
-  StreamDirectory& operator=(const StreamDirectory&) = delete;
   virtual ~StreamDirectory() = default;
 
   /// Empty until the framework has made them, which it does all at once. None is ever destroyed.

@@ -21,6 +21,8 @@
 // Lock: the device lock.
 #pragma once
 
+#include <absl/cleanup/cleanup.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <deque>
@@ -95,6 +97,11 @@ class StreamState {
   /// Blocks, uses, pools and calls in progress each hold a reference, which keeps the state alive.
   void retain() { ++references_; }
   void release() { --references_; }
+  /// A reference for one scope, in which the device may be unlocked for a while.
+  [[nodiscard]] auto hold() {
+    retain();
+    return absl::Cleanup([this] { release(); });
+  }
 
  private:
   friend class Captures;
@@ -174,18 +181,6 @@ class StreamState {
 
   std::map<Region, FreeLists> region_lists_;
   FreeLists free_lists_{this, nullptr};
-};
-
-/// Holds a reference to a stream for one scope, in which the device may be unlocked for a while.
-class StreamRef {
- public:
-  explicit StreamRef(StreamState& stream) : stream_(stream) { stream_.retain(); }
-  StreamRef(const StreamRef&) = delete;
-  StreamRef& operator=(const StreamRef&) = delete;
-  ~StreamRef() { stream_.release(); }
-
- private:
-  StreamState& stream_;
 };
 
 }  // namespace tally

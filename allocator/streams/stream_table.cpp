@@ -1,6 +1,5 @@
 #include "allocator/streams/stream_table.h"
 
-#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <utility>
@@ -9,27 +8,6 @@
 #include "base/text.h"
 
 namespace tally {
-namespace {
-
-void tell_of_free_on_destroyed_stream() {
-  static std::atomic_flag told;
-  if (told.test_and_set()) return;
-  tell_user(
-      "a block was freed on a stream that had been destroyed, which the driver does not allow. Its "
-      "memory is held until the whole device has finished its work, at the latest in the next "
-      "explicit release. Free a stream's blocks before destroying it");
-}
-
-void tell_of_destroyed_durable_stream() {
-  static std::atomic_flag told;
-  if (told.test_and_set()) return;
-  tell_user(
-      "a stream has been destroyed under streams=durable, so the driver was given a dead handle, "
-      "which can crash it. Set streams=transient for a job that destroys streams");
-}
-
-}  // namespace
-
 StreamTable::StreamTable(DeviceDriver& driver, bool durable_streams)
     : steps_aside(driver.index && !driver.backend.malloc_replaced_by().empty()),
       events(driver.backend),
@@ -243,7 +221,12 @@ Freer StreamTable::find_freer(const Range& block, Stream handle, bool needs_aski
   } else {
     refresh(*freer, !own.host_);
   }
-  if (freer->destroyed_) tell_of_free_on_destroyed_stream();
+  if (static std::atomic_flag told; freer->destroyed_) {
+    tell_once(told,
+              "a block was freed on a stream that had been destroyed, which the driver does not "
+              "allow. Its memory is held until the whole device has finished its work, at the "
+              "latest in the next explicit release. Free a stream's blocks before destroying it");
+  }
   // A caller that names the block's own handle may not know that it is now another stream's.
   return {freer, own.destroyed_ && freer->handle_ == own.handle_};
 }
@@ -316,7 +299,11 @@ void StreamTable::mark_destroyed(StreamState& stream) {
   // back until a wait has covered the whole device.
   StreamEvents::owe(stream, epoch_);
   // The user cannot prevent a green context's streams from ending with it.
-  if (!driver_.backend.has_green_contexts(stream.device_)) tell_of_destroyed_durable_stream();
+  if (static std::atomic_flag told; !driver_.backend.has_green_contexts(stream.device_)) {
+    tell_once(told,
+              "a stream has been destroyed under streams=durable, so the driver was given a dead "
+              "handle, which can crash it. Set streams=transient for a job that destroys streams");
+  }
 }
 
 void StreamTable::forget(Iterator stream) {

@@ -30,8 +30,6 @@ class StreamTable {
   using Iterator = std::list<StreamState>::iterator;
 
   StreamTable(DeviceDriver& driver, bool durable_streams);
-  StreamTable(const StreamTable&) = delete;
-  StreamTable& operator=(const StreamTable&) = delete;
   ~StreamTable();
 
   /// Whether another library manages the memory, and expects what PyTorch's allocator does with it.

@@ -2,10 +2,6 @@
 
 namespace tally {
 
-void Streams::for_each_free(Bytes least, absl::FunctionRef<void(Range*)> visit) {
-  for (const StreamState& stream : table) stream.for_each_free(least, visit);
-}
-
 void Streams::review_graphs(Heap& heap) {
   const auto capturing = [this]() TALLY_REQUIRES(device_lock) { return captures.under_way(); };
   // The memory counts as freed now, so that it waits for every replay that has been queued.

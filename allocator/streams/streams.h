@@ -24,7 +24,9 @@ class Streams {
 
   /// Visits at least the free ranges of `least` bytes or more, outside the pools.
   void for_each_free(Bytes least, absl::FunctionRef<void(Range*)> visit)
-      TALLY_REQUIRES(device_lock);
+      TALLY_REQUIRES(device_lock) {
+    for (const StreamState& stream : table) stream.for_each_free(least, visit);
+  }
   /// See GraphMemory::review().
   void review_graphs(Heap& heap) TALLY_REQUIRES(device_lock);
 

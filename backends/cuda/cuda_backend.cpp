@@ -115,8 +115,7 @@ class CudaBackend final : public Backend {
     int possible = 0;
     driver_.call(&Api::can_access_peer, &possible, driver_.handle(device), driver_.handle(peer));
     if (possible == 0) {
-      throw Error(Errc::kInvalidArgument,
-                  concat("cuda:", device, " has no peer access to cuda:", peer));
+      throw Error(Errc::kInvalidArgument, "cuda:", device, " has no peer access to cuda:", peer);
     }
     const Relaxed scope(driver_, device);
     driver_.call_unless(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, &Api::enable_peer,

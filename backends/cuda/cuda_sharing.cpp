@@ -14,8 +14,8 @@ std::string CudaSharing::export_segment(int device, Address base) {
 Address CudaSharing::open_segment(int device, std::string_view handle) {
   CUipcMemHandle native{};
   if (handle.size() != sizeof native.reserved) {
-    throw Error(Errc::kInvalidArgument, concat("a CUDA IPC handle has ", sizeof native.reserved,
-                                               " bytes, not ", handle.size()));
+    throw Error(Errc::kInvalidArgument, "a CUDA IPC handle has ", sizeof native.reserved,
+                " bytes, not ", handle.size());
   }
   handle.copy(native.reserved, sizeof native.reserved);
   const Driver::Relaxed scope(driver_, device);

@@ -14,15 +14,14 @@ namespace {
 void* require_library() {
   std::string why_not;
   void* const library = open_library(why_not);
-  if (library == nullptr) throw Error(Errc::kNoDevice, concat("no CUDA driver: ", why_not));
+  if (library == nullptr) throw Error(Errc::kNoDevice, "no CUDA driver: ", why_not);
   return library;
 }
 
 [[noreturn]] void refuse_after_reset(int device) {
-  throw Error(Errc::kDriver,
-              concat("cuda:", device,
-                     " has been reset, which destroyed its cached memory. To go on "
-                     "after cudaDeviceReset, use an allocator of your own, and destroy it first"));
+  throw Error(Errc::kDriver, "cuda:", device,
+              " has been reset, which destroyed its cached memory. To go on "
+              "after cudaDeviceReset, use an allocator of your own, and destroy it first");
 }
 
 bool ends_cuda(CUresult result) {
@@ -159,8 +158,8 @@ bool Driver::in_green_context(int device) {
 }
 
 void Driver::fail_as_missing(const char* name) {
-  throw Error(Errc::kDriver,
-              concat("the CUDA driver has no ", name, "; one for CUDA 12 or later is needed"));
+  throw Error(Errc::kDriver, "the CUDA driver has no ", name,
+              "; one for CUDA 12 or later is needed");
 }
 
 void Driver::fail(const char* name, CUresult result) {

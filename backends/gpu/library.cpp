@@ -46,12 +46,10 @@ void Lifespan::begin() const {
 void Lifespan::refuse() const {
   const char* const name = vendor_ == DeviceType::kCuda ? "CUDA" : "HIP";
   if (process_ == Process::kForked) {
-    throw Error(Errc::kForked,
-                concat(name, " cannot be used after a fork from a process that started it"));
+    throw Error(Errc::kForked, name, " cannot be used after a fork from a process that started it");
   }
   if (process_ == Process::kExiting) throw Error(Errc::kDriver, "the process is exiting");
-  throw Error(Errc::kDriver,
-              concat(name, " cannot be used after its earlier error ", error_.load()));
+  throw Error(Errc::kDriver, name, " cannot be used after its earlier error ", error_.load());
 }
 
 }  // namespace tally::gpu

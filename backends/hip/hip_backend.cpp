@@ -93,8 +93,7 @@ class HipBackend final : public Backend {
     int possible = 0;
     runtime_.call(&Api::can_access_peer, &possible, device, peer);
     if (possible == 0) {
-      throw Error(Errc::kInvalidArgument,
-                  concat("hip:", device, " has no peer access to hip:", peer));
+      throw Error(Errc::kInvalidArgument, "hip:", device, " has no peer access to hip:", peer);
     }
     const Relaxed scope(runtime_, device);
     runtime_.call_unless(hipErrorPeerAccessAlreadyEnabled, &Api::enable_peer, peer, 0U);

@@ -14,8 +14,8 @@ std::string HipSharing::export_segment(int device, Address base) {
 Address HipSharing::open_segment(int device, std::string_view handle) {
   hipIpcMemHandle_t copy{};
   if (handle.size() != sizeof copy) {
-    throw Error(Errc::kInvalidArgument,
-                concat("a HIP IPC handle has ", sizeof copy, " bytes, not ", handle.size()));
+    throw Error(Errc::kInvalidArgument, "a HIP IPC handle has ", sizeof copy, " bytes, not ",
+                handle.size());
   }
   handle.copy(copy.reserved, sizeof copy);
   const Runtime::Relaxed scope(runtime_, device);

@@ -17,7 +17,7 @@ constexpr int kFirstUnknown = release(8, 0);
 void* require_library() {
   std::string why_not;
   void* const library = open_library(why_not);
-  if (library == nullptr) throw Error(Errc::kNoDevice, concat("no HIP runtime: ", why_not));
+  if (library == nullptr) throw Error(Errc::kNoDevice, "no HIP runtime: ", why_not);
   return library;
 }
 
@@ -76,8 +76,8 @@ Runtime::Runtime() : Library(DeviceType::kHip, require_library()) {
     throw Error(error.code() == Errc::kForked ? Errc::kForked : Errc::kNoDevice, error.what());
   }
   if (version_ < kOldest || version_ >= kFirstUnknown) {
-    throw Error(Errc::kNoDevice, concat("the HIP runtime is version ", version_text(version_),
-                                        ", and tallyalloc needs one from 5.2 to 7.x"));
+    throw Error(Errc::kNoDevice, "the HIP runtime is version ", version_text(version_),
+                ", and tallyalloc needs one from 5.2 to 7.x");
   }
 }
 
@@ -116,7 +116,7 @@ void Runtime::free_pinned(int device, void* base) {
 }
 
 void Runtime::fail_as_missing(const char* name) {
-  throw Error(Errc::kDriver, concat("the HIP runtime has no ", name));
+  throw Error(Errc::kDriver, "the HIP runtime has no ", name);
 }
 
 void Runtime::fail(const char* name, hipError_t result) {

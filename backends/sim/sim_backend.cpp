@@ -13,7 +13,7 @@ constexpr Bytes kGranularity = 2 * kMiB;
 constexpr Bytes kLargestReservation = 64 * kTiB;
 
 void require(bool holds, std::string_view otherwise) {
-  if (!holds) throw Error(Errc::kDriver, concat("simulated device: ", otherwise));
+  if (!holds) throw Error(Errc::kDriver, "simulated device: ", otherwise);
 }
 
 template <typename Map>

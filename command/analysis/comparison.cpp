@@ -32,7 +32,7 @@ ReplayResult play(const Trace& trace, const AllocatorSpec& spec, const ReplayOpt
     return isolate([&] { return replay(trace, options); });
   } catch (const Error& error) {
     if (error.code() == Errc::kInvalidArgument) throw;
-    throw Error(error.code(), concat(printable(spec.name), ": ", error.what()));
+    throw Error(error.code(), printable(spec.name), ": ", error.what());
   }
 }
 

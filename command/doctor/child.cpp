@@ -18,7 +18,7 @@ namespace tally::doctor {
 namespace {
 
 [[noreturn]] void fail_with_errno(std::string_view what) {
-  throw Error(Errc::kDriver, concat(what, ": ", std::strerror(errno)));
+  throw Error(Errc::kDriver, what, ": ", std::strerror(errno));
 }
 
 [[noreturn]] void fail_as_late() {

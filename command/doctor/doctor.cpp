@@ -35,9 +35,8 @@ void describe_device(const Options& options, const Channel& parent, Clock::time_
   try {
     options.type ? open(*options.type) : static_cast<void>(choose_gpu_type(guess_gpu(), open));
     if (options.index >= backend->device_count()) {
-      throw Error(Errc::kNoDevice,
-                  concat("there is no device ", options.index, " among the ",
-                         backend->device_count(), " that ", to_string(backend->type()), " shows"));
+      throw Error(Errc::kNoDevice, "there is no device ", options.index, " among the ",
+                  backend->device_count(), " that ", to_string(backend->type()), " shows");
     }
   } catch (const Error& error) {
     if (error.code() != Errc::kNoDevice) throw;

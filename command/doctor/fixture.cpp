@@ -70,8 +70,8 @@ void Fixture::verify_and_expect_again() {
           std::ranges::find_if(words, [expected](std::uint32_t word) { return word != expected; });
       if (wrong == words.end()) continue;
       const Bytes at = offset + static_cast<Bytes>(wrong - words.begin()) * sizeof expected;
-      throw Error(Errc::kDriver, concat(it.what, " has ", hex(*wrong), " at byte ", at, ", where ",
-                                        hex(expected), " was written"));
+      throw Error(Errc::kDriver, it.what, " has ", hex(*wrong), " at byte ", at, ", where ",
+                  hex(expected), " was written");
     }
   }
   std::memset(reinterpret_cast<void*>(staging_), 0, staged_);

@@ -54,9 +54,8 @@ AllocatorFactory async_if_built([[maybe_unused]] PeerSettings& settings,
                                 [[maybe_unused]] const SpecDefaults& defaults) {
 #ifdef TALLY_HAVE_CUDA
   if (defaults.backend != "sim" && has_gpu()) return malloc_async(settings);
-  throw Error(Errc::kNoDevice,
-              concat("cuda-malloc-async is missing: it needs a GPU, and ",
-                     defaults.backend == "sim" ? "the back end is sim" : "none was found"));
+  throw Error(Errc::kNoDevice, "cuda-malloc-async is missing: it needs a GPU, and ",
+              defaults.backend == "sim" ? "the back end is sim" : "none was found");
 #else
   throw Error(Errc::kNoDevice, "cuda-malloc-async is missing: this build has no CUDA back end");
 #endif
@@ -76,8 +75,8 @@ AllocatorSpec make_spec(const std::string& name, const SpecDefaults& defaults) {
   if (kind == kUnknown) {
     std::string known;
     for (const std::string_view it : kNames) known += concat(known.empty() ? "" : ", ", it);
-    throw Error(Errc::kInvalidArgument,
-                concat("unknown allocator ", quote(base), "; there are ", known, ":lib.so"));
+    throw Error(Errc::kInvalidArgument, "unknown allocator ", quote(base), "; there are ", known,
+                ":lib.so");
   }
   AllocatorSpec spec{.name = name, .backend = defaults.backend.empty() ? "sim" : defaults.backend};
   if (kind == kOurs || kind == kOurSegments) {
@@ -131,7 +130,7 @@ std::vector<AllocatorSpec> parse_specs(std::span<const std::string> lists,
   std::vector<AllocatorSpec> specs;
   for (const std::string& name : names) {
     if (std::ranges::count(names, name) > 1) {
-      throw Error(Errc::kInvalidArgument, concat("the allocator ", quote(name), " is named twice"));
+      throw Error(Errc::kInvalidArgument, "the allocator ", quote(name), " is named twice");
     }
     specs.push_back(make_spec(name, defaults));
   }

@@ -21,8 +21,8 @@ class MallocAsync final : public ReplayAllocator {
       result = allocate_(&address, block.size, from, cuda::native(block.stream));
     });
     if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-      throw Error(Errc::kOutOfMemory,
-                  concat("out of memory: a request for ", format_bytes(block.size), " failed"));
+      throw Error(Errc::kOutOfMemory, "out of memory: a request for ", format_bytes(block.size),
+                  " failed");
     }
     check(result, "cuMemAllocFromPoolAsync");
     sample(block.device);
@@ -51,7 +51,7 @@ class MallocAsync final : public ReplayAllocator {
   Function* find(const char* name) {
     std::string why_not;
     void* const function = gpu::find_symbol(cuda::open_library(why_not), name);
-    if (function == nullptr) throw Error(Errc::kNoDevice, concat("the CUDA driver has no ", name));
+    if (function == nullptr) throw Error(Errc::kNoDevice, "the CUDA driver has no ", name);
     return reinterpret_cast<Function*>(function);
   }
 

@@ -22,7 +22,7 @@ PeerSettings::PeerSettings(std::string_view peer, std::string_view text) : peer_
   for (const std::string_view part : split_list(text)) {
     const std::size_t mark = part.find_first_of("=:");
     if (mark == part.npos) {
-      throw Error(Errc::kBadSetting, concat(peer_, ": ", quote(part), " is not key=value"));
+      throw Error(Errc::kBadSetting, peer_, ": ", quote(part), " is not key=value");
     }
     entries_.push_back({lower(trim_blanks(part.substr(0, mark))),
                         std::string(trim_blanks(part.substr(mark + 1)))});
@@ -64,14 +64,14 @@ std::optional<double> PeerSettings::take_fraction(std::string_view key) {
 }
 
 void PeerSettings::reject(std::string_view valid) const {
-  throw Error(Errc::kBadSetting, concat(peer_, ": bad value ", quote(taken_.value), " for ",
-                                        taken_.key, ": it takes ", valid));
+  throw Error(Errc::kBadSetting, peer_, ": bad value ", quote(taken_.value), " for ", taken_.key,
+              ": it takes ", valid);
 }
 
 void PeerSettings::finish() const {
   if (entries_.empty()) return;
-  throw Error(Errc::kBadSetting, concat(peer_, ": unknown setting ", quote(entries_[0].key),
-                                        "; it takes ", known_.empty() ? "none" : known_));
+  throw Error(Errc::kBadSetting, peer_, ": unknown setting ", quote(entries_[0].key), "; it takes ",
+              known_.empty() ? "none" : known_);
 }
 
 }  // namespace tally

@@ -25,7 +25,7 @@ struct Names {
 };
 
 [[noreturn]] void refuse(const std::string& path, std::string_view cause) {
-  throw Error(Errc::kInvalidArgument, concat("plugin ", quote(path), ": ", cause));
+  throw Error(Errc::kInvalidArgument, "plugin ", quote(path), ": ", cause);
 }
 
 /// The functions that a library's file exports under C names.
@@ -89,7 +89,7 @@ void make_current(int device) {
   const auto set = reinterpret_cast<int (*)(void*)>(dlsym(driver, "cuCtxSetCurrent"));
   void* context = nullptr;
   if (retain == nullptr || set == nullptr || retain(&context, device) != 0 || set(context) != 0) {
-    throw Error(Errc::kDriver, concat("cannot make device ", device, " current"));
+    throw Error(Errc::kDriver, "cannot make device ", device, " current");
   }
 }
 
@@ -182,8 +182,8 @@ class Plugin final : public ReplayAllocator {
                     ". Without a GPU a plugin has cudaMalloc and cudaFree, through a shared "
                     "libcudart (nvcc -cudart shared), but no driver API or cudaMallocAsync"));
     }
-    throw Error(Errc::kOutOfMemory, concat("out of memory: a request for ",
-                                           format_bytes(block.size), " failed", thrown));
+    throw Error(Errc::kOutOfMemory, "out of memory: a request for ", format_bytes(block.size),
+                " failed", thrown);
   }
 
   Backend& backend_;

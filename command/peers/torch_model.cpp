@@ -69,9 +69,8 @@ class TorchDevice {
     At piece = best_fit(block_pool, size);
     if (piece == none()) piece = serve_miss(block_pool, size);
     if (piece == none()) {
-      throw Error(Errc::kOutOfMemory,
-                  concat("out of memory: a request for ", format_bytes(requested), " failed with ",
-                         format_bytes(reserved_), " reserved"));
+      throw Error(Errc::kOutOfMemory, "out of memory: a request for ", format_bytes(requested),
+                  " failed with ", format_bytes(reserved_), " reserved");
     }
     unlist(piece);
     if (rules_.splits(piece->second.size, size)) list(cut(piece, size), State::kFree);

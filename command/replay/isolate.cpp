@@ -67,8 +67,7 @@ ReplayResult isolate(const std::function<ReplayResult()>& work) {
       fdopen(memfd_create("replay", MFD_CLOEXEC), "w+"), std::fclose);
   std::fflush(nullptr);
   const pid_t child = file ? fork() : -1;
-  if (child < 0)
-    throw Error(Errc::kDriver, concat("cannot start a process: ", std::strerror(errno)));
+  if (child < 0) throw Error(Errc::kDriver, "cannot start a process: ", std::strerror(errno));
   if (child == 0) run_child(work, file.get());
   int status = 0;
   while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;

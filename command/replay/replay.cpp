@@ -52,8 +52,8 @@ class Player {
     }
     const std::size_t steps = step_ends.size() - 1;
     if (steps == 0 && options_.loops > 0) {
-      throw Error(Errc::kInvalidArgument,
-                  concat(quote(trace_.name), " has no step marks, so it cannot be looped"));
+      throw Error(Errc::kInvalidArgument, quote(trace_.name),
+                  " has no step marks, so it cannot be looped");
     }
     const std::size_t from = step_ends[steps / 2];
     const std::size_t to = step_ends.back();

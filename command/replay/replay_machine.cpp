@@ -20,12 +20,12 @@ ReplayMachine::ReplayMachine(const std::string& backend, int devices, Bytes memo
                                                               : make_cuda_backend());
     executor_ = cpu ? make_cpu_executor() : hip ? make_hip_executor() : make_cuda_executor();
     if (const int count = backend_->device_count(); !cpu && count < devices) {
-      throw Error(Errc::kNoDevice,
-                  concat("the trace has ", devices, " devices, and this machine shows ", count));
+      throw Error(Errc::kNoDevice, "the trace has ", devices, " devices, and this machine shows ",
+                  count);
     }
   } else {
-    throw Error(Errc::kNoDevice, concat("this build has no ", quote(backend),
-                                        " back end; it has sim, cpu, cuda and hip"));
+    throw Error(Errc::kNoDevice, "this build has no ", quote(backend),
+                " back end; it has sim, cpu, cuda and hip");
   }
   if (mapped) backend_ = mapping_ = std::make_shared<MappingBackend>(backend_);
 }

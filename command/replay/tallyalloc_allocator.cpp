@@ -12,7 +12,7 @@ class Tallyalloc final : public ReplayAllocator {
   Tallyalloc(ReplayMachine& machine, const Settings& settings)
       : machine_(machine),
         allocator_(machine.backend(), settings, {.open_trace = open_trace, .simulated = true}),
-        ceiling_(std::min(memory(machine), settings.limit_on(memory(machine)))) {
+        ceiling_(std::min(memory(machine), settings.limit.on(memory(machine)))) {
     pages_ = allocator_.device(machine.device(0)).views.mode().pages();
   }
 
@@ -77,10 +77,8 @@ class Tallyalloc final : public ReplayAllocator {
 AllocatorFactory tallyalloc_factory(const Settings& settings) {
   return [settings](ReplayMachine& machine, Bytes limit) {
     Settings limited = settings;
-    if (limit != kUnlimited) {
-      limited.limit = std::min(limit, settings.limit_on(Tallyalloc::memory(machine)));
-      limited.limit_fraction = 1;
-    }
+    if (limit != kUnlimited)
+      limited.limit = {std::min(limit, settings.limit.on(Tallyalloc::memory(machine)))};
     return std::make_unique<Tallyalloc>(machine, limited);
   };
 }

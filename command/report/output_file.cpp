@@ -46,7 +46,7 @@ bool same_file(const std::string& one, const std::string& other) {
 OutputFile::OutputFile(const std::string& path, std::span<const std::string> inputs) : path_(path) {
   if (path == "-") return;
   const auto refuse = [&](std::string_view why) {
-    throw Error(Errc::kInvalidArgument, concat("cannot write '", printable(path), "': ", why));
+    throw Error(Errc::kInvalidArgument, "cannot write '", printable(path), "': ", why);
   };
   if (path.empty()) refuse("the name is empty");
   for (const std::string& input : inputs) {

@@ -32,7 +32,7 @@ struct Reply {
 
 [[noreturn]] void fail(std::string_view what) {
   const std::string cause = errno == EAGAIN ? "no answer" : std::generic_category().message(errno);
-  throw Error(Errc::kDriver, concat(what, ": ", cause));
+  throw Error(Errc::kDriver, what, ": ", cause);
 }
 
 Descriptor make_socket() {
@@ -193,7 +193,7 @@ void fetch(const Ticket& ticket, const PageSink& sink) {
     if (!file.valid()) {
       reply.refusal.back() = '\0';
       throw Error(Errc::kInvalidPointer,
-                  concat("cannot open shared GPU memory: ", printable(reply.refusal.data())));
+                  "cannot open shared GPU memory: ", printable(reply.refusal.data()));
     }
     send(owner, char{});
     sink({std::move(file), reply.size});

@@ -52,15 +52,15 @@ bool read_board(const Descriptor& file, Board& board) {
                      [](const Board::Row& it) { return it.type >= 0 && it.type < kDeviceTypes; });
 }
 
-/// With `sweep`, the boards of dead processes are removed, and not given.
-void collect(const fs::path& folder, bool sweep, std::vector<BoardCopy>& found) {
+/// With `remove_dead`, the boards of dead processes are removed, and not given.
+void collect(const fs::path& folder, bool remove_dead, std::vector<BoardCopy>& found) {
   for (fs::path& path : entries_of(folder)) {
     const Descriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOFOLLOW));
     if (!file.valid()) continue;
     BoardCopy copy{std::move(path)};
     const bool readable = read_board(file, *copy.board);
     copy.alive = is_locked(file);
-    if (sweep && !copy.alive) {
+    if (remove_dead && !copy.alive) {
       if (readable || !is_new(file)) unlink(copy.path.c_str());
     } else if (readable) {
       found.push_back(std::move(copy));
@@ -84,9 +84,8 @@ fs::path board_folder(const fs::path& parent) {
   if (lstat(folder.c_str(), &status) != 0) fail_on(folder);
   if (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() ||
       (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    throw Error(
-        Errc::kInvalidArgument,
-        concat(printable(folder.native()), " is not a folder that only you can enter; remove it"));
+    throw Error(Errc::kInvalidArgument, printable(folder.native()),
+                " is not a folder that only you can enter; remove it");
   }
   return folder;
 }

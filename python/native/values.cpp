@@ -75,8 +75,8 @@ DeviceType type_named(std::string_view name) {
     const auto type = static_cast<DeviceType>(number);
     if (to_string(type) == name) return type;
   }
-  throw Error(Errc::kInvalidArgument,
-              concat("tallyalloc's ledger has cuda, hip and cpu devices, and no ", quote(name)));
+  throw Error(Errc::kInvalidArgument, "tallyalloc's ledger has cuda, hip and cpu devices, and no ",
+              quote(name));
 }
 
 nb::tuple names_of(Tag tag) {

@@ -3,8 +3,7 @@
 
 #include <random>
 
-#include "allocator/memory/accumulation.h"
-#include "allocator/memory/growing_blocks.h"
+#include "allocator/memory/patterns.h"
 #include "tests/support/sim_fixture.h"
 
 namespace tally::test {

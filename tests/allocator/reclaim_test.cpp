@@ -77,8 +77,8 @@ class ReleaseStep : public testing::Test {
   Memory memory{sim, kDevice, account, last_pool, [](Bytes, Nanos) {}};
   Streams streams{memory.driver, memory.heap, true};
   Reclaimer reclaimer{memory, streams};
-  Releases releases{memory, streams, reclaimer, [this](const Release& it) { reported = it; },
-                    [] {}};
+  CacheOwner owner{[this](const Release& it) { reported = it; }, [] {}};
+  Releases releases{memory, streams, reclaimer, owner};
 };
 
 TEST_F(ReleaseStep, RunsADueReleaseAndSaysWhatItReturned) {

@@ -25,7 +25,7 @@ TEST(Settings, TakeEitherSeparatorAnyCaseAndSpaces) {
       (Settings{.mode = Mode::kSegments,
                 .moves = Moves::kCompleted,
                 .trim = true,
-                .limit = 40 * kGiB,
+                .limit = {40 * kGiB},
                 .trace = "a:b=%p.csv",
                 .log = true}));
 }
@@ -39,18 +39,19 @@ TEST(Settings, ThePolicyIsStrictOnceASizeIsGiven) {
 }
 
 TEST(Settings, ALimitIsASizeOrAFractionAndTheLastOneWins) {
-  EXPECT_EQ(parsed("limit=0.25").limit_on(8 * kGiB), 2 * kGiB);
-  EXPECT_EQ(parsed("limit=1GiB,limit=50%").limit_on(8 * kGiB), 4 * kGiB);
-  EXPECT_EQ(parsed("limit=0.5,limit=4096").limit_on(8 * kGiB), 4096);
-  EXPECT_EQ(parsed("limit=0.5,limit=1").limit_on(8 * kGiB), kUnlimited);
+  EXPECT_EQ(parsed("limit=0.25").limit.on(8 * kGiB), 2 * kGiB);
+  EXPECT_EQ(parsed("limit=1GiB,limit=50%").limit.on(8 * kGiB), 4 * kGiB);
+  EXPECT_EQ(parsed("limit=0.5,limit=4096").limit.on(8 * kGiB), 4096);
+  EXPECT_EQ(parsed("limit=0.5,limit=1").limit.on(8 * kGiB), kUnlimited);
 }
 
 TEST(Settings, AThresholdOrACacheLimitMayBeAPercentageOfTheDevice) {
-  EXPECT_EQ(parsed("release_threshold=50%").threshold_on(8 * kGiB), 4 * kGiB);
+  EXPECT_EQ(parsed("release_threshold=50%").release_threshold->on(8 * kGiB), 4 * kGiB);
   EXPECT_EQ(parsed("release_threshold=50%").policy(), ReleasePolicy::kStrict);
-  EXPECT_EQ(parsed("release_threshold=50%,release_threshold=1G").threshold_on(8 * kGiB), kGiB);
+  EXPECT_EQ(parsed("release_threshold=50%,release_threshold=1G").release_threshold->on(8 * kGiB),
+            kGiB);
   EXPECT_EQ(parsed("release_threshold=50%,release_threshold=auto"), parsed(""));
-  EXPECT_EQ(parsed("cache_limit=12.5 %").cache_limit_on(8 * kGiB), kGiB);
+  EXPECT_EQ(parsed("cache_limit=12.5 %").cache_limit.on(8 * kGiB), kGiB);
   EXPECT_EQ(parsed("cache_limit=5%,cache_limit=off"), parsed(""));
 }
 

@@ -106,7 +106,7 @@ def test_explain_blames_fragmentation_and_names_what_would_have_fitted(jobs):
     assert text.startswith("Fragmentation: a request for 2.00 GiB failed with 48.00 MiB live.")
     assert "the job could have 4.00 GiB." in text
     assert "held 3.00 GiB: 48.00 MiB live, 2.95 GiB free in partly used segments." in text
-    assert "48.00 MiB in 24 blocks from block (bench/torch_jobs.py:" in text
+    assert "48.00 MiB in 24 blocks from block (command/torch_jobs.py:" in text
     assert "about cuda:1, the one that ran out of 2 devices" in text
     [advice] = [line for line in text.splitlines() if line.startswith("Would have fitted in 4.00 GiB")]
     assert "expandable_segments:True" in advice and "tallyalloc" in advice and "default settings" not in advice

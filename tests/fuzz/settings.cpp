@@ -31,7 +31,7 @@ void settings_text(std::string_view text) {
   }
   promise(Settings{}.with(settings.text()) == settings, "settings read back from their text");
   promise(settings.with(text) == settings, "setting twice is setting once");
-  promise(settings.limit_on(80 * kGiB) <= 80 * kGiB || settings.limit_fraction == 1,
+  promise(settings.limit.on(80 * kGiB) <= 80 * kGiB || settings.limit.share == 0,
           "a fraction is no more than the device");
   promise(settings.trace.find('\0') == std::string::npos, "a trace's path is the one opened");
 }

@@ -34,7 +34,7 @@ TEST_P(Capture, AReleaseIsPutOffAndRunsOnceAtTheFirstCallAfterwards) {
     stand_in::finish_all();
     begin(stream);
     for (const Address block : blocks) allocator->deallocate(block, stream);
-    if (allocator->configuration.settings().release_threshold == 0) allocator->release();
+    if (allocator->configuration.settings().release_threshold == Amount{0}) allocator->release();
     EXPECT_EQ(tally().freed_since_release, 2 * kBlock);
     EXPECT_EQ(stand_in::held_bytes(0), 2 * kBlock);
     EXPECT_EQ(std::pair(tally().releases, tally().releases_deferred), std::pair(0UL, 1UL));

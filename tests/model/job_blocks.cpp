@@ -109,7 +109,7 @@ void Job::reserve() {
   serve(request, stream);
   const Tally after = tally();
   if (after.returned_ever > before.returned_ever || after.releases > before.releases ||
-      allocator_->configuration.settings().cache_limit != kUnlimited)
+      allocator_->configuration.settings().cache_limit != Amount{})
     return;
   EXPECT_EQ(after.reserved, before.reserved);
   EXPECT_EQ(after.pages_moved, before.pages_moved);

@@ -3,14 +3,7 @@ find_package(Python REQUIRED COMPONENTS Interpreter)
 # The tests that pytest runs, in groups that can go side by side.
 foreach(group
     python/under_torch python/real_jobs python/differential
-    python/cmake/test_examples.py python/cmake/test_routes.py
-    python/cmake/test_runtimes.py
-    python/package/test_adapter_cache.py python/package/test_distribution.py
-    python/package/test_jobs.py python/package/test_memory_saver.py python/package/test_pausing.py
-    python/package/test_process.py
-    python/package/test_recipes.py python/package/test_rocm.py python/package/test_run.py
-    bench
-    python/package/test_watching.py  scripts)
+    python/cmake python/package bench scripts)
   add_test(NAME pytest:${group}
     COMMAND Python::Interpreter -m pytest -q -p no:cacheprovider tests/${group}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

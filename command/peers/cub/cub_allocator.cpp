@@ -30,8 +30,8 @@ class Cub final : public ReplayAllocator {
     const cudaError_t status = cache_.DeviceAllocate(block.device, &pointer, block.size,
                                                      reinterpret_cast<cudaStream_t>(block.stream));
     if (status == cudaErrorMemoryAllocation) {
-      throw Error(Errc::kOutOfMemory,
-                  concat("out of memory: a request for ", format_bytes(block.size), " failed"));
+      throw Error(Errc::kOutOfMemory, "out of memory: a request for ", format_bytes(block.size),
+                  " failed");
     }
     check(status);
     return reinterpret_cast<Address>(pointer);
@@ -55,7 +55,7 @@ class Cub final : public ReplayAllocator {
 
  private:
   static void check(cudaError_t status) {
-    if (status != cudaSuccess) throw Error(Errc::kDriver, concat("cub: CUDA error ", int{status}));
+    if (status != cudaSuccess) throw Error(Errc::kDriver, "cub: CUDA error ", int{status});
   }
 
   Runtime runtime_;

@@ -57,6 +57,7 @@ def test_find_package(consumer, prefix):
     assert "compatible" in configure(consumer, *options, "-DWANTED=1.0", status=1).stderr
 
 
+@pytest.mark.builds_a_package
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_fetchcontent_and_add_subdirectory(consumer, tmp_path):
     with tarfile.open(tmp_path / "tallyalloc.tar", "w") as archive:

@@ -1,7 +1,6 @@
 """pip gives a working package, outside the checkout, from a wheel, an sdist and a git URL."""
 
 import json
-import os
 import shutil
 import sys
 import sysconfig
@@ -10,7 +9,10 @@ from pathlib import Path
 import pytest
 from support import ON_A_GPU, ROOT, run
 
-pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
+pytestmark = [
+    pytest.mark.builds_a_package,
+    pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout"),
+]
 
 #: It is the packaging that is under test, so the compiler may take short cuts.
 QUICK = "-DCMAKE_CXX_FLAGS_RELEASE=-DNDEBUG"
@@ -84,7 +86,6 @@ def test_from_a_wheel_of_the_sdist_with_no_compiler(repository, tmp_path, monkey
     assert "there is no C++ compiler" in errors and "came with adapters for PyPI's builds of torch 2." in errors
 
 
-@pytest.mark.skipif("TALLY_SLOW_TESTS" not in os.environ, reason="a second whole build; `make test-versions` runs it")
 def test_from_a_git_url_and_without_the_gpu_back_ends(repository, tmp_path, monkeypatch):
     monkeypatch.setenv("CMAKE_ARGS", f"{QUICK} -DTALLY_CUDA=OFF -DTALLY_HIP=OFF -DTALLY_WERROR=ON")
     command, _, _ = install_and_check(f"git+file://{repository}", tmp_path)

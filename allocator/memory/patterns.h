@@ -1,7 +1,4 @@
-// Notices that a job is piling blocks up and freeing next to nothing, as it does while it loads a
-// model. Such blocks lie side by side with no gaps, so larger pages cost them nothing. But when the
-// large ones leave, a smaller neighbour that stays would keep their pages in use.
-// Lock: the device lock.
+// Patterns in a job's misses that call for other pages. Lock: the device lock.
 #pragma once
 
 #include <utility>
@@ -11,6 +8,9 @@
 
 namespace tally {
 
+/// Notices that a job is piling blocks up and freeing next to nothing, as it does while it loads a
+/// model. Such blocks lie side by side with no gaps, so larger pages cost them nothing. But when
+/// the large ones leave, a smaller neighbour that stays would keep their pages in use.
 class Accumulation {
  public:
   /// A request for `size` bytes has missed. Says where it should add pages.
@@ -38,6 +38,27 @@ class Accumulation {
   Bytes freed_ever_ = 0;
   Bytes piled_up_ = 0;
   Bytes room_for_neighbours_ = 0;
+};
+
+/// Notices blocks that grow by being copied into a slightly larger one, as a cache of keys and
+/// values does at each token. Each freed block is then a little too small for the next request.
+/// Packed tightly, they would have to be moved again and again.
+class GrowingBlocks {
+ public:
+  /// A free range of this size, or more, is nearly large enough for a request of `size`.
+  static Bytes nearly(Bytes size) { return size - size / 8; }
+
+  /// A request has only just failed to fit in a free range. Says whether that has now happened to
+  /// several of about its size in a row.
+  bool note_near_miss(Bytes size) {
+    const Bytes last = std::exchange(last_size_, size);
+    repeats_ = size >= nearly(last) && last >= nearly(size) ? repeats_ + 1 : 0;
+    return repeats_ >= 3;
+  }
+
+ private:
+  Bytes last_size_ = 0;
+  std::uint64_t repeats_ = 0;
 };
 
 }  // namespace tally
