@@ -37,3 +37,18 @@ jobs:
         with:
           name: dist-${{ matrix.python }}
           path: build/dist
+
+  publish:
+    needs: wheel
+    if: startsWith(github.ref, 'refs/tags/')
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - run: gh release create "$GITHUB_REF_NAME" dist/* --repo "$GITHUB_REPOSITORY" --notes "See CHANGELOG.md."
+        env:
+          GH_TOKEN: ${{ github.token }}
