@@ -82,7 +82,7 @@ bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType
 }
 
 bool Allocator::record_stream(Address address, Stream stream, std::optional<int> stream_device,
-                              Lifetime lifetime) {
+                              Lifetime lifetime) const {
   const auto record = [&](auto& it) {
     return it->record_stream(address, stream, stream_device, lifetime);
   };
@@ -112,7 +112,7 @@ Placement Allocator::segment_of(Address address) const {
               "set mode=segments to have one behind each block");
 }
 
-void Allocator::release(Selection selection) {
+void Allocator::release(Selection selection) const {
   for (const auto& it : devices.all()) {
     if (!selection.contains(it->device())) continue;
     it->pauses.forget_freed();
@@ -120,7 +120,7 @@ void Allocator::release(Selection selection) {
   }
 }
 
-std::optional<Nanos> Allocator::run_timer_step() {
+std::optional<Nanos> Allocator::run_timer_step() const {
   std::optional<Nanos> soonest;
   for (const auto& it : devices.all()) {
     if (const auto delay = it->releases.run_timer_step())

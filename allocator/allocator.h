@@ -46,7 +46,7 @@ class Allocator {
   /// has passed the block's free. Without `stream_device`, a special handle is taken on every
   /// device that it could mean. False for memory that is not a live block of this allocator.
   bool record_stream(Address address, Stream stream, std::optional<int> stream_device = {},
-                     Lifetime lifetime = Lifetime::kUnknown);
+                     Lifetime lifetime = Lifetime::kUnknown) const;
 
   /// Finds the live block that holds `address`.
   std::optional<Placement> locate(Address address, std::optional<Device> hint = {}) const;
@@ -56,9 +56,9 @@ class Allocator {
   Placement segment_of(Address address) const;
 
   /// Waits for the devices and returns all idle memory. During a capture, does so afterwards.
-  void release(Selection selection = {});
+  void release(Selection selection = {}) const;
   /// What the timer's thread does each time. See Timer::Step.
-  std::optional<Nanos> run_timer_step();
+  std::optional<Nanos> run_timer_step() const;
   /// Comes before an OutOfMemory is thrown to the program.
   void report_failure(const Request& request, const Shortage& shortage) const;
   /// The end of the job: completes the trace and logs the summary. Calls no driver.

@@ -24,17 +24,16 @@ Configuration::Configuration(Hosting its_hosting, Settings settings, Devices& de
 Settings Configuration::change(std::string_view text) {
   const MutexLock lock(mutex_);
   Settings wanted = settings_.with(text);
-  const Settings& held = settings_;
-  const auto keep = [&](std::string_view key, auto member) {
-    if (wanted.*member == held.*member || devices_.all().empty()) return;
+  const auto keep = [this](std::string_view key, bool changes) {
+    if (!changes || devices_.all().empty()) return;
     throw Error(Errc::kBadSetting, key,
                 " cannot change once a device is in use; set it before the first allocation");
   };
-  keep("mode", &Settings::mode);
-  keep("streams", &Settings::durable_streams);
-  keep("trace", &Settings::trace);
-  keep("top", &Settings::top);
-  keep("oom_reports", &Settings::oom_reports);
+  keep("mode", wanted.mode != settings_.mode);
+  keep("streams", wanted.durable_streams != settings_.durable_streams);
+  keep("trace", wanted.trace != settings_.trace);
+  keep("top", wanted.top != settings_.top);
+  keep("oom_reports", wanted.oom_reports != settings_.oom_reports);
   if (wanted.trace != settings_.trace) trace.reset();
   std::swap(settings_, wanted);
   logs_ = settings_.log;

@@ -1,7 +1,7 @@
-"""Runs clang-tidy on the given files, a folder at a time.
+"""Runs clang-tidy on the given files, a target of the build at a time.
 
-Most of its time goes to the standard library's headers, so reading those once for each folder makes it several times
-as fast. A folder whose files do not compile together, as when two use one private name, is checked file by file.
+Most of its time goes to the standard library's headers, so reading those once for each target makes it several times
+as fast. Files that do not compile together, as when two use one private name, are checked one by one.
 
 usage: tidy.py BUILD_FOLDER CHECKS FILE...    where CHECKS changes the list in .clang-tidy
 """
@@ -21,15 +21,17 @@ BUILD = Path(sys.argv[1]).resolve()
 TIDY = ["clang-tidy-19", "--quiet", f"--checks={sys.argv[2]}", "--extra-arg=-Wno-error", "--extra-arg=-Wthread-safety"]
 
 
-def flags_by_file() -> dict[Path, list[str]]:
-    flags = {}
+def read_build() -> tuple[dict[Path, list[str]], dict[Path, Path]]:
+    """Each file's flags, and the unit that it is compiled in."""
+    flags, units = {}, {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         words = shlex.split(entry["command"].replace("-isystem ", "-isystem"))
         file = Path(entry["file"])
         parts = re.findall(r'^#include "(.+)"', file.read_text(), re.M) if file.parent.name == "Unity" else [file]
         for part in parts:
             flags[Path(part).resolve()] = [it for it in words if it.startswith(("-I", "-isystem", "-D", "-std="))]
-    return flags
+            units[Path(part).resolve()] = file if file.parent.name == "Unity" else file.parent
+    return flags, units
 
 
 def tidy(*arguments: str | Path) -> tuple[bool, str]:
@@ -46,7 +48,7 @@ def check(files: list[Path], flags: dict[Path, list[str]]) -> bool:
             if source.is_relative_to(Path.cwd()) and (source / ".clang-tidy").exists():
                 shutil.copy(source / ".clang-tidy", mirror)
         # It is by this name that the analyzer knows to look into the included files.
-        unit = folder / "UnifiedSource.cpp"
+        unit = folder / f"UnifiedSource-{files[0].stem}.cpp"
         unit.write_text("".join(f'#include "{it}"  // NOLINT(bugprone-suspicious-include)\n' for it in files))
         merged = dict.fromkeys(flag for file in files for flag in flags[file])
         passed, report = tidy(unit, "--", *merged)
@@ -62,11 +64,11 @@ def check(files: list[Path], flags: dict[Path, list[str]]) -> bool:
 
 def main() -> int:
     shutil.rmtree(BUILD / "lint", ignore_errors=True)
-    flags = flags_by_file()
+    flags, units = read_build()
     groups: dict[Path, list[Path]] = defaultdict(list)
     for file in (Path(name).resolve() for name in sys.argv[3:]):
         alone = file.suffix != ".cpp" or file not in flags or "int main(" in file.read_text()
-        groups[file if alone else file.parent].append(file)
+        groups[file if alone else units[file]].append(file)
     largest_first = sorted(groups.values(), key=len, reverse=True)
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         return 0 if all(list(pool.map(lambda files: check(files, flags), largest_first))) else 1

@@ -109,7 +109,7 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
   return address;
 }
 
-Miss DeviceCache::miss_for(FreeList& free_list, Bytes size, Bytes alignment) {
+Miss DeviceCache::miss_for(FreeList& free_list, Bytes size, Bytes alignment) const {
   const bool segments_only = !memory_.mode.pages() && free_list.region == nullptr;
   return {free_list, streams_.graphs, size, alignment, segments_only};
 }
@@ -136,7 +136,7 @@ Range* DeviceCache::claim(Miss miss, const Request& request, Range* fit) {
   return misses_.serve(miss, request.size);
 }
 
-void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) {
+void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) const {
   if (pool == nullptr) return;
   const Gate& gate = driver().gate();
   pool->note_call(gate.graphs_so_far(driver().place()), gate.has_signs(driver().place()));

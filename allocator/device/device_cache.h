@@ -94,7 +94,7 @@ class DeviceCache {
 
   /// `searched` is a free list that has just been found to have no fit, or null.
   Address allocate_slowly(const Request& request, const FreeList* searched) TALLY_DEVICE_LOCK_ONLY;
-  Miss miss_for(FreeList& free_list, Bytes size, Bytes alignment) TALLY_REQUIRES(device_lock);
+  Miss miss_for(FreeList& free_list, Bytes size, Bytes alignment) const TALLY_REQUIRES(device_lock);
   Range* find_fit(const Miss& miss) const;
   /// From `fit`, or if that is null as a miss.
   Range* claim(Miss miss, const Request& request, Range* fit) TALLY_DEVICE_LOCK_ONLY;
@@ -103,7 +103,7 @@ class DeviceCache {
   void publish_allocation(const Range& block, const Request& request) noexcept
       TALLY_REQUIRES(device_lock);
   void publish_plain_free(const Range& block) noexcept TALLY_REQUIRES(device_lock);
-  void note_pool_call(Pool* pool, int change_in_blocks) TALLY_REQUIRES(device_lock);
+  void note_pool_call(Pool* pool, int change_in_blocks) const TALLY_REQUIRES(device_lock);
   void learn_paging(const Paging& paging) TALLY_DEVICE_LOCK_ONLY;
 
   MissHandler misses_{memory_, streams_, reclaimer_, pauses.host_pages};

@@ -15,7 +15,7 @@ class DeviceCaptures {
   /// Comes before a capture begins. What is in use meanwhile is kept for the graph during its
   /// `life` (see GraphMemory). A caller that may never report the end gives the capture a `name`,
   /// and then the default stream stands for one that is not known.
-  void begin(Stream handle, GraphLife life = {}, std::optional<PoolName> name = {},
+  void begin(Stream handle, const GraphLife& life = {}, std::optional<PoolName> name = {},
              Lifetime lifetime = Lifetime::kUnknown) {
     const DeviceLock lock(memory_.driver.mutex);
     memory_.driver.refuse_if_forked();
@@ -23,7 +23,7 @@ class DeviceCaptures {
     streams_.review_graphs(memory_.heap);
     streams_.table.close_epoch();
     streams_.graphs.note_announcement(streams_.table.epoch());
-    streams_.captures.announce(stream, std::move(life), name);
+    streams_.captures.announce(stream, life, name);
   }
 
   /// Comes after a capture without a name has ended. A release that it has deferred runs now.

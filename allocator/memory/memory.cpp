@@ -29,10 +29,10 @@ void Memory::remove_span(const Extent& extent, Span span) {
   if (extent.pool != nullptr) extent.pool->reserved -= span.size();
 }
 
-Range* Memory::add_addresses(Extent extent) {
-  extent.paged = true;
-  extent.device = driver.device.index;
-  Heap::Detached added = heap.make_extent(std::move(extent));
+Range* Memory::add_addresses(const Extent& extent) {
+  Heap::Detached added = heap.make_extent(extent);
+  added->paged = true;
+  added->device = driver.device.index;
   added->base =
       driver.transact_pages([&] { return driver.backend.reserve(added->device, added->size); });
   Pools::add_extent(added->pool);

@@ -60,7 +60,7 @@ class Memory {
   void remove_span(const Extent& extent, Span span) TALLY_REQUIRES(device_lock);
 
   /// Reserves the addresses of `extent`, and gives them as a hole.
-  Range* add_addresses(Extent extent) TALLY_BOTH_LOCKS;
+  Range* add_addresses(const Extent& extent) TALLY_BOTH_LOCKS;
   /// A transaction in which `call` maps pages, `created` bytes of them new.
   template <typename Call, typename Undo = void (*)()>
   void map_pages(Bytes created, Call call, Undo undo = [] {}) TALLY_BOTH_LOCKS {

@@ -201,7 +201,7 @@ void PausedPages::give_up(const PausedRun& idle) {
   }
 }
 
-bool PausedPages::is_mapped(Span span) {
+bool PausedPages::is_mapped(Span span) const {
   for (Span page{span.from, span.from}; page.to < span.to;) {
     page = memory_.table.span_at(page.to);
     if (page.size() == 0) return false;

@@ -68,7 +68,7 @@ class PausedPages {
   PausedRuns find_idle(bool of_graphs_too) TALLY_REQUIRES(device_lock);
   /// Its whole granules become holes. What is left beside them is free again if it has its page.
   void give_up(const PausedRun& idle) TALLY_BOTH_LOCKS;
-  bool is_mapped(Span span) TALLY_REQUIRES(mapping_lock);
+  bool is_mapped(Span span) const TALLY_REQUIRES(mapping_lock);
   /// A transaction on the page table.
   template <typename Call>
   auto with_table(Call call) TALLY_BOTH_LOCKS {

@@ -95,7 +95,7 @@ Bytes mark_idle_segments(Heap& heap, Quota quota) {
   for (Extent* const extent : idle) {
     smaller -= extent->size;
     const Bytes left = excess(quota.wanted, marked);
-    if (extent->size / 2 > left && !(quota.at_least && left > smaller)) continue;
+    if (extent->size / 2 > left && (!quota.at_least || left <= smaller)) continue;
     Range* const whole = extent->first;
     heap.unlist(whole);
     while (Range* const next = whole->after) {

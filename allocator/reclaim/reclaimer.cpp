@@ -198,6 +198,7 @@ void Reclaimer::unmap_pools(Slice& slice) {
   if (streams_.captures.under_way()) return;
   return_pages(memory_, clearance(true), slice);
   std::vector<const Pool*> pools;
+  pools.reserve(memory_.pools.released.size());
   for (const auto& [id, pool] : memory_.pools.released) pools.push_back(&pool);
   drop_empty_extents(memory_, pools);
 }

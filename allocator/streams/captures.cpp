@@ -8,10 +8,9 @@ Captures::~Captures() {
   for (const Announced& it : announced_) driver_.gate().withdraw(it.ticket);
 }
 
-void Captures::announce(StreamState& stream, GraphLife life, std::optional<PoolName> name) {
+void Captures::announce(StreamState& stream, const GraphLife& life, std::optional<PoolName> name) {
   announced_.reserve(announced_.size() + 1);
-  const Gate::Ticket ticket =
-      driver_.gate().announce(stream.name(), std::move(life), name.has_value());
+  const Gate::Ticket ticket = driver_.gate().announce(stream.name(), life, name.has_value());
   announced_.push_back({ticket, &stream, name, std::this_thread::get_id()});
   streams_.count_announcement(stream, 1);
   const int device = stream.name().device;

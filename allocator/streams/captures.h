@@ -23,7 +23,7 @@ class Captures {
 
   /// Before a capture on `stream` begins. Waits for the calls that could break it. A capture with a
   /// `name` may fail without a word, and the default stream stands for one that is not known.
-  void announce(StreamState& stream, GraphLife life,
+  void announce(StreamState& stream, const GraphLife& life,
                 std::optional<PoolName> name) TALLY_DEVICE_LOCK_ONLY;
   /// After a capture without a name has ended. Throws if none was announced.
   void withdraw(StreamState& stream);

@@ -84,6 +84,8 @@ def scaling(bench: Bench) -> dict[str, Any]:
         print(f"A hit while another thread is held up in a {what}: {ratio:.2f} times as long")
     fairness = rows["fairness"]["share"]
     print(f"Sixteen threads on one device, the slowest one's share over the fastest's: {fairness:.2f}")
+    locks = {name: rows["locks"][name] for name in ("ours", "standard")}
+    print(f"Locking and unlocking: {locks['ours']:.1f} ns, and {locks['standard']:.1f} ns for std::mutex")
     growth = {name: it["time"] for name, it in bench.group("growth").items()}
     print("A call among ten times as many, times as long:", ", ".join(f"{key} {it:.2f}" for key, it in growth.items()))
     misses = {f"{size} MiB": {"us": it["us"], "pages": it["pages"]} for size, it in bench.group("miss").items()}
@@ -98,6 +100,7 @@ def scaling(bench: Bench) -> dict[str, Any]:
         "host_bytes_per_block": rows["block"]["bytes"],
         "hit_time_beside": beside,
         "sixteen_threads_share": fairness,
+        "lock_ns": locks,
         "ten_times_as_many_time": growth,
         "miss": misses,
         "attribution_time": attribution,

@@ -8,10 +8,12 @@
 #include <barrier>
 #include <cmath>
 #include <map>
+#include <mutex>
 #include <random>
 #include <set>
 #include <thread>
 
+#include "base/quick_lock.h"
 #include "bench/micro/null_driver.h"
 #include "bench/micro/script.h"
 
@@ -114,6 +116,29 @@ void shares_of_threads(benchmark::State& state) {
   tally_release();
 }
 
+/// The lock that a hit takes, beside the library's, in a process that has more than one thread.
+void locks(benchmark::State& state) {
+  constexpr int kRounds = 100'000;
+  std::jthread([] {}).join();
+  const auto time = [&](const char* name, auto& lock) {
+    const double each = nanos_of([&] {
+                          for (int i = 0; i < kRounds; ++i) {
+                            const std::lock_guard held(lock);
+                            benchmark::ClobberMemory();
+                          }
+                        }) /
+                        kRounds;
+    double& best = state.counters.try_emplace(name, each).first->second.value;
+    best = std::min(best, each);
+  };
+  QuickLock ours;
+  std::mutex standard;
+  while (state.KeepRunning()) {
+    time("ours", ours);
+    time("standard", standard);
+  }
+}
+
 /// The driver holds `stalled` until the hits are over, so hits that waited for it would never end.
 void hits_beside(benchmark::State& state, void (*stalled)()) {
   NullDriver& driver = null_driver();
@@ -179,6 +204,7 @@ void miss_in_a_full_heap(benchmark::State& state, Bytes size) {
 void add_scaling(const std::vector<Script>& scripts) {
   add("scaling/block", 1, host_bytes_per_block);
   for (const Script& script : scripts) add("threads/" + script.name, kTurns, two_threads, &script);
+  add("scaling/locks", kTurns, locks);
   add("scaling/fairness", 1, shares_of_threads);
   add("scaling/beside-mapping", 1, hits_beside, [] { give(take(kGiB)); });
   add("scaling/beside-release", 1, hits_beside, [] { tally_release(); });

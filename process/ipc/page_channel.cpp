@@ -131,7 +131,7 @@ class Server {
     }
   }
 
-  void answer(const Descriptor& peer) {
+  void answer(const Descriptor& peer) const {
     require_trusted_peer(peer);
     set_patience(peer, kOwnersPatience);
     Ticket ticket;

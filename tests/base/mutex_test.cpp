@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <barrier>
 #include <thread>
 
 #include "tests/support/forked.h"
@@ -51,6 +52,27 @@ TEST(Mutex, LetsOneThreadInAtATimeAndLeavesNoneAsleep) {
     }
   }
   EXPECT_EQ(count, 8 * 5000);
+}
+
+// Each unlock here is the last, so a sleeper that it has overlooked would never wake.
+TEST(Mutex, WakesAThreadThatGoesToSleepJustAsItIsUnlocked) {
+  Mutex mutex;
+  std::barrier line(2);
+  int count = 0;
+  const auto take_turns = [&] {
+    for (int round = 0; round < 20'000; ++round) {
+      line.arrive_and_wait();
+      const MutexLock lock(mutex);
+      for (int spin = round % 500; spin > 0; --spin)
+        std::atomic_signal_fence(std::memory_order_seq_cst);
+      ++count;
+    }
+  };
+  {
+    const std::jthread other(take_turns);
+    take_turns();
+  }
+  EXPECT_EQ(count, 40'000);
 }
 
 TEST(ForkGuard, RunsAStepInEachChildForAsLongAsItsEntryLives) {
