@@ -165,11 +165,12 @@ def main():
         options.launched.write_bytes(pickle.dumps(run_apart(run_here, [(job, LAUNCHED) for job in names])))
         return 0
     outcomes = run_apart(run_here, [(job, it) for job in names for it in (None, *({"mode": mode} for mode in MODES))])
-    ours = [it for it in outcomes if it["settings"] and it["values"]]
-    limited = zip(ours, tight_limits(ours), strict=True)
-    outcomes += run_apart(run_here, [(it["job"], each) for it, limit in limited for each in harder_settings(it, limit)])
+    if not options.without_fence:
+        ours = [it for it in outcomes if it["settings"] and it["values"]]
+        limited = zip(ours, tight_limits(ours), strict=True)
+        harder = [(it["job"], each) for it, limit in limited for each in harder_settings(it, limit)]
+        outcomes += run_apart(run_here, harder) + run_launched(names)
 
-    outcomes += run_launched(names)
     columns = "{:23}{:38}{:10}{:>9}{:>13}{:>9}{:>14}"
     print(columns.format("job", "allocator", "results", "peak MiB", "pages moved", "flushes", "returned MiB"))
     failed = False

@@ -61,7 +61,10 @@ def block(size, device="cuda"):
 
 
 def pattern(size, seed=0):
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    # Drawing each byte by itself would take much of the tests' time.
+    words = torch.empty((size + 7) // 8, dtype=torch.int64)
+    words.random_(-(2**63), None, generator=torch.Generator().manual_seed(seed))
+    return words.view(torch.uint8)[:size]
 
 
 def keep_busy(stream, tensor):
