@@ -1,6 +1,6 @@
 tally_layer(backends backend.cpp gate.cpp cpu/cpu_backend.cpp gpu/library.cpp
   gpu/replaced_malloc.cpp gpu/trial_range.cpp
-  sim/sim_backend.cpp)
+  sim/prices.cpp sim/sim_backend.cpp)
 target_link_libraries(tally_backends PUBLIC tally::base PRIVATE ${CMAKE_DL_LIBS})
 if(TALLY_HAVE_CUDA)
   target_sources(tally_backends PRIVATE

@@ -22,7 +22,7 @@ add_executable(tallyalloc_command
   analysis/recorded.cpp analysis/what_grew.cpp
   cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp cli/top.cpp
   peers/allocator_spec.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
-  replay/isolate.cpp
+  replay/isolate.cpp replay/timing.cpp
   report/csv.cpp report/output_file.cpp report/page.cpp report/records.cpp report/tables.cpp
   ${page_template})
 # Plugins are to find the functions of peers/runtime.cpp.

@@ -29,34 +29,6 @@ bool is_granular(Bytes size) {
 
 }  // namespace
 
-Nanos SimBackend::cost(Call call) {
-  switch (call) {
-    case Call::kCreate:
-      return 18us;
-    case Call::kMap:
-      return 2us;
-    case Call::kSetAccess:
-      return 38us;
-    case Call::kUnmap:
-      return 26us;
-    case Call::kRelease:
-      return 14us;
-    case Call::kMalloc:
-    case Call::kFree:
-      return 35us;
-    case Call::kEventRecord:
-      return 171ns;
-    case Call::kEventQuery:
-      return 172ns;
-    case Call::kStreamQuery:
-      return 205ns;
-    case Call::kStreamIdentify:
-      return 50ns + 32ns;
-    default:
-      return 0ns;
-  }
-}
-
 SimBackend::SimBackend(const SimOptions& options)
     : options_(options), held_(static_cast<std::size_t>(options.devices)) {
   queue_of(0, Stream::kDefault);  // what an event that was never recorded points into
@@ -129,7 +101,7 @@ Nanos SimBackend::owed_time() const {
   const MutexLock lock(mutex_);
   Nanos owed{};
   for (const auto& [handle, page] : pages_) {
-    owed += std::max(page.mappings - 1, 0) * cost(Call::kUnmap);
+    owed += std::max(page.mappings - 1, 0) * options_.prices.of(Call::kUnmap);
   }
   return owed;
 }
@@ -211,7 +183,7 @@ PageHandle SimBackend::create_host_page(int /*device*/, Bytes size) {
   const MutexLock lock(mutex_);
   require(is_granular(size), "a page is a multiple of the granularity");
   meter_.hold_on_host(size);
-  charge(Call::kCreate);
+  meter_.add(Call::kCreate, options_.prices.of_host_page(size));
   const PageHandle page{next_handle_++};
   pages_[page] = {.size = size, .on_host = true};
   return page;
@@ -366,7 +338,7 @@ void SimBackend::sleep(Nanos duration) {
 }
 
 void SimBackend::charge(Call call) {
-  meter_.add(call, cost(call));
+  meter_.add(call, options_.prices.of(call));
 }
 
 void SimBackend::take_memory(int device, Bytes size) {
@@ -403,7 +375,7 @@ void SimBackend::synchronize(const DevicePass& /*pass*/, int device) {
 bool SimBackend::wait_like_free(const WaitPass& /*pass*/, int device) {
   const MutexLock lock(mutex_);
   wait_for_device(device);
-  meter_.driver_time += cost(Call::kMalloc) + cost(Call::kFree);
+  meter_.driver_time += options_.prices.of(Call::kMalloc) + options_.prices.of(Call::kFree);
   return true;
 }
 

@@ -1,5 +1,5 @@
-// GPUs that exist only as numbers. They count their own memory and calls, charge the driver costs
-// measured on an H200 (docs/benchmarks.md), and refuse what a real driver would refuse.
+// GPUs that exist only as numbers. They count their own memory and calls, charge a driver's prices,
+// and refuse what a real driver would refuse.
 // Any number is a stream handle; Stream::kDefault is each device's default stream.
 // Lock: one mutex around every operation.
 #pragma once
@@ -12,6 +12,7 @@
 
 #include "backends/backend.h"
 #include "backends/meter.h"
+#include "backends/sim/prices.h"
 #include "base/mutex.h"
 
 namespace tally {
@@ -24,6 +25,7 @@ struct SimOptions {
   /// As some HIP releases do: a released page stays held until its reservation is given back.
   bool pages_outlive_release = false;
   Bytes host_memory = kTiB;  ///< What available_on_host() has to give.
+  Prices prices;
 };
 
 class SimBackend final : public Backend {
@@ -36,9 +38,6 @@ class SimBackend final : public Backend {
   };
 
   explicit SimBackend(const SimOptions& options = {});
-
-  /// What a call is charged. Those on pages cost this much for each handle, whatever its size.
-  static Nanos cost(Call call);
 
   // The simulated job.
   /// The clock is this time plus all the time for which the host has waited.

@@ -42,6 +42,7 @@ Outcome run(const Trace& trace, const AllocatorSpec& spec, const CompareOptions&
   plain.backend = spec.backend;
   plain.factory = spec.factory;
   plain.device_memory = memory;
+  plain.timing = wanted.timing;
   plain.limit = spec.limit;
   ReplayOptions options = plain;
   options.watch = true;
@@ -74,6 +75,7 @@ Comparison compare(const Trace& trace, std::span<const AllocatorSpec> specs,
   Comparison comparison{.trace = trace.name,
                         .peak_live = Profile(trace).peak_live,
                         .outcomes = std::vector<Outcome>(specs.size()),
+                        .timing_note = options.timing.note,
                         .failed_requests = trace.failures.size(),
                         .starts_mid_run = trace.start > 0,
                         .recorded_by = allocator_name(trace)};

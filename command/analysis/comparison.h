@@ -26,6 +26,7 @@ struct Comparison {
   /// What the job's allocator really did, if the trace is a snapshot.
   std::optional<Outcome> recorded;
   Bytes device_memory = 0;
+  std::string timing_note;
   std::size_t failed_requests = 0;
   bool starts_mid_run = false;
   std::string recorded_by;  ///< The name of the allocator that the job ran under.
@@ -41,6 +42,7 @@ struct CompareOptions {
   bool layout = false;
   std::size_t scan_events = 100'000'000;  ///< See find_least_cap().
   std::function<void(double share_done)> progress;
+  Timing timing;
 };
 
 Comparison compare(const Trace& trace, std::span<const AllocatorSpec> specs,

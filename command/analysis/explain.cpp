@@ -108,7 +108,8 @@ class Explainer {
   CompareOptions roomy() const {
     return {.device_memory = room_ > ReplayOptions{}.device_memory
                                  ? std::optional(std::min(*room_, kLargestDevice))
-                                 : std::nullopt};
+                                 : std::nullopt,
+            .timing = options_.timing};
   }
 
   ReplayResult model_of_pytorch(Bytes limit) const {
@@ -263,7 +264,7 @@ class Explainer {
     std::vector<Outcome> trials;
     if (options_.least_caps && job.device_peak <= kLargestDevice) {
       needs = compare(job, candidates(kCandidates.size(), kUnlimited),
-                      {.least_cap = true, .scan_events = kScanEvents})
+                      {.least_cap = true, .scan_events = kScanEvents, .timing = options_.timing})
                   .outcomes;
     }
     if (room_) trials = compare(job, candidates(kCandidates.size(), *room_), roomy()).outcomes;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/text.h"
+#include "command/replay/timing.h"
 #include "traces/readers/trace.h"
 
 namespace tally {
@@ -14,6 +15,7 @@ struct ExplainOptions {
   /// What the job could have of a device. An out-of-memory event in a snapshot tells this itself.
   std::optional<Bytes> device_memory;
   bool least_caps = true;  ///< Without them there is no table, and it is many times quicker.
+  Timing timing;
 };
 
 struct Explanation {

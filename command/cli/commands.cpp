@@ -48,6 +48,13 @@ std::optional<Bytes> device_memory(const Arguments& arguments) {
   return memory;
 }
 
+Timing timing(const Arguments& arguments) {
+  if ((arguments.prices || arguments.lag) && arguments.backend.value_or("sim") != "sim") {
+    reject("--prices and --lag are for sim; a real device has its own");
+  }
+  return read_timing(arguments.prices, arguments.lag);
+}
+
 Trace load(const Arguments& arguments, const std::string& path) {
   if (std::ranges::count(arguments.traces, "-") > 1) reject("standard input can be read only once");
   Trace trace;
@@ -67,6 +74,7 @@ ReplayOptions replay_options(const Arguments& arguments) {
   const auto loops = parse_number<std::uint32_t>(arguments.loops);
   if (!loops) reject(concat("--loop takes a count from 0 up, not ", quote(arguments.loops)));
   options.loops = *loops;
+  options.timing = timing(arguments);
   options.device_memory = device_memory(arguments).value_or(options.device_memory);
   for (const std::string& path : arguments.traces) {
     if (!options.settings.trace.empty() && same_file(path, options.settings.trace)) {
@@ -132,7 +140,8 @@ Status run_replay(const Arguments& arguments) {
     options.progress = [&bar](double share_done) { bar.show(share_done); };
     results.push_back(replay(trace, options));
   }
-  print(arguments.json ? replay_json(results) : replay_table(results, wants_colour(stdout)));
+  print(arguments.json ? replay_json(results)
+                       : replay_table(results, options.timing, wants_colour(stdout)));
   Status status = kDone;
   for (const ReplayResult& result : results) {
     if (!result.out_of_memory) continue;
@@ -151,6 +160,7 @@ Status run_compare(const Arguments& arguments) {
     reject("--html and --timeline name the same file");
   }
   CompareOptions options{device_memory(arguments), arguments.least_cap, page.has_value()};
+  options.timing = timing(arguments);
   std::vector<std::string> notes;
   std::vector<AllocatorSpec> allocators = specs(arguments, notes);
 
@@ -171,7 +181,8 @@ Status run_compare(const Arguments& arguments) {
     if (timeline) write_timeline(trace, comparison, *timeline);
     if (page)
       sections.push_back(page_section(
-          trace, comparison, explain(trace, {options.device_memory, !trace.failures.empty()})));
+          trace, comparison,
+          explain(trace, {options.device_memory, !trace.failures.empty(), options.timing})));
   }
 
   if (arguments.json || arguments.csv) {
@@ -195,7 +206,7 @@ Status run_compare(const Arguments& arguments) {
 }
 
 Status run_explain(const Arguments& arguments) {
-  const ExplainOptions options{device_memory(arguments)};
+  const ExplainOptions options{device_memory(arguments), true, timing(arguments)};
   std::optional<OutputFile> page;
   prepare(page, arguments.html, arguments);
   const Trace trace = load(arguments, arguments.traces[0]);
@@ -206,7 +217,8 @@ Status run_explain(const Arguments& arguments) {
     defaults.backend = "sim";
     const std::vector<std::string> names{
         "tallyalloc,tallyalloc-segments,torch-native,torch-expandable"};
-    const Comparison comparison = compare(trace, parse_specs(names, defaults), {.layout = true});
+    const Comparison comparison =
+        compare(trace, parse_specs(names, defaults), {.layout = true, .timing = options.timing});
     page->write(make_page(std::array{page_section(trace, comparison, explanation)}, {}));
     page->commit();
   }

@@ -18,6 +18,8 @@ struct Arguments {
   std::optional<std::string> backend;
   std::optional<std::string> device;
   std::optional<std::string> device_memory;
+  std::optional<std::string> prices;
+  std::optional<std::string> lag;
   std::optional<std::string> html;
   std::optional<std::string> timeline;
   std::string output = "-";

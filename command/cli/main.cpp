@@ -95,6 +95,14 @@ int run(int argc, char** argv) {
             "How much of a device the job can have");
   add_value(explain, "--html", arguments.html, "FILE", "Also write a page with charts");
 
+  for (CLI::App* const command : {&replay, &compare, &explain}) {
+    add_value(*command, "--prices", arguments.prices, "DRIVER",
+              "What the simulated driver's calls cost: h200 (the default), a100, rtx4050,\n"
+              "a factor on the H200's such as 5x, or a file from doctor --json");
+    add_value(*command, "--lag", arguments.lag, "TIME",
+              "How far the simulated device is behind the host (100ms)");
+  }
+
   CLI::App& top = *app.add_subcommand("top", "Watch the memory of your running processes");
   top.add_flag("--once", arguments.once, "Print the figures once, and end");
   top.add_flag("--json", arguments.json, "Print a line of JSON each time, with sizes in bytes");

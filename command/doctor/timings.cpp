@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "backends/sim/sim_backend.h"
+#include "backends/sim/prices.h"
 
 namespace tally::doctor {
 namespace {
@@ -28,7 +28,7 @@ class Stopwatch {
       std::ranges::sort(samples);
       rows.push_back({{"call", kCallNames.at(static_cast<std::size_t>(call))},
                       {"measured_us", micros(samples[samples.size() / 2])},
-                      {"simulated_us", micros(SimBackend::cost(call))}});
+                      {"simulated_us", micros(Prices().of(call))}});
     }
     return rows;
   }

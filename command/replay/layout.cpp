@@ -43,8 +43,7 @@ class Surveyor {
   /// Freed memory on which a stream other than the asker's may still have work.
   void find_busy() {
     if (scene_.sharing == ReplayAllocator::Sharing::kAtOnce || events_.empty()) return;
-    const Nanos since =
-        (scene_.failed ? *scene_.failed : events_.back()).time - SimOptions{}.work_time;
+    const Nanos since = (scene_.failed ? *scene_.failed : events_.back()).time - scene_.lag;
     std::size_t recent = events_.size();
     while (recent > 0 && events_[recent - 1].op != Op::kStep && events_[recent - 1].time > since) {
       --recent;

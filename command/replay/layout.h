@@ -50,6 +50,7 @@ struct Scene {
   ReplayAllocator::Sharing sharing = ReplayAllocator::Sharing::kNever;
   /// The request that has just failed, if any.
   const TraceEvent* failed = nullptr;
+  Nanos lag{};  ///< See Timing.
 };
 
 Layout describe_layout(const Scene& scene);

@@ -22,7 +22,7 @@ class Player {
       : trace_(trace),
         options_(options),
         machine_(options.backend, static_cast<int>(trace.devices.size()), options.device_memory,
-                 options.survey_after.has_value()),
+                 options.timing, options.survey_after.has_value()),
         allocator_((options.factory ? options.factory : tallyalloc_factory(options.settings))(
             machine_, options.limit)),
         blocks_(trace.blocks) {
@@ -217,7 +217,8 @@ class Player {
         failure && failure->before == result_.played ? &failure->request : nullptr;
     if (result_.out_of_memory) failed = &trace_.events[result_.played];
     result_.layout = describe_layout({trace_, result_.played, machine_.mapping()->holdings(),
-                                      result_.device.held, place, allocator_->sharing(), failed});
+                                      result_.device.held, place, allocator_->sharing(), failed,
+                                      options_.timing.lag});
   }
 
   const Trace& trace_;

@@ -11,6 +11,7 @@
 #include "command/replay/history.h"
 #include "command/replay/layout.h"
 #include "command/replay/replay_allocator.h"
+#include "command/replay/timing.h"
 #include "traces/readers/trace.h"
 
 namespace tally {
@@ -26,6 +27,7 @@ struct ReplayOptions {
   Settings settings{.durable_streams = true};
   AllocatorFactory factory;         ///< tallyalloc with `settings`, unless given.
   Bytes device_memory = 80 * kGiB;  ///< On `sim`.
+  Timing timing;                    ///< On `sim`.
   Bytes limit = kUnlimited;
   /// Plays the second half of the steps this many more times, before what follows the last step.
   std::uint32_t loops = 0;

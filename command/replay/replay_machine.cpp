@@ -7,12 +7,13 @@
 
 namespace tally {
 
-ReplayMachine::ReplayMachine(const std::string& backend, int devices, Bytes memory, bool mapped)
+ReplayMachine::ReplayMachine(const std::string& backend, int devices, Bytes memory,
+                             const Timing& timing, bool mapped)
     : devices_(devices) {
   const bool cpu = backend == "cpu";
   if (backend == "sim") {
-    backend_ = sim_ =
-        std::make_shared<SimBackend>(SimOptions{.devices = devices, .memory = memory});
+    backend_ = sim_ = std::make_shared<SimBackend>(SimOptions{
+        .devices = devices, .memory = memory, .work_time = timing.lag, .prices = timing.prices});
   } else if (cpu || backend == "cuda" || backend == "hip") {
     const bool hip = backend == "hip";
     backend_ = real_ = std::make_shared<MeteredBackend>(cpu   ? make_cpu_backend()

@@ -8,13 +8,15 @@
 #include "backends/executor.h"
 #include "backends/sim/sim_backend.h"
 #include "command/replay/mapping_backend.h"
+#include "command/replay/timing.h"
 
 namespace tally {
 
 class ReplayMachine {
  public:
   /// `memory` is that of each simulated device. With `mapped`, mapping() is not null.
-  ReplayMachine(const std::string& backend, int devices, Bytes memory, bool mapped);
+  ReplayMachine(const std::string& backend, int devices, Bytes memory, const Timing& timing,
+                bool mapped);
 
   const std::shared_ptr<Backend>& backend() const { return backend_; }
   int devices() const { return devices_; }

@@ -191,7 +191,7 @@ std::string standing(std::span<const Comparison> comparisons, const Score& score
 
 }  // namespace
 
-std::string replay_table(std::span<const ReplayResult> results, bool colour) {
+std::string replay_table(std::span<const ReplayResult> results, const Timing& timing, bool colour) {
   std::vector<Row> rows{{"trace", "peak live", "peak reserved", "efficiency", "driver ms",
                          "late share", "waited ms", "releases"}};
   double driver_time = 0;
@@ -214,10 +214,11 @@ std::string replay_table(std::span<const ReplayResult> results, bool colour) {
     rows.push_back({"mean", "", "", mean_efficiency(results), fixed(driver_time / count, 1)});
   }
   const ReplayResult& first = results.front();
-  return concat(
-      format_table(rows, colour), notes, "Back end: ", first.backend, ", with ",
-      first.pages ? "pages." : "segments.",
-      first.backend == "sim" ? " The device and its driver times are simulated.\n" : "\n");
+  return concat(format_table(rows, colour), notes, "Back end: ", first.backend, ", with ",
+                first.pages ? "pages." : "segments.",
+                first.backend == "sim"
+                    ? concat(" The device and its driver times are simulated", timing.note, ".\n")
+                    : "\n");
 }
 
 std::string comparison_table(std::span<const Comparison> comparisons, bool colour) {
@@ -243,7 +244,8 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
   const Bytes usual = comparisons[0].device_memory;
   for (const Outcome& it : comparisons[0].outcomes) {
     note(it.result.backend == "sim",
-         concat("The device (", format_bytes(usual), ") and its driver times are simulated."));
+         concat("The device (", format_bytes(usual), ") and its driver times are simulated",
+                comparisons[0].timing_note, "."));
     note(it.result.backend == "cuda", "(GPU) ran on this machine's GPU.");
     note(it.model, "(model) is an imitation of PyTorch's allocator, and not its own code.");
   }

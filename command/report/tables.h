@@ -11,7 +11,7 @@
 namespace tally {
 
 /// A row for each result, and their mean if there are several.
-std::string replay_table(std::span<const ReplayResult> results, bool colour);
+std::string replay_table(std::span<const ReplayResult> results, const Timing& timing, bool colour);
 
 /// A table for each trace, one of the means if there are several, and where tallyalloc loses.
 std::string comparison_table(std::span<const Comparison> comparisons, bool colour);

@@ -16,8 +16,8 @@ TEST(Replay, ChargesTheDevicesCostsAndTheUnmapsStillOwed) {
   // Two pages are created, and then the first is moved beside a third.
   const ReplayResult result = replay(trace_of(
       kHeader + "0,alloc,1,2097152,0\n1,alloc,2,2097152,0\n2,free,1,,\n3,alloc,3,4194000,0\n"));
-  EXPECT_EQ(result.device.driver_time, 3 * (18us + 2us + 38us) + (2us + 38us + 26us) +
-                                           SimBackend::cost(Call::kStreamIdentify));
+  EXPECT_EQ(result.device.driver_time,
+            3 * (18us + 2us + 38us) + (2us + 38us + 26us) + Prices().of(Call::kStreamIdentify));
   EXPECT_EQ(result.device.peak_held, 6 * kMiB);
   EXPECT_EQ(result.peak_live, 2097152 + 4194000);
   EXPECT_EQ(result.late_driver_share, std::nullopt);
