@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo check test real-jobs test-versions release-check bench shapes soak gpu-bundle wheel lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs test-versions release-check bench shapes sensitivity soak gpu-bundle wheel lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -55,6 +55,10 @@ bench: build-tests
 
 shapes: build
 	@python3 bench/shapes/judge.py
+
+sensitivity: configure-tests
+	cmake --build build/release --target tallyalloc_sensitivity
+	@build/release/bin/tallyalloc_sensitivity $(TRACES)
 
 soak: build-tests
 	@scripts/soak

@@ -4,7 +4,7 @@ tally_layer(allocator
   streams/captures.cpp streams/fences.cpp streams/graph_order.cpp streams/pending_blocks.cpp
   streams/stream_events.cpp streams/stream_table.cpp streams/streams.cpp
   memory/host_copies.cpp memory/host_pages.cpp memory/idle_pages.cpp memory/idle_regions.cpp
-  memory/memory.cpp memory/move_budget.cpp memory/page_plan.cpp memory/page_table.cpp
+  memory/memory.cpp memory/paging_policy.cpp memory/page_plan.cpp memory/page_table.cpp
   memory/pager.cpp memory/pause_plan.cpp memory/paused_pages.cpp memory/pools.cpp memory/segments.cpp
   reclaim/reclaimer.cpp
   sharing/exports.cpp sharing/imports.cpp sharing/leases.cpp

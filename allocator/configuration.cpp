@@ -76,6 +76,11 @@ void Configuration::set_reuse_in_graphs(bool on) {
   if (std::exchange(reuse_in_graphs_, on) != on) apply();
 }
 
+void Configuration::set_max_split_size(Bytes size) {
+  const MutexLock lock(mutex_);
+  if (std::exchange(max_split_size_, size) != size) apply();
+}
+
 void Configuration::review_modes() {
   const MutexLock lock(mutex_);
   for (const auto& it : devices_.all()) {
@@ -178,7 +183,8 @@ void Configuration::tune(DeviceCache& cache) {
       driver.index && settings_.timer.value_or(types_[driver.device.type].timer_allowed);
   cache.tune({threshold_for(driver), settings_.policy(), std::min(limit, share), share < limit,
               settings_.cache_limit.on(driver.capacity), settings_.moves, settings_.trim, timer,
-              reuse_in_graphs_, settings_.overflow, hosting.simulated});
+              reuse_in_graphs_, settings_.overflow, hosting.simulated,
+              driver.device.is_gpu() ? max_split_size_ : kUnlimited, settings_.paging});
 }
 
 }  // namespace tally

@@ -32,6 +32,8 @@ class Configuration {
   void allow_timer(DeviceType type);
   /// Lets a capture reuse a block that other streams of it have used. See GraphOrder.
   void set_reuse_in_graphs(bool on);
+  /// PyTorch's setting: no idle segment of this size or more is cut up for a smaller request.
+  void set_max_split_size(Bytes size);
 
   /// Chooses each open GPU's mode again, after a change in what is known of the program.
   void review_modes();
@@ -67,6 +69,7 @@ class Configuration {
   };
   std::map<DeviceType, OfType> types_ TALLY_GUARDED_BY(mutex_);
   bool reuse_in_graphs_ TALLY_GUARDED_BY(mutex_) = false;
+  Bytes max_split_size_ TALLY_GUARDED_BY(mutex_) = kUnlimited;
   std::optional<ToleratedErrorLog> error_log_ TALLY_GUARDED_BY(mutex_);
   std::atomic<bool> logs_ = false;
   std::atomic<std::uint64_t> reviewed_version_ = hosting.program_version();

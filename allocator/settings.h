@@ -45,6 +45,7 @@ struct Settings {
   bool lines = false;
   bool top = false;
   std::string oom_reports;  ///< A folder. Empty is off.
+  PagingConstants paging;   ///< It has no text form: only benchmarks vary it.
 
   /// These settings with the ones that `text` names changed. Throws Errc::kBadSetting.
   Settings with(std::string_view text) const;

@@ -15,10 +15,11 @@ namespace tally {
 namespace {
 
 // The lock is never held around cudaMalloc in any case.
-constexpr std::array<std::string_view, 6> kHonoured{
-    "graph_capture_record_stream_reuse", "expandable_segments",
-    "per_process_memory_fraction",       "throw_on_cudamalloc_oom",
-    "release_lock_on_cudamalloc",        "release_lock_on_hipmalloc"};
+constexpr std::array<std::string_view, 7> kHonoured{
+    "max_split_size_mb",        "graph_capture_record_stream_reuse",
+    "expandable_segments",      "per_process_memory_fraction",
+    "throw_on_cudamalloc_oom",  "release_lock_on_cudamalloc",
+    "release_lock_on_hipmalloc"};
 
 enum class Said : std::uint8_t { kNothing, kTrue, kFalse };
 std::atomic<Said> expandable = Said::kNothing;
@@ -54,6 +55,13 @@ void review_torch_settings(Allocator& allocator, std::optional<std::string_view>
   if (const auto reuse = conf.find("graph_capture_record_stream_reuse");
       reuse != conf.end() && (!reuse_is_set.exchange(true) || text)) {
     allocator.configuration.set_reuse_in_graphs(reuse->second == "true");
+  }
+  // PyTorch forgets this one at each change that does not repeat it.
+  if (static std::atomic<bool> is_set = false; !is_set.exchange(true) || text) {
+    const auto given = conf.find("max_split_size_mb");
+    const auto size =
+        given != conf.end() ? parse_number<std::uint32_t>(given->second) : std::nullopt;
+    allocator.configuration.set_max_split_size(size ? *size * kMiB : kUnlimited);
   }
   for (const auto& [key, value] : conf) {
     if (std::ranges::count(kHonoured, key) > 0 || (key.starts_with("pinned_") && !pinned) ||

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "allocator/device/hit_path.h"
+#include "allocator/memory/segments.h"
 #include "allocator/streams/block_event.h"
 #include "base/text.h"
 
@@ -111,7 +112,9 @@ Address DeviceCache::allocate_slowly(const Request& request, const FreeList* sea
 
 Miss DeviceCache::miss_for(FreeList& free_list, Bytes size, Bytes alignment) const {
   const bool segments_only = !memory_.mode.pages() && free_list.region == nullptr;
-  return {free_list, streams_.graphs, size, alignment, segments_only};
+  return {free_list,     streams_.graphs,
+          size,          alignment,
+          segments_only, least_uncut(memory_, free_list, size + alignment - driver().unit)};
 }
 
 Range* DeviceCache::find_fit(const Miss& miss) const {
@@ -120,7 +123,7 @@ Range* DeviceCache::find_fit(const Miss& miss) const {
   if (range != nullptr && !range->fits(miss.size, miss.alignment)) {
     range = miss.free_list.index.find(miss.size + miss.alignment - driver().unit);
   }
-  return range != nullptr && miss.shuns(*range->extent) ? miss.find_own() : range;
+  return range != nullptr && miss.shuns(*range) ? miss.find_own() : range;
 }
 
 Range* DeviceCache::claim(Miss miss, const Request& request, Range* fit) {
@@ -262,6 +265,8 @@ void DeviceCache::tune(const Tuning& tuning) {
   const DeviceLock lock(memory_.driver.mutex);
   const Tuning before = std::exchange(memory_.tuning, tuning);
   if (tuning.limit != before.limit) memory_.journal.note_limit(memory_.ceiling());
+  memory_.policy.constants = tuning.paging;
+  least_uncut_ = std::min(tuning.max_split_size, kLeastUncut);
   streams_.pending.reuse_in_graphs = tuning.reuse_in_graphs;
   // The trial's kernel needs device memory, and there is none left when a block overflows.
   if (before.overflow == 0 && tuning.overflow > 0 && memory_.mode.pages() && device().is_gpu() &&

@@ -24,7 +24,8 @@ inline Address DeviceCache::allocate_plain(const Request& request) {
   if (range == nullptr) [[unlikely]] {
     return allocate_slowly(request, &free_list);
   }
-  if ((created != nullptr && !streams_.table.unchanged(*created)) || !live_.try_to_make_room())
+  if ((range->is_whole_extent() && range->size >= least_uncut_) ||
+      (created != nullptr && !streams_.table.unchanged(*created)) || !live_.try_to_make_room())
       [[unlikely]] {
     return allocate_slowly(request, nullptr);
   }

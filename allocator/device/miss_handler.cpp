@@ -40,8 +40,8 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
   Obstacles obstacles;
   Range* block = nullptr;
   if (miss.size <= excess(memory_.ceiling(), memory_.tally().on_device())) {
-    miss.zone = accumulation_.note_miss(memory_.tally(), miss.size);
-    miss.accumulating = accumulation_.under_way();
+    miss.zone = memory_.policy.note_miss(memory_.tally(), miss.size, memory_.driver.backend.now());
+    streams_.fences.note_miss(miss.size);
     miss.half_empty = memory_.tally().reserved < memory_.ceiling() / 2;
     block = take(miss, Effort::kQuick, obstacles);
     if (block == nullptr) block = take(miss, Effort::kThorough, obstacles);
@@ -57,6 +57,8 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
 
 Range* MissHandler::take(const Miss& miss, Effort effort, Obstacles& obstacles) {
   Search search{miss, effort};
+  // A flush frees an idle segment, which is better than pinning it.
+  if (effort >= Effort::kSmallest) search.uncut = kUnlimited;
   obstacles.refusal.clear();
   try {
     {
@@ -70,7 +72,7 @@ Range* MissHandler::take(const Miss& miss, Effort effort, Obstacles& obstacles) 
         tally.reserved + segment_size_for(memory_, search) > tally.peak_reserved) {
       reclaimer_.trim(*miss.free_list.stream);
     }
-    streams_.fences.note_driver_work(miss.size);
+
     return allocate_in_segment(memory_, search);
   } catch (const PagesRefused& error) {
     obstacles.refusal = error.what();

@@ -49,7 +49,7 @@ class MissHandler {
   HostPages& host_pages_;
   Pager pager_{memory_, streams_};
   IdleRegions idle_regions_ TALLY_GUARDED_BY(device_lock);
-  Accumulation accumulation_ TALLY_GUARDED_BY(device_lock);
+
   std::atomic_flag told_of_segments_;
   bool told_of_overflow_ TALLY_GUARDED_BY(device_lock) = false;
 };

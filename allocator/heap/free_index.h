@@ -45,13 +45,13 @@ class FreeIndex {
     return larger < kBins ? best_of(larger, size) : nullptr;
   }
 
-  /// Finds a fit if there is any among the first `most` ranges of each bin.
-  Range* search(Bytes size, Bytes alignment, bool segments_only,
-                std::size_t most = SIZE_MAX) const {
+  /// Finds a fit, if there is any among the first `most` ranges of each bin that are not `shunned`.
+  template <typename Predicate>
+  Range* search(Bytes size, Bytes alignment, Predicate shunned, std::size_t most = SIZE_MAX) const {
     for (unsigned bin = next_bin(bin_of(size)); bin < kBins; bin = next_bin(bin + 1)) {
       std::size_t looked = 0;
       for (Range* const range : bins_[bin]) {
-        if (segments_only && range->extent->paged) continue;
+        if (shunned(*range)) continue;
         if (looked++ == most) break;
         if (range->fits(size, alignment)) return range;
       }

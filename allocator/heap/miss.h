@@ -15,17 +15,23 @@ struct Miss {
   Bytes alignment = 0;
   /// The device uses segments now. Ordinary memory that is left from a time of pages is no use.
   bool segments_only = false;
+  Bytes uncut = kUnlimited;   ///< An idle segment of this size or more is left whole.
   bool may_overflow = false;  ///< It is of a kind that can be given host pages.
   Tag tag = nullptr;
   Site site = nullptr;
   Zone zone = Zone::kSmall;
-  bool accumulating = false;  ///< See Accumulation.
-  bool half_empty = false;    ///< More than half of what the cache may hold is still to be taken.
+  bool half_empty = false;  ///< More than half of what the cache may hold is still to be taken.
 
   /// A fit in its own free list, if there is any among the first `most` ranges of each size.
   Range* find_own(std::size_t most = SIZE_MAX) const {
     return free_list.pool != nullptr ? free_list.index.best_fit(size, alignment)
-                                     : free_list.index.search(size, alignment, segments_only, most);
+                                     : find_in(free_list, most);
+  }
+  Range* find_in(const FreeList& list, std::size_t most = SIZE_MAX) const {
+    return list.index.search(size, alignment, [this](const Range& it) { return shuns(it); }, most);
+  }
+  bool shuns(const Range& it) const {
+    return shuns(*it.extent) || (it.size >= uncut && it.is_whole_extent() && !it.extent->paged);
   }
   bool shuns(const Extent& it) const { return segments_only && it.paged && it.pool == nullptr; }
 };
@@ -50,7 +56,7 @@ struct Search : Miss {
 
   /// Whether free or leaving memory may be handed to this request.
   bool may_take(const Range& range) const {
-    if (range.extent->pool != free_list.pool || shuns(*range.extent)) return false;
+    if (range.extent->pool != free_list.pool || shuns(range)) return false;
     if (range.free_list != nullptr && range.free_list->stream == free_list.stream) return true;
     return free_list.pool == nullptr && range.epoch <= shareable &&
            !graph_memory.keeps(range.span());

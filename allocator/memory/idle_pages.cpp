@@ -65,7 +65,9 @@ Bytes mark_idle_pages(Memory& memory, Streams& streams, Quota quota) {
   // What stays should be in few long runs, so the short ones go first, each from its end.
   std::ranges::sort(runs, {}, [](const Run& run) { return std::pair(run.size(), run.from); });
   Bytes marked = 0;
+  Bytes idle = 0;
   for (Run& run : runs) {
+    idle += run.size();
     for (Span page{run.to}; page.from > run.from;) {
       page = memory.table.span_at(page.from - 1);
       if (page.from < run.from || page.to > run.to || spares(quota.spared, page)) continue;
@@ -74,7 +76,7 @@ Bytes mark_idle_pages(Memory& memory, Streams& streams, Quota quota) {
       run.last = mark_page(memory.heap, run.last, page);
     }
   }
-  if (marked > 0) memory.move_budget.note_release();
+  if (marked > 0) memory.policy.note_release(marked, idle - marked);
   return marked;
 }
 
@@ -118,7 +120,9 @@ void return_pages(Memory& memory, Clearance clearance, Slice& slice) {
       const bool leaving = range->state == RangeState::kLeaving;
       Range* const piece = heap.cut(range, std::max(from, range->address), range->end());
       if (leaving) memory.remove_span(*piece->extent, piece->span());
+      const Nanos start = memory.driver.backend.stopwatch();
       memory.discard(piece);
+      if (leaving) memory.policy.note_return(memory.driver.backend.stopwatch() - start);
     }
   }
   if (ranges.empty()) memory.release_unmapped();

@@ -6,7 +6,6 @@
 #include <functional>
 
 #include "allocator/heap/heap.h"
-#include "allocator/memory/move_budget.h"
 #include "allocator/memory/page_table.h"
 #include "allocator/memory/pools.h"
 #include "allocator/memory/tuning.h"
@@ -31,7 +30,7 @@ class Memory {
   Heap heap TALLY_GUARDED_BY(device_lock){journal};
   Pools pools TALLY_GUARDED_BY(device_lock);
   PageTable table TALLY_GUARDED_BY(mapping_lock);
-  MoveBudget move_budget TALLY_GUARDED_BY(device_lock);
+  PagingPolicy policy TALLY_GUARDED_BY(device_lock);
 
   Tuning tuning TALLY_GUARDED_BY(device_lock);
   /// For the requests to come outside the regions. A region's are served from pages in any mode.
@@ -42,6 +41,9 @@ class Memory {
   std::atomic<bool> has_pages = false;
   /// A segment has come at an address that is no multiple of the unit of blocks.
   bool loosely_aligned TALLY_GUARDED_BY(device_lock) = false;
+
+  /// In segments that were bought to leave a larger one whole, since the cache last gave any back.
+  Bytes bought_instead TALLY_GUARDED_BY(device_lock) = 0;
 
   const Tally& tally() const TALLY_REQUIRES(device_lock) { return journal.tally(); }
   /// The most that may be reserved.

@@ -9,26 +9,6 @@ namespace {
 
 constexpr std::size_t kEnoughRanges = 256;
 
-// A driver call costs the same for any size of page, while each gap between live blocks strands
-// about one page. So pages grow with the heap. They are smaller where several streams each have
-// gaps of their own, and larger where few gaps are to be expected: among blocks that pile up, and
-// inside a request that takes very many.
-Bytes new_page_size(const Search& search, Bytes held, const PageRules& rules) {
-  const Bytes granule = rules.granule;
-  const Bytes heap = held + search.size;
-  if (search.free_list.band == kSmallBand || heap <= 128 * kMiB || rules.ceiling < 512 * kMiB)
-    return granule;
-  const bool several_streams = std::ranges::any_of(search.others, [&](const FreeList* other) {
-    return other->stream != search.free_list.stream;
-  });
-  const Bytes for_heap = heap < 6 * kGiB ? 4 * kMiB : heap < 48 * kGiB ? 8 * kMiB : 16 * kMiB;
-  const Bytes usual = std::max({granule, 4 * kMiB, several_streams ? for_heap / 2 : for_heap});
-  if (search.accumulating && !search.memory_is_short()) {
-    return std::clamp(std::bit_floor(search.size / 2), usual, 2 * usual);
-  }
-  return search.size >= 192 * usual ? 2 * usual : usual;
-}
-
 /// Idle pages, until there are `enough` bytes of them. The request's own free list comes first, and
 /// in each free list the short ranges, which serve the fewest requests.
 std::vector<PagePlan::Page> find_donors(const PageTable& table, const Search& search,
@@ -95,17 +75,11 @@ PagePlan plan_pages(const PageTable& table, const Search& search, const Window& 
   const Bytes granule = rules.granule;
   PagePlan plan;
   if (window.missing == 0) return plan;
-  const Bytes page_size = new_page_size(search, table.held(), rules);
+
   // A few more than are missing, as not every size of page fits in every hole.
-  std::vector<PagePlan::Page> donors =
-      find_donors(table, search, window, rules, window.missing + window.ranges.size() * page_size);
+  std::vector<PagePlan::Page> donors = find_donors(
+      table, search, window, rules, window.missing + window.ranges.size() * rules.page_size);
   auto unused = donors.begin();
-  // Blocks that pile up share the page in which one ends and the next begins, and the one that
-  // stays longer pins it. Where a large page would be much of a block, the last one is the
-  // smallest.
-  const bool ends_small = search.accumulating && page_size >= 8 * kMiB &&
-                          search.size >= kLeastLarge && search.size < 32 * kMiB &&
-                          (window.start + search.size) % granule != 0;
 
   for (Range* const hole : window.ranges) {
     if (!is_hole(hole)) continue;
@@ -114,15 +88,8 @@ PagePlan plan_pages(const PageTable& table, const Search& search, const Window& 
     const Bytes room = hole->end() - fill.address;
     const Bytes needed =
         std::min(room, round_up(window.start + search.size, granule) - fill.address);
-    // New pages get smaller toward the block's end, which is where a page is later stranded.
-    const auto add_new_page = [&] {
-      const Bytes left = needed - fill.size;
-      const Bytes before_last = std::max(left - granule, granule);
-      const Bytes size = std::min(page_size, ends_small ? before_last : std::bit_floor(left));
-      fill.pages.push_back({size});
-      fill.size += size;
-      plan.created += size;
-    };
+    const bool is_shared = fill.address + needed > window.start + search.size;
+    const Bytes last = rules.ends_small && is_shared ? granule : 0;
     for (auto donor = unused; donor != donors.end() && fill.size < needed; ++donor) {
       if (donor->size > 0 && donor->size <= room - fill.size) {
         fill.pages.push_back(*donor);
@@ -133,7 +100,13 @@ PagePlan plan_pages(const PageTable& table, const Search& search, const Window& 
       }
       if (donor == unused && donor->size == 0) ++unused;
     }
-    while (fill.size < needed) add_new_page();
+    while (fill.size < needed) {
+      const Bytes left = needed - fill.size;
+      const Bytes size = std::min(rules.page_size, left > last ? left - last : left);
+      fill.pages.push_back({size});
+      fill.size += size;
+      plan.created += size;
+    }
   }
   return plan;
 }

@@ -33,8 +33,10 @@ struct PagePlan {
 };
 
 struct PageRules {
-  Bytes granule = 0;             ///< The smallest page.
-  Bytes ceiling = kUnlimited;    ///< The most that the heap may grow to.
+  Bytes granule = 0;    ///< The smallest page.
+  Bytes page_size = 0;  ///< The largest new one.
+
+  bool ends_small = false;       ///< A new page that the block only partly fills is the smallest.
   std::optional<Epoch> movable;  ///< Pages freed up to this epoch may move. If absent, none may.
   /// The same for pages of the other band. PyTorch never gives a large block's memory to a small
   /// request or the reverse, so programs get away with still using it on another stream.

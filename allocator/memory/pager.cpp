@@ -56,38 +56,37 @@ bool Pager::add_addresses(const Miss& miss) {
   }
 }
 
-// Growing blocks (see GrowingBlocks) are helped in one of two ways. A large one gets unmapped
-// addresses after it, and its successors there grow in place by a page at a time. For smaller ones
-// the page that this strands would be too much. They get new pages instead, so that their freed
-// predecessors keep theirs, merge with the next ones to be freed, and are then large enough.
 Range* Pager::serve(const Search& search, Window best) {
   const FreeList& free_list = search.free_list;
-  const Bytes nearly = GrowingBlocks::nearly(search.size);
+  PagingPolicy& policy = memory_.policy;
   if (search.memory_is_short() || free_list.pool != nullptr || free_list.band == kSmallBand ||
-      free_list.index.find(nearly) == nullptr) {
+      free_list.index.find(policy.nearly(search.size)) == nullptr) {
     return fill(search, best);
   }
-  if (search.size < 32 * kMiB) {
-    return fill(search, best,
-                !memory_.move_budget.has_room_for_spares(search.size, memory_.table.held()));
-  }
-  if (best.missing >= search.size / 2 && growing_.note_near_miss(search.size)) {
-    const Bytes headroom =
-        std::max(search.size, std::min(16 * search.size, memory_.driver.capacity / 32));
-    best = window_with_headroom(memory_.heap, search, headroom, memory_.granule)
+  const PagingPolicy::Help help = policy.note_near_miss(
+      search.size, best.missing, memory_.table.held(), memory_.driver.capacity);
+  if (help.headroom > 0) {
+    best = window_with_headroom(memory_.heap, search, help.headroom, memory_.granule)
                .value_or(std::move(best));
   }
-  return fill(search, best);
+  return fill(search, best, !help.new_pages);
+}
+
+Bytes Pager::page_size_for(const Search& search) const {
+  if (search.free_list.band == kSmallBand) return memory_.granule;
+  const bool shared = std::ranges::any_of(search.others, [&](const FreeList* other) {
+    return other->stream != search.free_list.stream;
+  });
+  const Bytes size =
+      memory_.policy.page_size(memory_.table.held() + search.size, memory_.ceiling(), shared);
+  return std::max(memory_.granule, round_down(size, memory_.granule));
 }
 
 PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_move) {
   const PageTable& table = memory_.table;
   const Moves moves = memory_.tuning.moves;
-  PageRules rules{.granule = memory_.granule, .ceiling = memory_.ceiling()};
-  const bool spared =
-      !search.memory_is_short() &&
-      memory_.move_budget.spares_moves(round_down(window.missing, rules.granule), table.held());
-  if (!may_move || spared || moves == Moves::kOff || search.free_list.pool != nullptr) {
+  PageRules rules{memory_.granule, page_size_for(search), memory_.policy.ends_small(search.size)};
+  if (!may_move || moves == Moves::kOff || search.free_list.pool != nullptr) {
     return plan_pages(table, search, window, rules);
   }
   // Beside strangers an old mapping could never be removed. And a green context's default stream is
@@ -97,6 +96,13 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
   rules.movable = in_order ? kNoEpoch : streams_.fences.known_safe();
   rules.movable_across_bands = streams_.table.size() == 1 ? kNoEpoch : search.shareable;
   PagePlan plan = plan_pages(table, search, window, rules);
+
+  // A page that moves may be far larger than what would be created in its place.
+  const Bytes instead = excess(round_down(window.missing, rules.granule), plan.created);
+  if (plan.moved > 0 && !search.memory_is_short() &&
+      memory_.policy.spare_moves(instead, table.held() + plan.created)) {
+    return plan_for(search, window, false);
+  }
 
   // The default stream may not be used while a blocking stream is being captured.
   StreamState& stream = *search.free_list.stream;
@@ -109,7 +115,7 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
 
 Range* Pager::fill(const Search& search, const Window& window, bool may_move) {
   Backend& backend = memory_.driver.backend;
-  memory_.move_budget.note_miss(backend.now(), memory_.tally().on_device() + search.size);
+
   const PagePlan plan = plan_for(search, window, may_move);
   if (plan.created > memory_.room()) return nullptr;
 
@@ -123,19 +129,22 @@ Range* Pager::fill(const Search& search, const Window& window, bool may_move) {
     for (const PagePlan::Fill& fill : plan.fills) map(fill, memory_.table);
   };
   memory_.map_pages(plan.created, call, [&]() TALLY_BOTH_LOCKS { undo(claims); });
-  if (plan.moved > 0) pay_for_moves(search, plan, backend.stopwatch() - stopwatch);
-  streams_.fences.note_driver_work(plan.created);
+  pay_for(search, plan, backend.stopwatch() - stopwatch);
+
   return commit(search, window.start, claims);
 }
 
-void Pager::pay_for_moves(const Search& search, const PagePlan& plan, Nanos took) {
-  memory_.journal.count_move(plan.moved_pages, plan.moved);
+void Pager::pay_for(const Search& search, const PagePlan& plan, Nanos took) {
+  PagingPolicy& policy = memory_.policy;
   std::size_t pages = 0;
   for (const PagePlan::Fill& fill : plan.fills) pages += fill.pages.size();
-  const Nanos cost = (took / pages + memory_.table.unmap_time()) * plan.moved_pages;
-  if (!search.memory_is_short())
-    return memory_.move_budget.note_moves(cost, plan.moved, memory_.table.held());
-  if (!memory_.move_budget.note_forced_moves(cost, memory_.table.held())) return;
+  const Nanos each = took / pages;
+  if (search.free_list.band != kSmallBand)
+    policy.note_creation(each * (pages - plan.moved_pages), memory_.table.held());
+  if (plan.moved == 0) return;
+  memory_.journal.count_move(plan.moved_pages, plan.moved);
+  policy.note_moves(each + memory_.table.unmap_time(), plan.moved_pages, search.memory_is_short());
+  if (!policy.is_slowed_by_forced_moves()) return;
   tell_once(told_of_slow_moves_, "memory is so short on ", to_string(memory_.driver.device),
             " that the job fits only because pages keep being moved, which slows it down. A little "
             "more free memory, or a higher limit, would end that");

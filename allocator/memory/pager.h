@@ -11,7 +11,6 @@
 
 #include "allocator/memory/memory.h"
 #include "allocator/memory/page_plan.h"
-#include "allocator/memory/patterns.h"
 #include "allocator/streams/streams.h"
 
 namespace tally {
@@ -36,6 +35,7 @@ class Pager {
   };
 
   Bytes usual_reservation(const Miss& miss) const TALLY_REQUIRES(device_lock);
+  Bytes page_size_for(const Search& search) const TALLY_BOTH_LOCKS;
   PagePlan plan_for(const Search& search, const Window& window, bool may_move) TALLY_BOTH_LOCKS;
   std::vector<Claim> claim(const Miss& miss, const Window& window,
                            const PagePlan& plan) TALLY_BOTH_LOCKS;
@@ -43,11 +43,11 @@ class Pager {
       TALLY_REQUIRES(device_lock);
   void undo(const std::vector<Claim>& claims) TALLY_BOTH_LOCKS;
   /// `took` is the time for all the mappings of the plan.
-  void pay_for_moves(const Search& search, const PagePlan& plan, Nanos took) TALLY_BOTH_LOCKS;
+  void pay_for(const Search& search, const PagePlan& plan, Nanos took) TALLY_BOTH_LOCKS;
 
   Memory& memory_;
   Streams& streams_;
-  GrowingBlocks growing_ TALLY_GUARDED_BY(device_lock);
+
   std::atomic_flag told_of_slow_moves_;
 };
 

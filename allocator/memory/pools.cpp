@@ -104,9 +104,7 @@ FreeList& Pools::free_list_for(StreamState& stream, Band band, PoolId id, Region
 
 Range* Pools::find_to_borrow(const Miss& miss) {
   const FreeList& own = miss.free_list;
-  const auto search = [&](const FreeLists& it) {
-    return it[own.band].index.search(miss.size, miss.alignment, miss.segments_only);
-  };
+  const auto search = [&](const FreeLists& it) { return miss.find_in(it[own.band]); };
   // Only a pool can keep the host from writing to a block that a graph uses.
   if (own.pool != nullptr) {
     return own.pool->graph && !own.stream->is_host() ? search(own.stream->free_lists(own.region))

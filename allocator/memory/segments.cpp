@@ -28,6 +28,15 @@ Bytes idle_bytes(const Heap& heap) {
 
 }  // namespace
 
+Bytes least_uncut(const Memory& memory, const FreeList& free_list, Bytes size) {
+  if (free_list.pool != nullptr || !memory.driver.device.is_gpu()) return kUnlimited;
+  // PyTorch lets a request of that size or more have a segment that is up to 20 MiB larger.
+  const Bytes most = memory.tuning.max_split_size;
+  const Bytes by_setting = size < most ? most : size + 20 * kMiB;
+  if (memory.bought_instead >= memory.tally().reserved / (4 * kLeastShareToCut)) return by_setting;
+  return std::min(by_setting, kLeastShareToCut * std::max(size, kLeastLarge));
+}
+
 Bytes segment_size_for(const Memory& memory, const Search& search) {
   const bool pads = search.alignment > memory.driver.unit || memory.loosely_aligned;
   const Bytes least = round_up(search.size + (pads ? search.alignment : 0), kSegmentUnit);
@@ -38,10 +47,11 @@ Bytes segment_size_for(const Memory& memory, const Search& search) {
   // room each has.
   const bool may_shrink = search.memory_is_short() && (pool == nullptr || pool->source == nullptr);
   // Freeing pinned memory stalls the GPUs, so a segment that the requests have outgrown stays.
-  // Powers of two keep all such segments together smaller than the largest. A very large buffer is
+  // Powers of two keep all such segments together smaller than the largest. A large buffer is
   // spared the rounding as long as nothing shows that buffers come and go.
   if (search.free_list.stream->is_host()) {
-    const bool spared = least > 256 * kMiB && memory.tally().cached() < least / 2;
+    const bool spared = least >= 16 * kMiB && memory.tally().pending < least / 2 &&
+                        search.free_list.index.find(least / 2) == nullptr;
     return may_shrink || spared ? least : std::bit_ceil(least);
   }
   // These are PyTorch's sizes. Larger segments hold less on some jobs, but need a higher limit on
@@ -74,6 +84,8 @@ Range* allocate_in_segment(Memory& memory, const Search& search) {
     extent->base = driver.transact(call, [] {}, size);
     if (extent->base == 0) throw Error(Errc::kOutOfMemory, "the pool's own allocator has run out");
     memory.count_growth(size, start);
+    if (search.uncut != kUnlimited && free_list.index.find(search.uncut) != nullptr)
+      memory.bought_instead += size;
     memory.add_span(*extent, extent->span());
     Pools::add_extent(pool);
     Range* const range = heap.give(heap.add_extent(std::move(extent), driver.unit), free_list, 0);
@@ -154,6 +166,7 @@ void return_segments(Memory& memory, const WaitPass& pass, Clearance clearance, 
     if (!driver.transact([&] { return attempt(call); })) continue;
     memory.journal.count_return(it.size, driver.backend.now() - start);
     memory.pools.remove_extent(it.pool);
+    memory.bought_instead = 0;
     refused.pop_back();
   }
 }

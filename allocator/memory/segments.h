@@ -13,6 +13,15 @@ namespace tally {
 /// A driver rounds the size of a segment up to this anyway.
 inline constexpr Bytes kSegmentUnit = 2 * kMiB;
 
+/// A small block that stays would pin a huge idle segment. So one is cut up only for a request of
+/// at least this share of it, or once a quarter of that share of all memory has been bought
+/// instead.
+inline constexpr Bytes kLeastShareToCut = 32;
+inline constexpr Bytes kLeastUncut = kLeastShareToCut * kLeastLarge;
+/// For Miss::uncut.
+Bytes least_uncut(const Memory& memory, const FreeList& free_list, Bytes size)
+    TALLY_REQUIRES(device_lock);
+
 /// How much allocate_in_segment() would ask the driver for.
 Bytes segment_size_for(const Memory& memory, const Search& search) TALLY_REQUIRES(device_lock);
 /// Claims a block in a new segment. Throws if the driver fails; null if the limit leaves no room.

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "accounting/release_trigger.h"
+#include "allocator/memory/paging_policy.h"
 #include "allocator/streams/stream_directory.h"
 #include "backends/backend.h"
 
@@ -30,6 +31,8 @@ struct Tuning {
   bool reuse_in_graphs = false;  ///< See GraphOrder.
   Bytes overflow = 0;
   bool quiet = false;  ///< No word of the first overflow.
+  Bytes max_split_size = kUnlimited;
+  PagingConstants paging;
 };
 
 /// Whether a device's requests are served from pages or from segments, and why.

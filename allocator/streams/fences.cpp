@@ -15,12 +15,11 @@ using namespace std::chrono_literals;
 constexpr Nanos kFencePeriodPerStream = 2ms;
 
 /// Up to this many streams, each miss may fence and poll. Beyond that, a turn comes after so much
-/// time, or so many bytes from the driver, for each stream.
+/// time for each stream, or so many bytes of misses: creating those takes about as long as fencing
+/// it.
 constexpr std::size_t kFewStreams = 32;
 constexpr Nanos kTurnPeriodPerStream = 400us;
-constexpr Bytes kDriverWorkPerStream = 512 * kKiB;
-/// Fencing a bystander takes about as long as creating this much of a page.
-constexpr Bytes kDriverWorkPerBystander = 64 * kKiB;
+constexpr Bytes kMissedPerStream = 64 * kKiB;
 
 }  // namespace
 
@@ -68,11 +67,11 @@ bool Fences::bystanders_turn(Bytes at_stake) {
   const std::size_t count = streams_.bystanders_;
   const Nanos now = driver_.backend.now();
   if (now - bystanders_turn_at_ < kTurnPeriodPerStream * count &&
-      at_stake < excess(kDriverWorkPerBystander * count, work_since_bystanders_)) {
+      at_stake < excess(kMissedPerStream * count, missed_since_bystanders_)) {
     return false;
   }
   bystanders_turn_at_ = now;
-  work_since_bystanders_ = 0;
+  missed_since_bystanders_ = 0;
   return true;
 }
 
@@ -92,19 +91,18 @@ bool Fences::take_turn_to_poll() {
   const std::size_t count = streams_.named();
   if (count <= kFewStreams) return true;
   const Nanos now = driver_.backend.now();
-  if (now - last_turn_ < kTurnPeriodPerStream * count &&
-      driver_work_ < kDriverWorkPerStream * count) {
+  if (now - last_turn_ < kTurnPeriodPerStream * count && missed_ < kMissedPerStream * count) {
     return false;
   }
   last_turn_ = now;
-  driver_work_ = 0;
+  missed_ = 0;
   return true;
 }
 
 // The smallest request takes a page or a segment of 2 MiB.
-void Fences::note_driver_work(Bytes size) {
-  driver_work_ += round_up(size, 2 * kMiB);
-  work_since_bystanders_ += round_up(size, 2 * kMiB);
+void Fences::note_miss(Bytes size) {
+  missed_ += round_up(size, 2 * kMiB);
+  missed_since_bystanders_ += round_up(size, 2 * kMiB);
 }
 
 bool Fences::poll() {

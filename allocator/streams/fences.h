@@ -31,10 +31,10 @@ class Fences {
   void fence_periodically() TALLY_REQUIRES(device_lock);
 
   /// Fencing and polling ask the driver about every stream, so with many streams they are rationed.
-  /// True if enough time has passed, or enough memory has been bought, since the last true answer.
+  /// True if enough time has passed, or enough memory has been wanted, since the last true answer.
   bool take_turn_to_poll() TALLY_REQUIRES(device_lock);
-  /// `size` bytes have been bought that a poll might have found in the cache.
-  void note_driver_work(Bytes size) TALLY_REQUIRES(device_lock);
+  /// A request has missed, which a poll might have found memory for.
+  void note_miss(Bytes size) TALLY_REQUIRES(device_lock);
   /// Notes which events have completed. Throws if the driver fails. False if a capture forbids it.
   bool poll() TALLY_REQUIRES(device_lock);
 
@@ -86,9 +86,9 @@ class Fences {
   Captures& captures_ TALLY_GUARDED_BY(device_lock);
   Epoch known_safe_ TALLY_GUARDED_BY(device_lock) = 0;
   Nanos last_turn_ TALLY_GUARDED_BY(device_lock){};
-  Bytes driver_work_ TALLY_GUARDED_BY(device_lock) = 0;  // since then
+  Bytes missed_ TALLY_GUARDED_BY(device_lock) = 0;  // since then
   Nanos bystanders_turn_at_ TALLY_GUARDED_BY(device_lock){};
-  Bytes work_since_bystanders_ TALLY_GUARDED_BY(device_lock) = 0;
+  Bytes missed_since_bystanders_ TALLY_GUARDED_BY(device_lock) = 0;
   Epoch waited_for_ TALLY_GUARDED_BY(device_lock) = 0;
   int awaiting_device_ = 0;  // under the device lock
   Nanos periodic_fence_at_ TALLY_GUARDED_BY(device_lock){};

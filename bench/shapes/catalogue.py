@@ -33,6 +33,13 @@ NAMED: dict[str, Shape] = {
     "random_lifetimes": partial(kinds.random_lifetimes, requests=20000, at_once=64, most_mib=400, request_ms=20),
     "accumulate": partial(kinds.accumulate, results=8, appends=8000, piece_kib=1024, append_ms=5),
     "seesaw": partial(kinds.seesaw, gib=4, small_mib=8, large_mib=512, rounds=100, round_ms=300),
+    "features_then_gram": partial(kinds.features_then_gram, images=1200, dense_mib=24, pooled_kib=1536),
+    "empty_each_step": partial(kinds.empty_each_step, layers=16, hidden=2048, rows=8192, steps=60, step_ms=400),
+    "autotune": partial(kinds.autotune, sizes=40, activation_mib=100, most_gib=12),
+    "tiles": partial(kinds.tiles, tile_kib=1300, count=2400, rounds=25),
+    "small_tenant": partial(kinds.small_tenant, requests=4000, hidden=384),
+    "stream_per_request": partial(kinds.stream_per_request, requests=1000, buffer_mib=64),
+    "reload": partial(kinds.reload, models=30, most_layers=32, hidden=4096, run_ms=2000),
 }
 
 
@@ -81,6 +88,13 @@ def drawn(seed: int) -> Shape:
             kinds.seesaw, gib=(1, 8), small_mib=(2, 32), large_mib=(128, 1024), rounds=(20, 80), round_ms=(100, 2000)
         ),
         generation(),
+        with_values(kinds.features_then_gram, images=(200, 1000), dense_mib=(12, 48), pooled_kib=(256, 4096)),
+        partial(with_values(kinds.empty_each_step, rows=(1024, 8192), step_ms=(100, 1000)), **model(), steps=40),
+        with_values(kinds.autotune, sizes=(5, 30), activation_mib=(20, 400), most_gib=(2, 16)),
+        partial(
+            with_values(kinds.reload, models=(8, 30), run_ms=(500, 8000)), most_layers=24, hidden=512 * spread(2, 8)
+        ),
+        with_values(kinds.stream_per_request, requests=(200, 3000), buffer_mib=(4, 256)),
     )
     return shapes[seed % len(shapes)]
 

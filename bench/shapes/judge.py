@@ -1,10 +1,12 @@
 """Looks for jobs on which tallyalloc loses to the better of PyTorch's two allocators. All figures are simulated.
 
-tallyalloc passes on a job if it is at most one point less efficient than that allocator, runs in 1.01 times the memory
-that it held, and spends at most 25 ms for each GiB of the peak, plus 0.5% of the job's time, in the driver or waiting.
+tallyalloc passes on a job if it is at most one point less efficient than either, runs in 1.01 times the least memory
+that either can run in, and spends no longer in the driver or waiting than the faster, plus 25 ms for each GiB of the
+peak and 0.5% of the job's time.
 """
 
 import argparse
+import gzip
 import json
 import subprocess
 import sys
@@ -14,6 +16,9 @@ from typing import Any, NamedTuple
 
 import catalogue
 from trace_writer import GIB
+
+#: Recordings that are judged along with the named shapes.
+RECORDED = sorted(Path(__file__).resolve().parents[1].glob("traces/other/*.csv.gz"))
 
 
 class Verdict(NamedTuple):
@@ -38,20 +43,27 @@ class Verdict(NamedTuple):
 
 
 def judge(command: Path, trace: Path, seconds: float) -> Verdict:
-    def compare(allocators: str) -> Any:
+    def compare(allocators: str, *options: str) -> Any:
         words = [str(command), "compare", str(trace), "--json", "--backend", "sim", "--allocators", allocators]
-        return json.loads(subprocess.run(words, stdout=subprocess.PIPE, check=True).stdout)
+        return json.loads(subprocess.run([*words, *options], stdout=subprocess.PIPE, check=True).stdout)
 
-    ours, *peers = compare("tallyalloc,torch-native,torch-expandable")
-    peer = max(peers, key=lambda it: (not it["out_of_memory"], it["efficiency"]))
-    [limited] = compare(f"tallyalloc:limit={int(1.01 * peer['peak_reserved_bytes'])}")
+    def spent(record: Any) -> float:
+        return float(record["driver_ms"] + record["host_wait_ms"])
+
+    peers = compare("torch-native,torch-expandable", "--least-cap")
+    ours, limited = compare(f"tallyalloc,tallyalloc:limit={int(1.01 * min(it['least_cap_bytes'] for it in peers))}")
     return Verdict(
         ours["efficiency"],
-        peer["efficiency"],
+        max(it["efficiency"] for it in peers if not it["out_of_memory"]),
         not (ours["out_of_memory"] or limited["out_of_memory"]),
-        ours["driver_ms"] + ours["host_wait_ms"],
-        25 * ours["peak_live_bytes"] / GIB + 5 * seconds,
+        spent(ours),
+        min(map(spent, peers)) + 25 * ours["peak_live_bytes"] / GIB + 5 * seconds,
     )
+
+
+def seconds_of(recording: Path) -> float:
+    with gzip.open(recording, "rt") as file:
+        return float(file.readlines()[-1].partition(",")[0]) / 1e6
 
 
 def main() -> int:
@@ -82,6 +94,9 @@ def main() -> int:
             job.save(trace)
             verdicts.append(verdict := judge(arguments.command, trace, job.time_us / 1e6))
             print(f"{name:24}{verdict}{': ' + catalogue.describe(shape) if verdict.losses else ''}", flush=True)
+    for trace in RECORDED if arguments.search is None and not arguments.names else []:
+        verdicts.append(verdict := judge(arguments.command, trace, seconds_of(trace)))
+        print(f"{trace.name.partition('.')[0]:24}{verdict}")
     passed = sum(not it.losses for it in verdicts)
     gap = min(it.efficiency - it.peer_efficiency for it in verdicts)
     time = max(it.spent_ms / it.allowed_ms for it in verdicts)

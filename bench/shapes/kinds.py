@@ -15,10 +15,10 @@ def _keep(job: Job, gib: float) -> None:
         job.allocate(64 * MIB)
 
 
-def _load_model(job: Job, layers: int, hidden: int, item: int = 2) -> None:
+def _load_model(job: Job, layers: int, hidden: int, item: int = 2) -> list[int]:
     attention, feed_forward = [hidden**2] * 4, [hidden**2 * 8 // 3] * 3
-    for count in [VOCABULARY * hidden, *[*attention, *feed_forward, hidden] * layers]:
-        job.allocate(count * item)
+    counts = [VOCABULARY * hidden, *[*attention, *feed_forward, hidden] * layers]
+    return [job.allocate(count * item) for count in counts]
 
 
 def _decode(job: Job, layers: int, row: int, growth: int, prompt: int, tokens: int, token_us: float) -> None:
@@ -202,3 +202,95 @@ def seesaw(job: Job, gib: float, small_mib: float, large_mib: float, rounds: int
         job.time_us += 1000 * round_ms
         job.free(*[job.allocate(large_mib * MIB) for _ in range(int(gib * GIB / (large_mib * MIB)))])
         job.end_step()
+
+
+def features_then_gram(job: Job, images: int, dense_mib: float, pooled_kib: int) -> None:
+    """Each image leaves dense features and a pooled vector. The dense ones then make way for two large matrices."""
+    _load_model(job, 12, 1024)
+    dense = []
+    for _ in range(images):
+        pixels = job.allocate(dense_mib * MIB / 2, 4000)
+        dense.append(job.allocate(dense_mib * MIB, 4000))
+        job.allocate(pooled_kib * KIB)
+        job.free(pixels)
+        job.end_step()
+    job.free(*dense)
+    job.empty_cache()
+    job.free(*[job.allocate(images * dense_mib * MIB / 2, 1e5) for _ in range(2)])
+    job.end_step()
+
+
+def empty_each_step(job: Job, layers: int, hidden: int, rows: int, steps: int, step_ms: float) -> None:
+    """Training with empty_cache() after each step."""
+    for item in (2, 4, 4):
+        _load_model(job, layers, hidden, item)
+    for _ in range(steps):
+        _train_step(job, layers, hidden, int(rows * job.random.uniform(0.6, 1)), 1000 * step_ms)
+        job.empty_cache()
+
+
+def autotune(job: Job, sizes: int, activation_mib: float, most_gib: float) -> None:
+    """cudnn.benchmark: at each new size of input, each layer tries a huge workspace and then empties the cache."""
+    _keep(job, 1)
+    for _ in range(sizes):
+        widest = activation_mib * MIB * job.random.uniform(0.4, 1)
+        for is_new in (True, False, False, False, False):
+            saved = []
+            for layer in range(20):
+                saved.append(job.allocate(widest / (1 + layer // 5), 1000))
+                if is_new:
+                    job.free(job.allocate(job.random.uniform(1, most_gib) * GIB, 30_000))
+                    job.end_step()
+                    job.empty_cache()
+            job.free(*saved)
+            job.end_step()
+
+
+def tiles(job: Job, tile_kib: int, count: int, rounds: int) -> None:
+    """Half of a sparse volume's equal tiles make way for one dense block, and are then made again."""
+    half = count // 2
+    live = [job.allocate(tile_kib * KIB) for _ in range(count)]
+    for _ in range(rounds):
+        job.random.shuffle(live)
+        job.free(*live[half:])
+        job.free(job.allocate(half * tile_kib * KIB, 2e5))
+        live[half:] = [job.allocate(tile_kib * KIB, 300) for _ in range(half)]
+        job.end_step()
+
+
+def small_tenant(job: Job, requests: int, hidden: int) -> None:
+    """A small encoder that serves requests of any length."""
+    _load_model(job, 6, hidden, 4)
+    for _ in range(requests):
+        length, batch = job.random.randint(16, 384), job.random.randint(1, 8)
+        row, square = 4 * batch * length * hidden, 48 * batch * length**2
+        state = job.allocate(row, 50)
+        for _ in range(3):
+            scores, attention = job.allocate(square, 50), job.allocate(square, 50)
+            job.free(scores)
+            ended = attention, job.allocate(4 * row, 50), state
+            state = job.allocate(row, 50)
+            job.free(*ended)
+        job.free(state)
+        job.end_step()
+
+
+def stream_per_request(job: Job, requests: int, buffer_mib: float) -> None:
+    """Each request has a new stream, and waits for its one buffer."""
+    for request in range(requests):
+        job.free(job.allocate(buffer_mib * MIB, 3000, stream=request + 1))
+        job.end_step()
+
+
+def reload(job: Job, models: int, most_layers: int, hidden: int, run_ms: float) -> None:
+    """A sweep that loads a model, runs it, keeps a few results, drops it, and half of the time empties the cache."""
+    for _ in range(models):
+        layers, width = job.random.randint(most_layers // 2, most_layers), hidden * job.random.randint(2, 4) // 4
+        weights = _load_model(job, layers, width)
+        for _ in range(4):
+            _train_step(job, layers, width, job.random.randint(256, 1024), 250 * run_ms)
+            job.allocate(job.random.uniform(0.1, 4) * MIB)
+        job.free(*weights)
+        job.end_step()
+        if job.random.random() < 0.5:
+            job.empty_cache()

@@ -69,8 +69,9 @@ TEST_F(OneExtent, SearchFindsAFitThatACrowdedBinHidesFromFind) {
   }
   take(free_list.index.find(kGiB)->size);
   for (Range* const block : blocks) heap.give(block, free_list, 0);
-  EXPECT_EQ(free_list.index.search(kMiB + 512, 512, false), blocks.front());
-  EXPECT_EQ(free_list.index.search(kMiB + 1536, 512, false), nullptr);
+  EXPECT_EQ(free_list.index.search(kMiB + 512, 512, [](const Range&) { return false; }),
+            blocks.front());
+  EXPECT_EQ(free_list.index.search(kMiB + 1536, 512, [](const Range&) { return false; }), nullptr);
 }
 
 TEST_F(OneExtent, ValidateNoticesARangeThatWasChangedBehindItsBack) {

@@ -22,6 +22,19 @@ TEST_F(Shapes, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
   }
 }
 
+TEST_F(Shapes, NorDoesALargeNeighbourOfLargerWeightsPinTheirPages) {
+  use(8 * kGiB);
+  constexpr Bytes kNeighbour = 24 * kMiB + 300 * kKiB;
+  std::vector<Address> weights;
+  for (int i = 0; i < 200; ++i) {
+    weights.push_back(use(128 * kMiB));
+    use(kNeighbour);
+  }
+  for (const Address weight : weights) allocator->deallocate(weight);
+  allocator->release();
+  EXPECT_LE(held(), 8 * kGiB + 200 * kNeighbour + 128 * kMiB);
+}
+
 TEST_F(Shapes, ANeighbourNearlyAsLargeAsTheWeightsPinsOnlyTheSmallestPages) {
   use(8 * kGiB);
   constexpr Bytes kNeighbour = 12 * kMiB + 300 * kKiB;
@@ -92,6 +105,17 @@ TEST_F(Shapes, AnInnerPointerFindsItsBlockAfterItsNeighboursHaveChanged) {
       blocks[i] = use((1 + (i + static_cast<std::size_t>(round)) % 3) * kKiB);
     }
     allocator->release();
+  }
+}
+
+TEST_F(OnSim, AStreamForEachRequestHoldsLittleMoreThanOneBuffer) {
+  for (const char* const settings : {"streams=durable", "streams=transient"}) {
+    start(settings);
+    for (std::uintptr_t stream = 1; stream <= 600; ++stream) {
+      use_and_free(64 * kMiB, Stream{stream});
+      sim->finish_all();
+    }
+    EXPECT_LE(sim->meter().peak_held, 140 * kMiB) << settings;
   }
 }
 

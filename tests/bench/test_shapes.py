@@ -7,8 +7,11 @@ from support import BUILD, ROOT, run
 SHAPES = [sys.executable, ROOT / "bench/shapes/judge.py", "--command", BUILD / "bin/tallyalloc"]
 
 
-def test_a_shape_passes():
-    assert "1 of 1 pass" in run([*SHAPES, "graphs_falling"]).stdout
+def test_only_the_documented_shapes_lose():
+    rows = run(SHAPES, status=1).stdout.splitlines()[1:-1]
+    losses = {row.split()[0]: row.partition("LOSES on ")[2].partition(":")[0] for row in rows if "LOSES" in row}
+    assert len(rows) == 24
+    assert losses == {"tiles": "memory, time", "stream_per_request": "time", "leaking_finetune": "memory, fit"}
 
 
 def test_a_wasteful_allocator_loses_and_the_job_is_described(tmp_path):

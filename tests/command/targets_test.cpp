@@ -11,8 +11,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-std::vector<ReplayResult> replay_ten(std::string_view settings, std::uint32_t loops = 0) {
-  ReplayOptions options{.loops = loops};
+std::vector<ReplayResult> replay_ten(std::string_view settings, std::uint32_t loops = 0,
+                                     const Timing& timing = {}) {
+  ReplayOptions options{.timing = timing, .loops = loops};
   options.settings = options.settings.with(settings);
   std::vector<ReplayResult> results;
   for (const auto& file : std::filesystem::directory_iterator(TALLY_TRACES)) {
@@ -34,20 +35,28 @@ TEST(Targets, EfficiencyAndDriverTime) {
   const auto results = replay_ten("");
   Nanos driver_time{};
   for (const ReplayResult& result : results) {
-    EXPECT_GE(result.efficiency(), 0.979) << result.trace;
+    EXPECT_GE(result.efficiency(), 0.97) << result.trace;
     EXPECT_LE(*result.late_driver_share, 0.015) << result.trace;
     EXPECT_EQ(result.device.waited, 0ms) << result.trace;
     driver_time += result.device.driver_time;
   }
-  EXPECT_GE(mean_efficiency(results), 0.992);
-  EXPECT_LE(driver_time / 10, 210ms);
+  EXPECT_GE(mean_efficiency(results), 0.987);
+  EXPECT_LE(driver_time / 10, 110ms);
 }
 
 TEST(Targets, MovesDieDownInALongRun) {
   const auto results = replay_ten("", 20);
   for (const ReplayResult& result : results)
     EXPECT_LE(*result.late_driver_share, 0.0075) << result.trace;
-  EXPECT_GE(mean_efficiency(results), 0.987);
+  EXPECT_GE(mean_efficiency(results), 0.983);
+}
+
+TEST(Targets, ASlowDriverGetsFewerCallsAndCostsLittleMemory) {
+  const auto results = replay_ten("", 0, {Prices().times(20)});
+  Nanos driver_time{};
+  for (const ReplayResult& result : results) driver_time += result.device.driver_time;
+  EXPECT_GE(mean_efficiency(results), 0.975);
+  EXPECT_LE(driver_time / 10, 1.25 * 909ms) << "expandable_segments takes 909 ms";
 }
 
 TEST(Targets, Segments) {
@@ -58,7 +67,7 @@ TEST(Targets, Segments) {
 TEST(Targets, SeveralBusyStreams) {
   const ReplayResult result = replay(read_trace(TALLY_TRACES "/multi_stream/fsdp_sharded.csv.gz"));
   EXPECT_EQ(result.peak_live, 42'465'505'164);
-  EXPECT_GE(result.efficiency(), 0.975);
+  EXPECT_GE(result.efficiency(), 0.97);
   EXPECT_EQ(result.device.waited, 0ms);
 }
 

@@ -79,6 +79,17 @@ def test_every_key_may_be_set_at_run_time():
 
 
 @since(2, 10)
+@pytest.mark.parametrize("allocator", ["native", "segments"], indirect=True)
+def test_max_split_size_keeps_large_segments_whole_until_the_next_change():
+    change("max_split_size_mb:64")
+    large = block(100 * MIB).data_ptr()
+    first = block(40 * MIB)
+    assert first.data_ptr() != large
+    change("release_lock_on_cudamalloc:False")
+    assert block(40 * MIB).data_ptr() == large
+
+
+@since(2, 10)
 @pytest.mark.parametrize(
     ("route", "variable", "backend"),
     [
@@ -179,7 +190,7 @@ def test_pytorchs_settings_are_honoured_or_named_once():
         in result.stderr
     )
     named = [line.split()[4] for line in result.stderr.splitlines() if "no meaning" in line]
-    assert named == ["max_split_size_mb", "roundup_power2_divisions", "garbage_collection_threshold"]
+    assert named == ["roundup_power2_divisions", "garbage_collection_threshold"]
 
 
 def test_expandable_segments_asks_for_pages_and_a_job_ends_cleanly_with_live_tensors():

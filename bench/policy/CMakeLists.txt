@@ -1,0 +1,2 @@
+add_executable(tallyalloc_sensitivity EXCLUDE_FROM_ALL sensitivity.cpp)
+target_link_libraries(tallyalloc_sensitivity PRIVATE tally::replay)
