@@ -44,7 +44,6 @@ Zone PagingPolicy::choose_zone(const Tally& tally, Bytes size) {
   const double pile = constants.pile_mib * kMiB;
   // Temporaries that come and go between the blocks do not end it.
   piled_up_ = real(excess(freed, allocated)) > pile / 8 ? 0 : excess(piled_up_ + allocated, freed);
-
   loaded_ = freed > allocated / 8 ? 0 : loaded_ + allocated;
 
   if (band_of(size) == kSmallBand) return Zone::kSmall;
@@ -85,7 +84,9 @@ bool PagingPolicy::ends_small(Bytes size) const {
 }
 
 Bytes PagingPolicy::page_size(Bytes heap, Bytes ceiling, bool shared) const {
-  const double room = real(excess(ceiling, highest_peak_));
+  // One request for all that is left, as a search makes, must not slow the rest of the job down.
+  const double room =
+      std::max(real(excess(ceiling, highest_peak_)), real(ceiling) / constants.refills_in_room);
   const double wanted =
       constants.page_mib * kMiB * (shared ? 1 : haste(creation_debt_, constants.patience_ms));
   const double size =

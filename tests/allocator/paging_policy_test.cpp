@@ -83,10 +83,15 @@ TEST(PagingPolicy, PagesThatReplaceReturnedOnesAreHugeUnlessTheJobIsNearItsCeili
   policy.note_release(kGiB, kMiB);
   policy.note_return(1s);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 4 * kGiB);
-  EXPECT_EQ(policy.page_size(kPeak, kPeak + 64 * kMiB, false), 4 * kMiB);
-  EXPECT_EQ(policy.page_size(kPeak, kPeak, false), 0);
+  EXPECT_EQ(policy.page_size(kPeak, kPeak + kGiB, false), 64 * kMiB);
   policy.note_release(kGiB, 100 * kMiB);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 8 * kMiB) << "or it leaves gaps";
+}
+
+TEST(PagingPolicy, AJobThatHasOnceFilledTheDeviceKeepsPagesOfTheUsualSize) {
+  PagingPolicy policy;
+  policy.note_miss({}, kDevice80, 0s);
+  EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 8 * kMiB);
 }
 
 TEST(PagingPolicy, HeadroomTakesSeveralNearMissesOfAboutOneSize) {
