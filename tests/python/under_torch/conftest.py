@@ -6,7 +6,6 @@ install(), and with `env` variables for the stand-in.
 """
 
 import faulthandler
-import importlib
 import inspect
 import os
 import pickle
@@ -34,10 +33,6 @@ def allocator(request):
 @pytest.fixture(scope="session", autouse=True)
 def adapter():
     rig.load_adapter()
-    # Optimizers and graph trees import these, which would take seconds in each test's process.
-    for name in ("torch._dynamo", "torch._inductor.cudagraph_trees"):
-        importlib.import_module(name)
-    assert not rig.torch.cuda.is_initialized()
 
 
 @pytest.fixture(scope="session")
