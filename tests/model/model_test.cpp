@@ -10,12 +10,20 @@ namespace {
 
 class Model : public testing::TestWithParam<std::tuple<std::string, std::string>> {
  protected:
-  /// False unless so many jobs have passed that they must have covered everything.
-  bool play(std::uint32_t usual_seeds, int threads) {
+  /// What a job meets depends on the driver's timing, so this plays on past the usual seeds until
+  /// all that is expected has been met.
+  void play(std::uint32_t usual_seeds, int threads) {
     const auto only = from_environment<std::uint32_t>("TALLY_MODEL_SEED");
     const std::uint32_t last =
         only.value_or(from_environment<std::uint32_t>("TALLY_MODEL_SEEDS").value_or(usual_seeds));
-    for (std::uint32_t seed = only.value_or(1); seed <= last && !HasFailure(); ++seed) {
+    const bool checks_coverage = !only && last >= usual_seeds;
+    const auto lacks_any = [&] {
+      return checks_coverage && std::ranges::any_of(expected, [this](const auto& it) {
+               return it.second && coverage[it.first] == 0;
+             });
+    };
+    for (std::uint32_t seed = only.value_or(1);
+         (seed <= last || (seed <= 10 * usual_seeds && lacks_any())) && !HasFailure(); ++seed) {
       SCOPED_TRACE(concat("TALLY_MODEL_SEED=", seed));
       Job job({.rig = rig,
                .mode = mode,
@@ -28,20 +36,22 @@ class Model : public testing::TestWithParam<std::tuple<std::string, std::string>
       job.play(3000);
       job.finish(coverage);
     }
-    return !only && last >= usual_seeds && !HasFailure();
+    if (!checks_coverage || HasFailure()) return;
+    for (const auto& [thing, possible] : expected)
+      EXPECT_EQ(coverage[thing] > 0, possible) << thing;
   }
 
   void expect_covered(bool possible, std::initializer_list<std::string_view> things) {
-    for (const std::string_view it : things) EXPECT_EQ(coverage[it] > 0, possible) << it;
+    for (const std::string_view it : things) expected[it] = possible;
   }
 
   const std::string rig = std::get<0>(GetParam());
   const std::string mode = std::get<1>(GetParam());
   Coverage coverage;
+  std::map<std::string_view, bool> expected;
 };
 
 TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
-  if (!play(24, 1)) return;
   const bool shares = make_rig(rig, kGiB)->backend()->sharing() != nullptr;
   expect_covered(
       true, {"injected failures", "blocks at a chosen address", "releases", "out-of-memory errors",
@@ -57,11 +67,12 @@ TEST_P(Model, RandomJobsNeverShareLoseOrLeakMemory) {
                   "streams replaced", "blocks on a stream promised to last"});
   expect_covered(shares, {"exports"});
   expect_covered(shares && mode == "pages", {"imports", "imports refused after a free"});
+  play(24, 1);
 }
 
 TEST_P(Model, NeitherDoThreadsThatShareBlocksAndStreams) {
-  if (!play(6, 4)) return;
   expect_covered(true, {"overlapping calls", "injected failures", "releases"});
+  play(6, 4);
 }
 
 INSTANTIATE_TEST_SUITE_P(EachBackEnd, Model,
