@@ -5,7 +5,6 @@
 #pragma once
 
 #include <Python.h>
-#include <absl/cleanup/cleanup.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -28,7 +27,10 @@ class ThreadReaders {
   template <typename Look>
   static auto read(Look look) {
     ++readers_;
-    const absl::Cleanup done = [] { --readers_; };
+    // The GPU bundle builds this module where there may be no Abseil.
+    const struct Done {
+      ~Done() { --readers_; }
+    } done;
     const PyThreadState* const thread = allowed_ ? PyGILState_GetThisThreadState() : nullptr;
     return thread != nullptr ? look(*thread) : nullptr;
   }
