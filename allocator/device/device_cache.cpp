@@ -266,7 +266,6 @@ void DeviceCache::tune(const Tuning& tuning) {
   const Tuning before = std::exchange(memory_.tuning, tuning);
   if (tuning.limit != before.limit) memory_.journal.note_limit(memory_.ceiling());
   memory_.policy.constants = tuning.paging;
-  least_uncut_ = std::min(tuning.max_split_size, kLeastUncut);
   streams_.pending.reuse_in_graphs = tuning.reuse_in_graphs;
   // The trial's kernel needs device memory, and there is none left when a block overflows.
   if (before.overflow == 0 && tuning.overflow > 0 && memory_.mode.pages() && device().is_gpu() &&

@@ -19,7 +19,6 @@ class DeviceCache {
   // What a hit uses comes first.
   // The default stream's free lists. Null while every call has to take the slow path.
   FreeLists* hit_lists_ TALLY_GUARDED_BY(device_lock) = nullptr;
-  Bytes least_uncut_ TALLY_GUARDED_BY(device_lock) = kUnlimited;  // no Miss::uncut is lower
   LiveTable live_ TALLY_GUARDED_BY(device_lock);
   Memory memory_;
   Streams streams_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "allocator/device/device_cache.h"
+#include "allocator/memory/segments.h"
 
 namespace tally {
 
@@ -24,7 +25,7 @@ inline Address DeviceCache::allocate_plain(const Request& request) {
   if (range == nullptr) [[unlikely]] {
     return allocate_slowly(request, &free_list);
   }
-  if ((range->is_whole_extent() && range->size >= least_uncut_) ||
+  if (may_be_left_uncut(memory_, *range) ||
       (created != nullptr && !streams_.table.unchanged(*created)) || !live_.try_to_make_room())
       [[unlikely]] {
     return allocate_slowly(request, nullptr);

@@ -48,7 +48,8 @@ bool Pager::add_addresses(const Miss& miss) {
                 .region = miss.free_list.region};
   for (;; extent.size = std::max(least, round_up(extent.size / 4, granule))) {
     try {
-      return memory_.add_addresses(extent) != nullptr;
+      memory_.add_addresses(extent);
+      return true;
     } catch (const Error& error) {
       note_tolerated_error(error);
       if (extent.size == least) return false;
@@ -99,18 +100,18 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
 
   // A page that moves may be far larger than what would be created in its place.
   const Bytes instead = excess(round_down(window.missing, rules.granule), plan.created);
-  if (plan.moved > 0 && !search.memory_is_short() &&
-      memory_.policy.spare_moves(instead, table.held() + plan.created)) {
-    return plan_for(search, window, false);
-  }
+  const bool spared = plan.moved > 0 && !search.memory_is_short() &&
+                      memory_.policy.spare_moves(instead, table.held() + plan.created);
+  if (!spared && may_move_now(plan, *search.free_list.stream)) return plan;
+  rules.movable.reset();
+  return plan_pages(table, search, window, rules);
+}
 
-  // The default stream may not be used while a blocking stream is being captured.
-  StreamState& stream = *search.free_list.stream;
-  const bool usable = plan.latest_moved <= streams_.fences.known_safe() ||
-                      stream.kind() != StreamKind::kDefault ||
-                      (streams_.table.refresh(stream) && !stream.capturing());
-  if (usable) return plan;
-  return plan_for(search, window, false);
+// The default stream may not be used while a blocking stream is being captured.
+bool Pager::may_move_now(const PagePlan& plan, StreamState& stream) {
+  return plan.latest_moved <= streams_.fences.known_safe() ||
+         stream.kind() != StreamKind::kDefault ||
+         (streams_.table.refresh(stream) && !stream.capturing());
 }
 
 Range* Pager::fill(const Search& search, const Window& window, bool may_move) {

@@ -37,6 +37,7 @@ class Pager {
   Bytes usual_reservation(const Miss& miss) const TALLY_REQUIRES(device_lock);
   Bytes page_size_for(const Search& search) const TALLY_BOTH_LOCKS;
   PagePlan plan_for(const Search& search, const Window& window, bool may_move) TALLY_BOTH_LOCKS;
+  bool may_move_now(const PagePlan& plan, StreamState& stream) TALLY_REQUIRES(device_lock);
   std::vector<Claim> claim(const Miss& miss, const Window& window,
                            const PagePlan& plan) TALLY_BOTH_LOCKS;
   Range* commit(const Miss& miss, Address start, const std::vector<Claim>& claims)

@@ -17,10 +17,16 @@ inline constexpr Bytes kSegmentUnit = 2 * kMiB;
 /// at least this share of it, or once a quarter of that share of all memory has been bought
 /// instead.
 inline constexpr Bytes kLeastShareToCut = 32;
-inline constexpr Bytes kLeastUncut = kLeastShareToCut * kLeastLarge;
 /// For Miss::uncut.
 Bytes least_uncut(const Memory& memory, const FreeList& free_list, Bytes size)
     TALLY_REQUIRES(device_lock);
+
+/// False if least_uncut() would let any request cut up this free range.
+inline bool may_be_left_uncut(const Memory& memory, const Range& range)
+    TALLY_REQUIRES(device_lock) {
+  return range.is_whole_extent() &&
+         range.size >= std::min(memory.tuning.max_split_size, kLeastShareToCut * kLeastLarge);
+}
 
 /// How much allocate_in_segment() would ask the driver for.
 Bytes segment_size_for(const Memory& memory, const Search& search) TALLY_REQUIRES(device_lock);

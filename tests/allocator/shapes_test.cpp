@@ -5,18 +5,24 @@ namespace tally::test {
 namespace {
 
 using namespace std::chrono_literals;
-using Shapes = OnSim;
+class Shapes : public OnSim {
+ protected:
+  /// Loads weights that each have a neighbour. The weights then leave, and the cache is emptied.
+  void offload(int count, Bytes weight, Bytes neighbour) {
+    std::vector<Address> weights;
+    for (int i = 0; i < count; ++i) {
+      weights.push_back(use(weight));
+      use(neighbour);
+    }
+    for (const Address it : weights) allocator->deallocate(it);
+    allocator->release();
+  }
+};
 
 TEST_F(Shapes, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
   for (const Bytes neighbour : {600 * kKiB, 1200 * kKiB, 3 * kMiB + 512, 7 * kMiB}) {
     start("");
-    std::vector<Address> weights;
-    for (int i = 0; i < 1000; ++i) {
-      weights.push_back(use(32 * kMiB));
-      use(neighbour);
-    }
-    for (const Address weight : weights) allocator->deallocate(weight);
-    allocator->release();
+    offload(1000, 32 * kMiB, neighbour);
     // Only the first few, from before the pattern shows, may each pin pages.
     EXPECT_LE(held(), 1000 * neighbour + 128 * kMiB) << neighbour;
   }
@@ -25,26 +31,14 @@ TEST_F(Shapes, SmallNeighboursDoNotPinThePagesOfWeightsThatLeave) {
 TEST_F(Shapes, NorDoesALargeNeighbourOfLargerWeightsPinTheirPages) {
   use(8 * kGiB);
   constexpr Bytes kNeighbour = 24 * kMiB + 300 * kKiB;
-  std::vector<Address> weights;
-  for (int i = 0; i < 200; ++i) {
-    weights.push_back(use(128 * kMiB));
-    use(kNeighbour);
-  }
-  for (const Address weight : weights) allocator->deallocate(weight);
-  allocator->release();
+  offload(200, 128 * kMiB, kNeighbour);
   EXPECT_LE(held(), 8 * kGiB + 200 * kNeighbour + 128 * kMiB);
 }
 
 TEST_F(Shapes, ANeighbourNearlyAsLargeAsTheWeightsPinsOnlyTheSmallestPages) {
   use(8 * kGiB);
   constexpr Bytes kNeighbour = 12 * kMiB + 300 * kKiB;
-  std::vector<Address> weights;
-  for (int i = 0; i < 200; ++i) {
-    weights.push_back(use(22 * kMiB));
-    use(kNeighbour);
-  }
-  for (const Address weight : weights) allocator->deallocate(weight);
-  allocator->release();
+  offload(200, 22 * kMiB, kNeighbour);
   EXPECT_LE(held(), 8 * kGiB + 200 * (kNeighbour + 5 * kMiB / 2));
 }
 
