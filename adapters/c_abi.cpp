@@ -65,12 +65,8 @@ void tally_free(void* pointer, size_t /*size*/, int device, void* stream) {
   if (pointer == nullptr) return;
   const Device gpu{process_gpu_type().value_or(DeviceType::kCuda), device};
   printed(guarded([&] {
-    Allocator& allocator = process_allocator();
-    const auto found = stream != nullptr && called_by_torch()
-                           ? allocator.locate(address_of(pointer), gpu)
-                           : std::nullopt;
-    const bool is_own = found && found->block.stream == stream_of(stream);
-    allocator.deallocate(address_of(pointer), is_own ? kNoStream : stream_of(stream), gpu);
+    process_allocator().deallocate(address_of(pointer), stream_of(stream), gpu,
+                                   stream != nullptr && called_by_torch());
   }));
 }
 

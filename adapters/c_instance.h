@@ -7,6 +7,7 @@
 
 #include "adapters/c_calls.h"
 #include "allocator/named_pools.h"
+#include "process/process_allocator.h"
 
 struct tally_allocator {
   tally::Allocator& allocator;
@@ -22,7 +23,10 @@ inline Allocator& allocator_of(tally_allocator* allocator) {
 }
 
 /// The process-wide allocator's. Throws if the process's settings are bad.
-tally_allocator& process_instance();
+inline tally_allocator& process_instance() {
+  static tally_allocator instance{process_allocator(), process_named_pools(), true};
+  return instance;
+}
 
 /// Each function of the process-wide allocator is the one for an instance, called on that.
 template <typename... Parameters>

@@ -61,11 +61,6 @@ bool same_for_all_threads(Stream stream) {
 
 }  // namespace
 
-tally_allocator& tally::process_instance() {
-  static tally_allocator instance{process_allocator(), process_named_pools(), true};
-  return instance;
-}
-
 tally_status tally_process_allocator(tally_allocator** allocator) {
   return guarded([&] {
     *not_null(allocator, "allocator") = nullptr;

@@ -61,10 +61,11 @@ void Allocator::reject_foreign(Address address) {
               ": it is not in this allocator's memory: a foreign pointer, or a double free");
 }
 
-bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType hinted) {
+bool Allocator::search_and_deallocate(Address address, Stream stream, DeviceType hinted,
+                                      bool own_may_be_gone) {
   if (address == 0) return true;
   for (const auto& it : devices.all()) {
-    if (!it->deallocate(address, stream)) continue;
+    if (!it->deallocate(address, stream, own_may_be_gone)) continue;
     last_found(hinted) = it.get();
     write_trace();
     return true;

@@ -34,14 +34,17 @@ class Allocator {
   Address allocate(const Request& request);
   /// Frees a block behind the work queued on `stream`: by default the one it was allocated on, and
   /// see kNoStream. 0 is ignored; anything else that is not a live block is Errc::kInvalidPointer.
-  /// `hint` saves a search, and its index may be negative for "unknown".
+  /// `hint` saves a search, and its index may be negative for "unknown". With `own_may_be_gone`, a
+  /// `stream` that is the block's own counts as kNoStream.
   void deallocate(Address address, std::optional<Stream> stream = {},
-                  std::optional<Device> hint = {}) {
+                  std::optional<Device> hint = {}, bool own_may_be_gone = false) {
     const Device near = hint.value_or(Device{DeviceType::kCpu, -1});
-    if (!deallocate_if_ours(address, stream.value_or(kOwnStream), near)) reject_foreign(address);
+    if (!deallocate_if_ours(address, stream.value_or(kOwnStream), near, own_may_be_gone))
+      reject_foreign(address);
   }
   /// The same, but false for an address that is not in this allocator's memory at all.
-  bool deallocate_if_ours(Address address, Stream stream, Device hint);
+  bool deallocate_if_ours(Address address, Stream stream, Device hint,
+                          bool own_may_be_gone = false);
   /// Delays the reuse of the block that holds `address` until `stream`, which must live that long,
   /// has passed the block's free. Without `stream_device`, a special handle is taken on every
   /// device that it could mean. False for memory that is not a live block of this allocator.
@@ -81,7 +84,8 @@ class Allocator {
   }
   DeviceCache& open(Device device);
   Address check_and_allocate(const Request& request);
-  bool search_and_deallocate(Address address, Stream stream, DeviceType hinted);
+  bool search_and_deallocate(Address address, Stream stream, DeviceType hinted,
+                             bool own_may_be_gone);
   [[noreturn]] static void reject_foreign(Address address);
   void log_summary() const;
   void after_fork();

@@ -17,10 +17,11 @@ namespace tally {
   }
 }
 
-[[gnu::flatten]] bool Allocator::deallocate_if_ours(Address address, Stream stream, Device hint) {
+[[gnu::flatten]] bool Allocator::deallocate_if_ours(Address address, Stream stream, Device hint,
+                                                    bool own_may_be_gone) {
   DeviceCache* const likely = hint.index >= 0 ? devices.find(hint) : last_found(hint.type).load();
-  if (likely == nullptr || !likely->deallocate(address, stream)) [[unlikely]] {
-    return search_and_deallocate(address, stream, hint.type);
+  if (likely == nullptr || !likely->deallocate(address, stream, own_may_be_gone)) [[unlikely]] {
+    return search_and_deallocate(address, stream, hint.type, own_may_be_gone);
   }
   write_trace();
   return true;

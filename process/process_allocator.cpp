@@ -20,9 +20,6 @@ namespace {
 // PyTorch enables peer access without telling a pluggable allocator.
 std::atomic<bool> peers_are_reported = false;
 
-constexpr DeviceType kUndecided = DeviceType::kCpu;
-std::atomic<DeviceType> gpu_type = kUndecided;
-
 std::shared_ptr<Backend> make_backend(DeviceType type) {
   if (type == DeviceType::kCuda) return make_cuda_backend();
   return type == DeviceType::kHip ? make_hip_backend() : make_cpu_backend();
@@ -42,7 +39,9 @@ HostProgram host_of_process() {
           torch_streams};
 }
 
-Allocator* start() {
+}  // namespace
+
+Allocator* start_process_allocator() {
   Hosting hosting = hosting_of_own_allocator();
   hosting.program = host_of_process;
   hosting.on_open = start_watching;
@@ -52,28 +51,8 @@ Allocator* start() {
   return allocator;
 }
 
-}  // namespace
-
-Allocator& process_allocator() {
-  static Allocator* const instance = start();
-  return *instance;
-}
-
-NamedPools& process_named_pools() {
-  static auto* const instance = new NamedPools(process_allocator());
-  return *instance;
-}
-
-Device process_gpu(int index) {
-  if (gpu_type.load(std::memory_order_relaxed) == kUndecided) {
-    gpu_type = choose_gpu_type(guess_gpu(), make_backend);
-  }
-  return {gpu_type.load(std::memory_order_relaxed), index};
-}
-
-std::optional<DeviceType> process_gpu_type() {
-  const DeviceType type = gpu_type.load(std::memory_order_relaxed);
-  return type != kUndecided ? std::optional(type) : std::nullopt;
+DeviceType decide_gpu_type() {
+  return decided_gpu_type = choose_gpu_type(guess_gpu(), make_backend);
 }
 
 void prepare_for_capture(Allocator& allocator, Device device) {

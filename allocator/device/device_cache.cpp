@@ -167,7 +167,8 @@ void DeviceCache::reserve(Bytes size, Stream handle) {
 void DeviceCache::deallocate_slowly(Range*& entry, Stream handle) {
   Range* const block = entry;
   streams_.pending.make_room();
-  const Freer freer = streams_.table.find_freer(*block, handle, !is_plain_free(*block, handle));
+  const bool needs_asking = !block->free_list->stream->fenced() || !is_plain_free(*block, handle);
+  const Freer freer = streams_.table.find_freer(*block, handle, needs_asking);
   const auto keep_freer = freer.stream->hold();
 
   Pool* const pool = block->free_list->pool;

@@ -47,8 +47,8 @@ class DeviceCache {
   inline Address allocate_plain(const Request& request);
   /// The size is not 0, and the alignment is 0 or a power of two.
   Address allocate(const Request& request);
-  /// False if no live block starts at `address`. `stream` may be kOwnStream or kNoStream.
-  inline bool deallocate(Address address, Stream stream);
+  /// False if no live block starts at `address`. See Allocator::deallocate().
+  inline bool deallocate(Address address, Stream stream, bool own_may_be_gone = false);
   /// See Allocator::record_stream().
   bool record_stream(Address address, Stream handle, std::optional<int> stream_device,
                      Lifetime lifetime);
@@ -87,7 +87,7 @@ class DeviceCache {
   // In hit_path.h.
   inline Address hand_out(Range* block, FreeList& free_list, const Request& request, bool on_device)
       TALLY_REQUIRES(device_lock);
-  /// Whether the block can go straight back to its free list, with no call to the driver.
+  /// Whether nothing but its own stream stands between the block and its free list.
   inline bool is_plain_free(const Range& block, Stream stream) const TALLY_REQUIRES(device_lock);
   inline void end_life(Range*& entry, bool on_device) TALLY_REQUIRES(device_lock);
   inline bool maintenance_due_after_free() TALLY_REQUIRES(device_lock);

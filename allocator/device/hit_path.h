@@ -51,19 +51,21 @@ inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Re
   return block->address;
 }
 
-inline bool DeviceCache::deallocate(Address address, Stream stream) {
+inline bool DeviceCache::deallocate(Address address, Stream stream, bool own_may_be_gone) {
   const DeviceLock lock(memory_.driver.mutex);
   Range*& entry = live_.entry(address);
   Range* const block = entry;
   if (block == nullptr) [[unlikely]] {
     return false;
   }
-  if (hit_lists_ == nullptr || !is_plain_free(*block, stream)) [[unlikely]] {
+  FreeList& free_list = *block->free_list;
+  StreamState& own = *free_list.stream;
+  if (own_may_be_gone && stream == own.handle()) stream = kNoStream;
+  if (hit_lists_ == nullptr || !is_plain_free(*block, stream) ||
+      !(own.fenced() || streams_.table.cover_free(own, stream))) [[unlikely]] {
     deallocate_slowly(entry, stream);
     return true;
   }
-  FreeList& free_list = *block->free_list;
-  StreamState& own = *free_list.stream;
   end_life(entry, true);
   if (memory_.journal.wants_events(block->size)) [[unlikely]] {
     publish_plain_free(*block);
@@ -71,14 +73,15 @@ inline bool DeviceCache::deallocate(Address address, Stream stream) {
   own.release();
   memory_.heap.give(block, free_list, streams_.table.stamp_free(own));
   if (maintenance_due_after_free()) [[unlikely]] {
-    releases.run_maintenance(own);
+    releases.run_maintenance(own.fenced() || stream != kNoStream ? own
+                                                                 : streams_.table.default_stream());
   }
   return true;
 }
 
 inline bool DeviceCache::is_plain_free(const Range& block, Stream stream) const {
   const StreamState& own = *block.free_list->stream;
-  return own.fenced() && (stream >= kNoStream || stream == own.handle()) && block.uses == nullptr &&
+  return (stream >= kNoStream || stream == own.handle()) && block.uses == nullptr &&
          block.free_list->pool == nullptr && block.place == Place::kDevice &&
          !streams_.table.may_be_capturing();
 }

@@ -57,7 +57,7 @@ bool StreamEvents::record(StreamState& stream, Epoch first, Epoch last, bool nam
     const bool is_new = events.empty() || stream.anonymous_ || may_be_captured ||
                         (events.back().last < last && !has_plenty(stream));
     const Event event = is_new ? peek_spare(device) : events.back().event;
-    spoiled_.reserve(spoiled_.size() + 1);
+    if (is_new) spoiled_.reserve(spoiled_.size() + 1);
     if (backend_.needs_device_event(device, handle)) {
       const std::optional<DevicePass> pass = gate.to_stop(backend_, device);
       if (!pass) return;

@@ -153,7 +153,7 @@ StreamState& StreamTable::resolve(Stream handle, Naming naming, Lifetime lifetim
       make_durable(*stream);
       stream->vouched_for_ = true;
     }
-    if (device == driver_.index) recent_ = stream;
+    if (device == driver_.index) recent_[slot_of(handle)] = stream;
   }
   return *stream;
 }
@@ -173,18 +173,29 @@ StreamTable::Answer StreamTable::ask(const StreamState& stream, Naming naming, b
   return {{.capturing = driver_.backend.is_capturing(device, stream.handle_)}};
 }
 
-bool StreamTable::unchanged(const StreamState& stream) const noexcept {
+bool StreamTable::unchanged(const StreamState& stream, const StreamPass& pass) const noexcept {
   bool same = false;
   attempt([&] {
     if (stream.vouched_for_) {
       same = !driver_.backend.is_capturing(*driver_.index, stream.handle_);
     } else {
-      const StreamInfo info =
-          driver_.backend.describe_stream(Gate::to_ask_own(), *driver_.index, stream.handle_);
+      const StreamInfo info = driver_.backend.describe_stream(pass, *driver_.index, stream.handle_);
       same = !info.capturing && stream.id_ == info.id;
     }
   });
   return same;
+}
+
+bool StreamTable::cover_free(StreamState& own, Stream handle) noexcept {
+  if (recent(own.handle_, Lifetime::kUnknown) != &own || own.anonymous_ ||
+      own.device_ != driver_.index || driver_.gate().has_signs(own.device_)) {
+    return false;
+  }
+  // Beside strangers, memory leaves its stream only after a wait for the device, so needs no event.
+  if (handle == kNoStream) return has_strangers();
+  if (const auto pass = driver_.gate().to_ask(own.handle_); !pass || !unchanged(own, *pass))
+    return false;
+  return events.record(own, epoch_, epoch_, true);
 }
 
 bool StreamTable::refresh(StreamState& stream, bool named) {
@@ -293,7 +304,7 @@ void StreamTable::mark_destroyed(StreamState& stream) {
   if (std::exchange(stream.durable_, false)) driver_.gate().unwatch(stream.name());
   stream.vouched_for_ = false;
   if (std::exchange(stream.bystander_, false)) --bystanders_;
-  if (recent_ == &stream) recent_ = nullptr;
+  recent_[slot_of(stream.handle_)] = nullptr;
   if (!stream.fenced_) return;
   // It may have used any block since its last fence. So it stays fenced, which holds all of those
   // back until a wait has covered the whole device.
@@ -310,7 +321,7 @@ void StreamTable::forget(Iterator stream) {
   const auto entry =
       by_handle_.find(key_of(stream->handle_, stream->kind_, stream->named_on_, stream->thread_));
   if (entry != by_handle_.end() && entry->second == &*stream) by_handle_.erase(entry);
-  recent_ = nullptr;
+  recent_[slot_of(stream->handle_)] = nullptr;
   streams_.erase(stream);
 }
 

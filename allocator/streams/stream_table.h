@@ -3,6 +3,7 @@
 // Lock: the device lock. Its driver calls are quick, and are made under it.
 #pragma once
 
+#include <array>
 #include <list>
 #include <map>
 #include <optional>
@@ -68,16 +69,21 @@ class StreamTable {
   StreamState& resolve(Stream handle, Naming naming, Lifetime lifetime = Lifetime::kUnknown,
                        std::optional<int> named_on = {});
 
-  /// A short cut to resolve(). Gives the stream that was resolved last, if it has this handle and
-  /// needs nothing done, or else null. The caller must still check that it is unchanged().
+  /// A short cut to resolve(). Gives the stream, if it was resolved lately and needs nothing done,
+  /// or else null. The caller must still check that it is unchanged().
   StreamState* recent(Stream handle, Lifetime lifetime) const {
-    const bool ready = recent_ != nullptr && recent_->handle_ == handle && !recent_->unusable_ &&
-                       !recent_->owes_event() && !may_be_capturing() &&
-                       (recent_->durable_ || lifetime != Lifetime::kDurable);
-    return ready ? recent_ : nullptr;
+    StreamState* const it = recent_[slot_of(handle)];
+    const bool ready = it != nullptr && it->handle_ == handle && !it->unusable_ &&
+                       !it->owes_event() && !may_be_capturing() &&
+                       (it->durable_ || lifetime != Lifetime::kDurable);
+    return ready ? it : nullptr;
   }
   /// Whether the driver says that the handle is still this stream's, and that it is not capturing.
-  bool unchanged(const StreamState& stream) const noexcept;
+  bool unchanged(const StreamState& stream,
+                 const StreamPass& pass = Gate::to_ask_own()) const noexcept;
+  /// A short cut to find_freer() and PendingBlocks, for a block that only its own stream has used,
+  /// where that is not fenced. True if the block may now go straight back to its free list.
+  bool cover_free(StreamState& own, Stream handle) noexcept;
 
   /// Asks the driver again about a stream that is known to exist. False if there is no answer.
   bool refresh(StreamState& stream, bool named = false);
@@ -103,6 +109,11 @@ class StreamTable {
   using Key = std::tuple<Stream, int, std::thread::id>;
 
   static Key key_of(Stream handle, StreamKind kind, int device, std::thread::id thread);
+  static constexpr int kRecentBits = 6;
+  static std::size_t slot_of(Stream handle) {
+    return static_cast<std::uint64_t>(handle) * 0x9E3779B97F4A7C15 >> (64 - kRecentBits);
+  }
+
   /// Drops a stream that is unused() and has no free ranges.
   void forget(Iterator stream);
   void set_capturing(StreamState& stream, bool capturing);
@@ -125,8 +136,8 @@ class StreamTable {
   void note_failure(StreamState& stream, const std::exception& error);
 
   Epoch epoch_ = 1;
-  int capture_signs_ = 0;          // announcements, and streams last seen capturing
-  StreamState* recent_ = nullptr;  // a created stream of this device
+  int capture_signs_ = 0;  // announcements, and streams last seen capturing
+  std::array<StreamState*, 1 << kRecentBits> recent_{};  // created streams of this device
   DeviceDriver& driver_;
   const bool durable_streams_;
   StreamDirectory* directory_ = nullptr;

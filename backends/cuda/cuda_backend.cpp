@@ -226,12 +226,14 @@ class CudaBackend final : public Backend {
 
   StreamKind stream_kind(Stream stream) const noexcept override { return gpu::kind_of(stream); }
 
-  bool is_capturing(int device, Stream stream) override {
+  // A hit on a created stream makes up to three of these calls, hence the attributes.
+  [[gnu::flatten]] bool is_capturing(int device, Stream stream) override {
     const InContext scope(driver_, device);
     return captures(stream);
   }
 
-  StreamInfo describe_stream(const StreamPass& /*pass*/, int device, Stream stream) override {
+  [[gnu::flatten]] StreamInfo describe_stream(const StreamPass& /*pass*/, int device,
+                                              Stream stream) override {
     const InContext scope(driver_, device);
     StreamInfo info{.capturing = captures(stream)};
     // Asking a capturing stream for its id would invalidate the capture.
@@ -298,7 +300,7 @@ class CudaBackend final : public Backend {
     driver_.call(&Api::destroy_event, event_of(event));
   }
 
-  void record(int device, Event event, Stream stream) override {
+  [[gnu::flatten]] void record(int device, Event event, Stream stream) override {
     const InContext scope(driver_, device);
     driver_.call(&Api::record_event, event_of(event), native(stream));
   }

@@ -86,11 +86,10 @@ CUdevice Driver::handle(int device) {
   return result;
 }
 
-CUcontext Driver::context(int device) {
+CUcontext Driver::retain_context(int device) {
   const auto index = static_cast<std::size_t>(device);
   if (was_reset_.at(index).load(std::memory_order_relaxed)) refuse_after_reset(device);
-  CUcontext result = contexts_[index];
-  if (result != nullptr) return result;
+  CUcontext result = nullptr;
   call(&Api::retain_context, &result, handle(device));
   attempt([&] {
     unsigned long long id = 0;
@@ -181,20 +180,10 @@ void Driver::fail(const char* name, CUresult result) {
   throw Error(result == CUDA_ERROR_OUT_OF_MEMORY ? Errc::kOutOfMemory : Errc::kDriver, message);
 }
 
-Driver::InContext::InContext(Driver& driver, CUcontext context, std::optional<int> device)
-    : driver_(driver) {
-  CUcontext current = nullptr;
-  driver.call(&Api::current_context, &current);
-  if (current == context) return;
-  if (device && current != nullptr) driver.in_green_context(*device);
-  driver.call(&Api::push_context, context);
+void Driver::InContext::push(CUcontext context, std::optional<int> may_be_green) {
+  if (may_be_green) driver_.in_green_context(*may_be_green);
+  driver_.call(&Api::push_context, context);
   pushed_ = true;
-}
-
-// The two destructors restore the thread's state even after an error that has ended CUDA.
-Driver::InContext::~InContext() {
-  CUcontext popped = nullptr;
-  if (pushed_) driver_.api_.pop_context.call(&popped);
 }
 
 Driver::Relaxed::Relaxed(Driver& driver, int device) : driver_(driver), context_(driver, device) {

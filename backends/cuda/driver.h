@@ -131,7 +131,13 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
   int device_count() const { return static_cast<int>(contexts_.size()); }
   CUdevice handle(int device);
   /// The device's primary context, which the first use creates.
-  CUcontext context(int device);
+  CUcontext context(int device) {
+    const auto index = static_cast<std::size_t>(device);
+    auto* const known = contexts_.at(index).load();
+    return known != nullptr && !was_reset_[index].load(std::memory_order_relaxed)
+               ? known
+               : retain_context(device);
+  }
   bool has_context(int device) const;
   /// Whether anything in the process has made the primary context.
   bool is_in_use(int device);
@@ -157,10 +163,19 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
     InContext(Driver& driver, int device) : InContext(driver, driver.context(device), device) {}
     InContext(const InContext&) = delete;
     InContext& operator=(const InContext&) = delete;
-    ~InContext();
+    // The two destructors restore the thread's state even after an error that has ended CUDA.
+    ~InContext() {
+      CUcontext popped = nullptr;
+      if (pushed_) driver_.api_.pop_context.call(&popped);
+    }
 
    private:
-    InContext(Driver& driver, CUcontext context, std::optional<int> device);
+    InContext(Driver& driver, CUcontext context, std::optional<int> device) : driver_(driver) {
+      CUcontext current = nullptr;
+      driver.call(&Api::current_context, &current);
+      if (current != context) push(context, current != nullptr ? device : std::nullopt);
+    }
+    [[gnu::noinline]] void push(CUcontext context, std::optional<int> may_be_green);
 
     Driver& driver_;
     bool pushed_ = false;
@@ -183,8 +198,9 @@ class Driver : public gpu::Library<Driver, Api, CUresult> {
 
  private:
   friend Library;
-  [[noreturn]] static void fail_as_missing(const char* name);
-  [[noreturn]] void fail(const char* name, CUresult result);
+  [[gnu::noinline]] CUcontext retain_context(int device);
+  [[noreturn, gnu::noinline]] static void fail_as_missing(const char* name);
+  [[noreturn, gnu::noinline]] void fail(const char* name, CUresult result);
   static void answered(CUresult /*result*/) {}
 
   std::vector<std::atomic<CUcontext>> contexts_;

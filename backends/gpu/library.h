@@ -41,7 +41,7 @@ class Lifespan {
   }
 
  private:
-  [[noreturn]] void refuse() const;
+  [[noreturn, gnu::noinline]] void refuse() const;
 
   const DeviceType vendor_;
   const std::atomic<Process>& process_;
