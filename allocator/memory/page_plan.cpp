@@ -25,18 +25,21 @@ std::vector<PagePlan::Page> find_donors(const PageTable& table, const Search& se
         !search.may_take(*range)) {
       return Found::kSome;
     }
-    Found result = Found::kNoPage;
-    table.for_each(range->address, range->end(), [&](Address at, const PageTable::Page& page) {
-      if (at + page.size > range->end()) return false;
-      result = Found::kSome;
-      const bool in_window = at < window.start + search.size && at + page.size > window.start;
-      if (!in_window && !search.graph_memory.keeps({at, at + page.size})) {
-        donors.push_back({page.size, range, at});
-        found += page.size;
-      }
-      return found < enough;
-    });
-    return found < enough ? result : Found::kEnough;
+    Span left = table.whole_pages_in(range->span());
+    if (left.size() == 0) return Found::kNoPage;
+    const double yield = static_cast<double>(left.size()) / static_cast<double>(range->size);
+    if (range->size < kLeastLarge && yield < rules.least_yield) return Found::kSome;
+    // Hits cut blocks from a range's front. If pages left from there too, the two would take turns,
+    // and scatter the blocks that stay.
+    while (left.size() > 0 && found < enough) {
+      const Span page = table.span_at(left.to - 1);
+      left.to = page.from;
+      const bool in_window = page.from < window.start + search.size && page.to > window.start;
+      if (in_window || search.graph_memory.keeps(page)) continue;
+      donors.push_back({page.size(), range, page.from});
+      found += page.size();
+    }
+    return found < enough ? Found::kSome : Found::kEnough;
   };
   const auto take_from_list = [&](const FreeList& free_list) {
     // Ranges beside a hole come first, as taking their pages splits no run of mapped addresses.
@@ -102,7 +105,9 @@ PagePlan plan_pages(const PageTable& table, const Search& search, const Window& 
     }
     while (fill.size < needed) {
       const Bytes left = needed - fill.size;
-      const Bytes size = std::min(rules.page_size, left > last ? left - last : left);
+      const Bytes ahead = last > 0 ? 0 : std::min(rules.least_page, room - fill.size);
+      const Bytes size =
+          std::min(rules.page_size, std::max(left > last ? left - last : left, ahead));
       fill.pages.push_back({size});
       fill.size += size;
       plan.created += size;

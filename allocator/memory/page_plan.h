@@ -41,6 +41,8 @@ struct PageRules {
   /// The same for pages of the other band. PyTorch never gives a large block's memory to a small
   /// request or the reverse, so programs get away with still using it on another stream.
   Epoch movable_across_bands = 0;
+  double least_yield = 0;  ///< See PagingConstants.
+  Bytes least_page = 0;    ///< A new page has this size even if less is needed.
 };
 
 PagePlan plan_pages(const PageTable& table, const Search& search, const Window& window,

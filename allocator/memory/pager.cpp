@@ -87,6 +87,11 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
   const PageTable& table = memory_.table;
   const Moves moves = memory_.tuning.moves;
   PageRules rules{memory_.granule, page_size_for(search), memory_.policy.ends_small(search.size)};
+  if (!search.memory_is_short() && search.free_list.pool == nullptr) {
+    rules.least_yield = memory_.policy.constants.least_yield;
+    rules.least_page =
+        round_down(memory_.policy.least_page(search.size, table.held()), rules.granule);
+  }
   if (!may_move || moves == Moves::kOff || search.free_list.pool != nullptr) {
     return plan_pages(table, search, window, rules);
   }
@@ -166,10 +171,11 @@ std::vector<Pager::Claim> Pager::claim(const Miss& miss, const Window& window,
     claims.push_back({fill.hole, {fill.address, fill.address + fill.size}, Claim::Kind::kHole});
     for (const PagePlan::Page& page : fill.pages) {
       if (page.donor == nullptr) continue;
-      if (claims.back().range != page.donor || claims.back().span.to != page.from) {
-        claims.push_back({page.donor, {page.from, page.from}, Claim::Kind::kDonor});
+      const Address end = page.from + page.size;
+      if (claims.back().range != page.donor || claims.back().span.from != end) {
+        claims.push_back({page.donor, {end, end}, Claim::Kind::kDonor});
       }
-      claims.back().span.to += page.size;
+      claims.back().span.from = page.from;
     }
   }
 

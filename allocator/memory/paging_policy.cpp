@@ -28,22 +28,24 @@ Zone PagingPolicy::note_miss(const Tally& tally, Bytes size, Nanos now) {
     *debt = std::max(*debt - earned, Seconds{});
   }
   move_debt_ = move_price_ > Seconds{} ? std::max(move_debt_ - earned / move_price_, 0.0) : 0;
-  small_spared_ = excess(small_spared_, excess(tally.on_device() + size, peak_));
-  raise_to(peak_, tally.on_device() + size);
+  const Bytes rise = excess(tally.on_device() + size, peak_);
+  small_spared_ = excess(small_spared_, rise);
+  peak_ += rise;
   raise_to(highest_peak_, peak_);
   is_near_miss_ = false;
-  return choose_zone(tally, size);
+  return choose_zone(tally, size, rise);
+}
+
+bool PagingPolicy::is_pile(Bytes size) const {
+  return real(size) >= constants.pages_in_heap * constants.page_mib * kMiB;
 }
 
 // Blocks that pile up lie side by side. When the large ones leave, each smaller neighbour that
 // stays would keep their pages in use, so those go to addresses of their own.
-Zone PagingPolicy::choose_zone(const Tally& tally, Bytes size) {
+Zone PagingPolicy::choose_zone(const Tally& tally, Bytes size, Bytes rise) {
   const Bytes allocated =
       excess(tally.allocated_ever, std::exchange(allocated_ever_, tally.allocated_ever));
   const Bytes freed = excess(tally.freed_ever, std::exchange(freed_ever_, tally.freed_ever));
-  const double pile = constants.pile_mib * kMiB;
-  // Temporaries that come and go between the blocks do not end it.
-  piled_up_ = real(excess(freed, allocated)) > pile / 8 ? 0 : excess(piled_up_ + allocated, freed);
   loaded_ = freed > allocated / 8 ? 0 : loaded_ + allocated;
 
   if (band_of(size) == kSmallBand) return Zone::kSmall;
@@ -52,13 +54,14 @@ Zone PagingPolicy::choose_zone(const Tally& tally, Bytes size) {
     // sizes take turns while nothing is being freed.
     const bool smaller = size <= std::exchange(last_large_, size) / 4 * 3;
     turns_ = smaller != std::exchange(last_was_smaller_, smaller) ? turns_ + 1 : 0;
-    room_for_neighbours_ = size / 2;
-    return smaller && turns_ > kRepeats && real(loaded_) >= pile ? Zone::kMedium : Zone::kLarge;
+    // A temporary hardly raises the peak, and so makes no room for neighbours.
+    room_for_neighbours_ = std::min(size, rise) / 2;
+    return smaller && turns_ > kRepeats && is_pile(loaded_) ? Zone::kMedium : Zone::kLarge;
   }
   // A long run of smaller blocks is a heap of its own kind, and not the neighbours of a large one.
   const bool neighbour = size <= room_for_neighbours_;
   room_for_neighbours_ = excess(room_for_neighbours_, size);
-  return neighbour && real(piled_up_) >= pile ? Zone::kMedium : Zone::kLarge;
+  return neighbour && is_pile(peak_) ? Zone::kMedium : Zone::kLarge;
 }
 
 void PagingPolicy::note_creation(Nanos took, Bytes held) {
@@ -75,12 +78,16 @@ void PagingPolicy::note_moves(Nanos each, std::size_t pages, bool forced) {
 
 void PagingPolicy::note_release(Bytes going, Bytes staying) {
   peak_ = 0;
-  leaves_gaps_ = real(staying) > real(going) / constants.pages_in_heap;
+  leaves_gaps_ = real(staying) > real(going) * constants.refill_gaps;
+}
+
+Bytes PagingPolicy::least_page(Bytes size, Bytes held) const {
+  const bool refills = size < kLeastLarge && held < most_held_ && refill_debt_ > Seconds{};
+  return refills ? static_cast<Bytes>(2 * constants.page_mib * kMiB) : 0;
 }
 
 bool PagingPolicy::ends_small(Bytes size) const {
-  return size >= kLeastLarge && real(size) < constants.least_apart_mib * kMiB &&
-         real(loaded_) >= constants.pile_mib * kMiB;
+  return size >= kLeastLarge && real(size) < constants.least_apart_mib * kMiB && is_pile(loaded_);
 }
 
 Bytes PagingPolicy::page_size(Bytes heap, Bytes ceiling, bool shared) const {
@@ -107,7 +114,7 @@ bool PagingPolicy::spare_moves(Bytes size, Bytes held) {
   const double allowance =
       constants.moves_of_any_job + constants.moves_per_gib * real(peak_) / kGiB;
   const double margin =
-      constants.margin_at_allowance * std::pow(move_debt_ / allowance, 3) * real(peak_);
+      constants.margin_at_allowance * std::pow(move_debt_ / allowance, 2) * real(peak_);
   // What a higher peak has put to use no longer counts.
   spared_ = std::min(spared_, excess(held, peak_));
   const bool spares =

@@ -6,7 +6,7 @@
 //  - Creating pages makes new ones larger. A call costs the same for any size of page, while each
 //    gap between live blocks strands about one page.
 //  - Returning pages and creating them again, as after empty_cache(), does so far more quickly,
-//    as long as the job's releases show that it leaves next to no gaps.
+//    as long as the job's releases show that it leaves few gaps.
 //  - Moving pages widens the *margin*: the bytes that are created although idle ones could move.
 //    Freed neighbours then get the chance to merge, and the moves die out. A hard limit on moves
 //    would be wrong, as one refusal can raise the peak by a whole request.
@@ -26,22 +26,26 @@ namespace tally {
 
 /// `make sensitivity` halves and doubles each of them.
 struct PagingConstants {
-  double time_share = 0.003;  ///< At which debts are paid off. Lost in the noise of a step's time.
+  double time_share = 0.0035;  ///< At which debts are paid off. Lost in the noise of a step's time.
 
   double page_mib = 8;  ///< With no debt. Half of it costs a quarter more time, for little memory.
-  double patience_ms = 60;    ///< The debt at which pages are four times that. Too short to notice.
+  double patience_ms = 50;    ///< The debt at which pages are four times that. Too short to notice.
   double pages_in_heap = 64;  ///< At least, so that a few gaps waste little of a small job.
   double pages_in_room = 512;  ///< At least, in what is left below the ceiling: one for each gap.
   /// The same two for pages that replace returned ones. Those tend to be returned again before
   /// gaps can form, and the job's peak is known by then.
   double refill_patience_ms = 10;
   double refills_in_room = 16;
+  double refill_gaps = 0.25;  ///< The most that a release may leave idle, of what it returns.
 
+  /// Of a short gap, what has to be whole pages for those to move. The rest becomes two slivers,
+  /// where the whole gap could still have served a block.
+  double least_yield = 0.8;
   double least_margin = 0.005;  ///< Of the peak. So little saves the moves of a job that grows.
   /// The debt that any job runs up in settling: enough to move each page once or twice.
-  double moves_per_gib = 200;
-  double moves_of_any_job = 60;
-  double margin_at_allowance = 0.1;  ///< Of the peak, at that debt. It goes with the debt's cube.
+  double moves_per_gib = 170;
+  double moves_of_any_job = 70;
+  double margin_at_allowance = 0.1;  ///< Of the peak, at that debt. It goes with the debt's square.
 
   // For blocks that grow by being copied into a slightly larger one, as a cache of keys and values
   // does. Packed tightly, they would have to move again and again.
@@ -49,8 +53,6 @@ struct PagingConstants {
   double least_apart_mib = 32;  ///< From here on, stranding a page for each is affordable.
   double headroom = 16;         ///< How many times its size such a block can grow in place.
   double spares = 4;            ///< For smaller ones: enough for freed neighbours to merge.
-
-  double pile_mib = 512;  ///< The net growth from which a job seems to be loading a model.
 
   bool operator==(const PagingConstants&) const = default;
 };
@@ -73,6 +75,9 @@ class PagingPolicy {
   /// A power of two, or 0. `heap` includes the request. Where it is `shared` by several streams,
   /// each has gaps of its own.
   Bytes page_size(Bytes heap, Bytes ceiling, bool shared) const;
+  /// How much to create for a medium block, which the next ones then share. 0 unless returned pages
+  /// are being replaced: otherwise it could raise the peak.
+  Bytes least_page(Bytes size, Bytes held) const;
   /// Whether the page that a block shares with the next should be the smallest. Of blocks that pile
   /// up, the one that stays longer pins it.
   bool ends_small(Bytes size) const;
@@ -93,7 +98,10 @@ class PagingPolicy {
  private:
   using Seconds = std::chrono::duration<double>;
 
-  Zone choose_zone(const Tally& tally, Bytes size);
+  /// The miss raises the peak by `rise`.
+  Zone choose_zone(const Tally& tally, Bytes size, Bytes rise);
+  /// Whether so much is a heap with pages of the full size, whose pinning would matter.
+  bool is_pile(Bytes size) const;
 
   Nanos last_miss_{};
   Seconds creation_debt_{};
@@ -113,8 +121,8 @@ class PagingPolicy {
 
   Bytes allocated_ever_ = 0;
   Bytes freed_ever_ = 0;
-  Bytes piled_up_ = 0;  // the net growth
-  Bytes loaded_ = 0;    // the growth with next to no frees
+
+  Bytes loaded_ = 0;  // the growth with next to no frees
   Bytes room_for_neighbours_ = 0;
   Bytes last_large_ = 0;
   bool last_was_smaller_ = false;

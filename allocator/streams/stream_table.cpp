@@ -173,28 +173,38 @@ StreamTable::Answer StreamTable::ask(const StreamState& stream, Naming naming, b
   return {{.capturing = driver_.backend.is_capturing(device, stream.handle_)}};
 }
 
-bool StreamTable::unchanged(const StreamState& stream, const StreamPass& pass) const noexcept {
+bool StreamTable::unchanged(const StreamState& stream) const noexcept {
   bool same = false;
   attempt([&] {
     if (stream.vouched_for_) {
       same = !driver_.backend.is_capturing(*driver_.index, stream.handle_);
     } else {
-      const StreamInfo info = driver_.backend.describe_stream(pass, *driver_.index, stream.handle_);
+      const StreamInfo info =
+          driver_.backend.describe_stream(Gate::to_ask_own(), *driver_.index, stream.handle_);
       same = !info.capturing && stream.id_ == info.id;
     }
   });
   return same;
 }
 
-bool StreamTable::cover_free(StreamState& own, Stream handle) noexcept {
+bool StreamTable::cover_free(StreamState& own, Stream& handle) {
   if (recent(own.handle_, Lifetime::kUnknown) != &own || own.anonymous_ ||
       own.device_ != driver_.index || driver_.gate().has_signs(own.device_)) {
     return false;
   }
   // Beside strangers, memory leaves its stream only after a wait for the device, so needs no event.
   if (handle == kNoStream) return has_strangers();
-  if (const auto pass = driver_.gate().to_ask(own.handle_); !pass || !unchanged(own, *pass))
+  try {
+    const std::optional<StreamPass> pass = driver_.gate().to_ask(own.handle_);
+    if (!pass) return false;
+    const StreamInfo info = driver_.backend.describe_stream(*pass, own.device_, own.handle_);
+    if (info.capturing || own.id_ != info.id) return false;
+  } catch (const std::exception& error) {
+    note_failure(own, error);
+    note_tolerated_error(error);
+    if (own.destroyed_) handle = kOwnStream;
     return false;
+  }
   return events.record(own, epoch_, epoch_, true);
 }
 

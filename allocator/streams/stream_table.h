@@ -79,11 +79,11 @@ class StreamTable {
     return ready ? it : nullptr;
   }
   /// Whether the driver says that the handle is still this stream's, and that it is not capturing.
-  bool unchanged(const StreamState& stream,
-                 const StreamPass& pass = Gate::to_ask_own()) const noexcept;
+  bool unchanged(const StreamState& stream) const noexcept;
   /// A short cut to find_freer() and PendingBlocks, for a block that only its own stream has used,
   /// where that is not fenced. True if the block may now go straight back to its free list.
-  bool cover_free(StreamState& own, Stream handle) noexcept;
+  /// A `handle` that turns out to be dead becomes kOwnStream, so that the driver gets it only once.
+  bool cover_free(StreamState& own, Stream& handle);
 
   /// Asks the driver again about a stream that is known to exist. False if there is no answer.
   bool refresh(StreamState& stream, bool named = false);

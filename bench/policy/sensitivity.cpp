@@ -17,6 +17,8 @@ constexpr std::array kConstants{TALLY_CONSTANT(time_share),
                                 TALLY_CONSTANT(pages_in_room),
                                 TALLY_CONSTANT(refill_patience_ms),
                                 TALLY_CONSTANT(refills_in_room),
+                                TALLY_CONSTANT(refill_gaps),
+                                TALLY_CONSTANT(least_yield),
                                 TALLY_CONSTANT(least_margin),
                                 TALLY_CONSTANT(moves_per_gib),
                                 TALLY_CONSTANT(moves_of_any_job),
@@ -24,8 +26,7 @@ constexpr std::array kConstants{TALLY_CONSTANT(time_share),
                                 TALLY_CONSTANT(near_miss),
                                 TALLY_CONSTANT(least_apart_mib),
                                 TALLY_CONSTANT(headroom),
-                                TALLY_CONSTANT(spares),
-                                TALLY_CONSTANT(pile_mib)};
+                                TALLY_CONSTANT(spares)};
 static_assert(kConstants.size() * sizeof(double) == sizeof(PagingConstants), "one is missing");
 
 constexpr double kMostPoints = 2;

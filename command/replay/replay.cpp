@@ -16,13 +16,19 @@ namespace {
 using Op = TraceEvent::Op;
 using Events = std::span<const TraceEvent>;
 
+/// More than PyTorch has: 128 for each device, and the default one.
+bool has_many_streams(const Trace& trace) {
+  return std::ranges::any_of(
+      trace.events, [&](const TraceEvent& it) { return it.stream > 128 * trace.devices.size(); });
+}
+
 class Player {
  public:
   Player(const Trace& trace, const ReplayOptions& options)
       : trace_(trace),
         options_(options),
         machine_(options.backend, static_cast<int>(trace.devices.size()), options.device_memory,
-                 options.timing, options.survey_after.has_value()),
+                 options.timing, options.survey_after.has_value(), has_many_streams(trace)),
         allocator_((options.factory ? options.factory : tallyalloc_factory(options.settings))(
             machine_, options.limit)),
         blocks_(trace.blocks) {

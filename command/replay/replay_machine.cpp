@@ -8,8 +8,8 @@
 namespace tally {
 
 ReplayMachine::ReplayMachine(const std::string& backend, int devices, Bytes memory,
-                             const Timing& timing, bool mapped)
-    : devices_(devices) {
+                             const Timing& timing, bool mapped, bool with_many_streams)
+    : destroys_streams(with_many_streams), devices_(devices) {
   const bool cpu = backend == "cpu";
   if (backend == "sim") {
     backend_ = sim_ = std::make_shared<SimBackend>(SimOptions{

@@ -16,7 +16,10 @@ class ReplayMachine {
  public:
   /// `memory` is that of each simulated device. With `mapped`, mapping() is not null.
   ReplayMachine(const std::string& backend, int devices, Bytes memory, const Timing& timing,
-                bool mapped);
+                bool mapped, bool with_many_streams = false);
+
+  /// Whether the job had so many streams that it must have been destroying them.
+  const bool destroys_streams;
 
   const std::shared_ptr<Backend>& backend() const { return backend_; }
   int devices() const { return devices_; }

@@ -77,6 +77,7 @@ class Tallyalloc final : public ReplayAllocator {
 AllocatorFactory tallyalloc_factory(const Settings& settings) {
   return [settings](ReplayMachine& machine, Bytes limit) {
     Settings limited = settings;
+    limited.durable_streams &= !machine.destroys_streams;
     if (limit != kUnlimited)
       limited.limit = {std::min(limit, settings.limit.on(Tallyalloc::memory(machine)))};
     return std::make_unique<Tallyalloc>(machine, limited);

@@ -51,7 +51,7 @@ TEST(PagingPolicy, OneCallThatIsHeldUpWidensNoMargin) {
 
 TEST(PagingPolicy, AMarginIsUsedUpAndEndsWithItsDebt) {
   PagingPolicy policy = at_its_peak();
-  policy.note_moves(66us, 2060, false);
+  policy.note_moves(66us, 1770, false);
   const Bytes wasteful = 2 * kPeak;
   EXPECT_TRUE(policy.spare_moves(600 * kMiB, wasteful));
   EXPECT_FALSE(policy.spare_moves(600 * kMiB, wasteful));
@@ -70,7 +70,7 @@ TEST(PagingPolicy, ForcedMovesAreReportedOnlyOnceTheyHaveCostSeconds) {
 TEST(PagingPolicy, PagesGrowWithTheTimeThatCreatingThemTakes) {
   PagingPolicy policy = at_its_peak();
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 8 * kMiB);
-  policy.note_creation(61ms, kPeak);
+  policy.note_creation(51ms, kPeak);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 32 * kMiB);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, true), 8 * kMiB);
   EXPECT_EQ(policy.page_size(256 * kMiB, kDevice80, false), 4 * kMiB);
@@ -84,7 +84,7 @@ TEST(PagingPolicy, PagesThatReplaceReturnedOnesAreHugeUnlessTheJobIsNearItsCeili
   policy.note_return(1s);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 4 * kGiB);
   EXPECT_EQ(policy.page_size(kPeak, kPeak + kGiB, false), 64 * kMiB);
-  policy.note_release(kGiB, 100 * kMiB);
+  policy.note_release(kGiB, 300 * kMiB);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 8 * kMiB) << "or it leaves gaps";
 }
 
@@ -109,7 +109,7 @@ TEST(PagingPolicy, SetsMediumBlocksApartOnlyWhileLargeOnesPileUp) {
   Tally tally;
   const auto miss = [&](Bytes size) {
     const Zone zone = policy.note_miss(tally, size, 0s);
-    tally.allocated_ever += size;
+    tally.count_allocation(size, size);
     return zone;
   };
   EXPECT_EQ(miss(64 * kMiB), Zone::kLarge);
@@ -117,10 +117,21 @@ TEST(PagingPolicy, SetsMediumBlocksApartOnlyWhileLargeOnesPileUp) {
   EXPECT_EQ(miss(kGiB), Zone::kLarge);
   EXPECT_EQ(miss(3 * kMiB), Zone::kMedium);
   EXPECT_EQ(miss(kMiB), Zone::kSmall);
-  tally.freed_ever += 32 * kMiB;
+  tally.count_free(3 * kMiB, 3 * kMiB);
   EXPECT_EQ(miss(3 * kMiB), Zone::kMedium) << "a temporary has gone";
-  tally.freed_ever += kGiB;
-  EXPECT_EQ(miss(3 * kMiB), Zone::kLarge);
+  tally.count_free(kGiB, kGiB);
+  EXPECT_EQ(miss(kGiB), Zone::kLarge);
+  EXPECT_EQ(miss(3 * kMiB), Zone::kLarge) << "the large block has only come back";
+}
+
+TEST(PagingPolicy, MediumBlocksSharePagesOnlyWhileReturnedOnesAreReplaced) {
+  PagingPolicy policy = at_its_peak();
+  policy.note_creation(1ms, kPeak);
+  EXPECT_EQ(policy.least_page(3 * kMiB, kGiB), 0);
+  policy.note_return(1ms);
+  EXPECT_EQ(policy.least_page(3 * kMiB, kGiB), 16 * kMiB);
+  EXPECT_EQ(policy.least_page(3 * kMiB, kPeak), 0);
+  EXPECT_EQ(policy.least_page(12 * kMiB, kGiB), 0);
 }
 
 class RecurringMoves : public OnSim {

@@ -7,11 +7,9 @@ from support import BUILD, ROOT, run
 SHAPES = [sys.executable, ROOT / "bench/shapes/judge.py", "--command", BUILD / "bin/tallyalloc"]
 
 
-def test_only_the_documented_shapes_lose():
-    rows = run(SHAPES, status=1).stdout.splitlines()[1:-1]
-    losses = {row.split()[0]: row.partition("LOSES on ")[2].partition(":")[0] for row in rows if "LOSES" in row}
-    assert len(rows) == 24
-    assert losses == {"tiles": "memory, time", "stream_per_request": "time", "leaking_finetune": "memory, fit"}
+def test_no_named_shape_loses():
+    *_, summary = run(SHAPES).stdout.splitlines()
+    assert summary.startswith("24 of 24 pass")
 
 
 def test_a_wasteful_allocator_loses_and_the_job_is_described(tmp_path):

@@ -29,6 +29,17 @@ TEST(Replay, TheLateShareIsOfTheSecondHalfOfTheSteps) {
   EXPECT_DOUBLE_EQ(*result.late_driver_share, 0.058);
 }
 
+TEST(Replay, MoreStreamsThanPyTorchHasAreNotTakenToBeDurable) {
+  const auto events_recorded = [](int streams) {
+    std::string rows = kHeader;
+    for (int i = 1; i <= streams; ++i)
+      rows += concat("0,alloc,1,2097152,", i, "\n0,free,1,,\n0,step,,,\n");
+    return replay(trace_of(rows)).device.count(Call::kEventRecord);
+  };
+  EXPECT_GT(events_recorded(128), 1000) << "each fence names every stream";
+  EXPECT_LE(events_recorded(129), 2 * 129);
+}
+
 TEST(Replay, AStreamsWorkEndsAtAStepOr100MillisecondsLater) {
   const auto peak = [](const std::string& rest) {
     return replay(trace_of(kHeader + "0,alloc,1,2097152,1\n10,free,1,,\n" + rest)).device.peak_held;

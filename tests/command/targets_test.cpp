@@ -40,14 +40,16 @@ TEST(Targets, EfficiencyAndDriverTime) {
     EXPECT_EQ(result.device.waited, 0ms) << result.trace;
     driver_time += result.device.driver_time;
   }
-  EXPECT_GE(mean_efficiency(results), 0.987);
-  EXPECT_LE(driver_time / 10, 110ms);
+  EXPECT_GE(mean_efficiency(results), 0.988);
+  EXPECT_LE(driver_time / 10, 100ms);
 }
 
 TEST(Targets, MovesDieDownInALongRun) {
   const auto results = replay_ten("", 20);
-  for (const ReplayResult& result : results)
+  for (const ReplayResult& result : results) {
     EXPECT_LE(*result.late_driver_share, 0.0075) << result.trace;
+    EXPECT_GE(result.efficiency(), 0.95) << result.trace;
+  }
   EXPECT_GE(mean_efficiency(results), 0.983);
 }
 
