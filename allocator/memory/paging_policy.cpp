@@ -31,7 +31,9 @@ Zone PagingPolicy::note_miss(const Tally& tally, Bytes size, Nanos now) {
   const Bytes rise = excess(tally.on_device() + size, peak_);
   small_spared_ = excess(small_spared_, rise);
   peak_ += rise;
-  raise_to(highest_peak_, peak_);
+  // A request that is larger than all the rest may be a trial of what is left, as cudnn.benchmark
+  // makes. It must not slow the rest of the job down.
+  raise_to(highest_peak_, tally.on_device() + (size > tally.on_device() ? 0 : size));
   is_near_miss_ = false;
   return choose_zone(tally, size, rise);
 }
@@ -91,13 +93,12 @@ bool PagingPolicy::ends_small(Bytes size) const {
 }
 
 Bytes PagingPolicy::page_size(Bytes heap, Bytes ceiling, bool shared) const {
-  // One request for all that is left, as a search makes, must not slow the rest of the job down.
-  const double room =
-      std::max(real(excess(ceiling, highest_peak_)), real(ceiling) / constants.refills_in_room);
+  const double room = real(excess(ceiling, highest_peak_));
+  const double least_room = real(ceiling) / constants.refills_in_room;
   const double wanted =
       constants.page_mib * kMiB * (shared ? 1 : haste(creation_debt_, constants.patience_ms));
-  const double size =
-      std::min({wanted, real(heap) / constants.pages_in_heap, room / constants.pages_in_room});
+  const double size = std::min({wanted, real(heap) / constants.pages_in_heap,
+                                std::max(room, least_room) / constants.pages_in_room});
   const double refill = std::min(size * haste(refill_debt_, constants.refill_patience_ms),
                                  room / constants.refills_in_room);
   return std::bit_floor(static_cast<Bytes>(leaves_gaps_ ? size : std::max(size, refill)));

@@ -16,7 +16,7 @@ constexpr Bytes kDevice80 = 80 * kGiB;
 
 PagingPolicy at_its_peak() {
   PagingPolicy policy;
-  policy.note_miss({}, kPeak, 0s);
+  policy.note_miss({.allocated = kPeak - kGiB}, kGiB, 0s);
   return policy;
 }
 
@@ -84,6 +84,7 @@ TEST(PagingPolicy, PagesThatReplaceReturnedOnesAreHugeUnlessTheJobIsNearItsCeili
   policy.note_return(1s);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 4 * kGiB);
   EXPECT_EQ(policy.page_size(kPeak, kPeak + kGiB, false), 64 * kMiB);
+  EXPECT_EQ(policy.page_size(kPeak, kPeak + 64 * kMiB, false), 4 * kMiB);
   policy.note_release(kGiB, 300 * kMiB);
   EXPECT_EQ(policy.page_size(kPeak, kDevice80, false), 8 * kMiB) << "or it leaves gaps";
 }
