@@ -107,9 +107,10 @@ Bytes PagingPolicy::page_size(Bytes heap, Bytes ceiling, bool shared) const {
 bool PagingPolicy::spare_moves(Bytes size, Bytes held) {
   // Each move strands part of a page. A job that grows by small blocks soon uses the new ones
   // anyway.
-  if (size < kLeastLarge && !is_near_miss_ &&
-      real(small_spared_ + size) <= constants.least_margin * real(peak_) / 2) {
-    small_spared_ += std::max(size, 2 * kMiB);
+  if (const Bytes with_these = small_spared_ + std::max(size, 2 * kMiB);
+      size < kLeastLarge && !is_near_miss_ &&
+      real(with_these) <= constants.least_margin * real(peak_)) {
+    small_spared_ = with_these;
     return true;
   }
   const double allowance =

@@ -40,7 +40,7 @@ TEST(Targets, EfficiencyAndDriverTime) {
     EXPECT_EQ(result.device.waited, 0ms) << result.trace;
     driver_time += result.device.driver_time;
   }
-  EXPECT_GE(mean_efficiency(results), 0.988);
+  EXPECT_GE(mean_efficiency(results), 0.987);
   EXPECT_LE(driver_time / 10, 100ms);
 }
 
