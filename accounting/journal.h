@@ -93,6 +93,9 @@ class Journal {
   /// `taken` is how long the driver's calls took.
   void count_growth(Bytes size, Nanos taken);
   void count_return(Bytes size, Nanos taken);
+  void count_given_to_others(Bytes size) TALLY_NO_LOCK_ANALYSIS {
+    account_.given_to_others += size;
+  }
   void count_move(std::size_t pages, Bytes size);
 
   // Pools. Several may have the same name.

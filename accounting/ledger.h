@@ -21,6 +21,7 @@ namespace tally {
 struct Mirror {
   Tally tally;  ///< As it would be had nobody reset it.
   Nanos driver_time{};
+  Bytes given_to_others = 0;
   FixedText<160> paused_names;  ///< What the latest pause or resume has left paused.
 };
 
@@ -33,11 +34,15 @@ struct alignas(64) Account {
   /// The peaks and totals that resets have taken out of `tally`.
   Tally before_resets TALLY_GUARDED_BY(mutex);
   Nanos driver_time TALLY_GUARDED_BY(mutex){};  ///< In its memory calls. Never reset.
+  Bytes given_to_others TALLY_GUARDED_BY(mutex) =
+      0;  ///< For headroom, or on being asked. Never reset.
   Mirror* mirror TALLY_GUARDED_BY(mutex) = nullptr;
   decltype(Mirror::paused_names) paused_names TALLY_GUARDED_BY(mutex);
 
   Tally whole_run() const TALLY_REQUIRES(mutex);
-  Mirror figures() const TALLY_REQUIRES(mutex) { return {whole_run(), driver_time, paused_names}; }
+  Mirror figures() const TALLY_REQUIRES(mutex) {
+    return {whole_run(), driver_time, given_to_others, paused_names};
+  }
   void refresh_mirror() const TALLY_REQUIRES(mutex) { *mirror = figures(); }
 };
 

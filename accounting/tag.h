@@ -26,19 +26,28 @@ struct TagNode {
 /// Null is no tag.
 using Tag = const TagNode*;
 
-/// Keeps every tag that it has given, as any block or history may still point to one.
 /// The line of a program that has asked for a block. Never changes, and is never destroyed.
 struct SiteNode {
   std::string file;  ///< Cut short, as for a message.
   int line = 0;
   std::string function;
-  std::string module;  ///< The class of the innermost torch module that was running, if any.
-  std::string text;    ///< Such as "train.py:88 in Linear".
+  std::string module;   ///< The class of the innermost torch module that was running, if any.
+  std::string path;     ///< That module's in its model, such as "encoder.layer.3.output".
+  std::string library;  ///< The innermost line of the library that was called from there, if any.
+  std::string text;     ///< Such as "train.py:88 in Linear".
+  /// The site that stands for this one in every layer, if the path has numbers.
+  const SiteNode* summed = nullptr;
 };
 
 /// Null is no known line.
 using Site = const SiteNode*;
 
+/// The site under which people are shown a block.
+inline Site shown(Site site) {
+  return site != nullptr && site->summed != nullptr ? site->summed : site;
+}
+
+/// Keeps every tag that it has given, as any block or history may still point to one.
 /// Lock: the caller's.
 class TagTree {
  public:

@@ -3,12 +3,13 @@ set(bridge_headers
   base/annotations.h base/bytes.h base/device.h base/device_locks.h base/error.h base/fixed_text.h
   base/fork_guard.h base/mutex.h base/nanos.h base/quick_lock.h base/text.h
   accounting/block_counts.h accounting/event_ring.h accounting/gauge.h accounting/ledger.h
+  accounting/device_shares.h accounting/staircase.h
   accounting/memory_event.h accounting/statistics.h accounting/tag.h accounting/tally.h
   backends/backend.h backends/gate.h backends/types.h
   allocator/checkpoint.h allocator/device/out_of_memory.h allocator/device/request.h
   allocator/heap/pool_options.h allocator/heap/views.h allocator/reclaim/release.h
   allocator/memory/pause_request.h allocator/streams/lifetime.h
-  adapters/bridge.h process/scope.h)
+  adapters/bridge.h process/keeper.h process/scope.h)
 set(stamp "")
 foreach(header IN LISTS bridge_headers)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${header})

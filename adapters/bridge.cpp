@@ -14,6 +14,7 @@
 #include "process/process_allocator.h"
 #include "process/torch_settings.h"
 #include "process/watch/board_folder.h"
+#include "process/watch/failure_traces.h"
 
 namespace tally {
 namespace {
@@ -104,7 +105,20 @@ class ProcessFigures final : public BridgeFigures {
   }
   void mark_step() override { allocator_.steps.mark(allocator_.devices); }
   std::uint64_t steps() override { return allocator_.steps.count(); }
-  std::vector<Growing> growth() override { return allocator_.steps.growth(); }
+  std::vector<Growing> growth() override { return allocator_.steps.growth(allocator_.devices); }
+  std::vector<std::pair<Holder, std::vector<Address>>> holders(Device device) override {
+    DeviceCache* const cache = allocator_.devices.find(device);
+    if (cache == nullptr) return {};
+    const std::vector<Holder> all = cache->views.holders();
+    std::vector<std::pair<Holder, std::vector<Address>>> sampled;
+    for (auto& blocks : cache->views.sample_blocks(all))
+      sampled.emplace_back(all[sampled.size()], std::move(blocks));
+    return sampled;
+  }
+  DeviceShares shares(Device device) override {
+    DeviceCache* const cache = allocator_.devices.find(device);
+    return cache != nullptr ? cache->views.shares() : DeviceShares{};
+  }
 
  private:
   Allocator& allocator_ = process_allocator();
@@ -149,7 +163,8 @@ class ProcessSetUp final : public BridgeSetUp {
 class ProcessReports final : public BridgeReports {
  public:
   void report_at_exit() override { ask_for_exit_report(); }
-  std::string take_failure_trace() override { return tally::take_failure_trace(); }
+  std::vector<std::string> take_failure_traces() override { return tally::take_failure_traces(); }
+  void set_keeper_finder(KeeperFinder find) override { tally::set_keeper_finder(find); }
   void finish() override { finish_process(); }
   std::string begin_run() override { return run_.emplace().name(); }
   std::pair<std::string, std::vector<std::string>> end_run() override {
@@ -157,7 +172,7 @@ class ProcessReports final : public BridgeReports {
     std::vector<std::string> traces;
     for (const BoardCopy& it : run_.value().boards()) {
       for (const Board::Row& row : it.rows()) {
-        lines += closing_line(it.board->pid, it.role(), device_of(row), row.figures);
+        lines += closing_line(it.role(), label_of(row), row.figures);
       }
       if (const std::string_view path = it.board->failure_trace.get(); !path.empty())
         traces.emplace_back(path);

@@ -23,6 +23,7 @@
 #include "allocator/heap/views.h"
 #include "allocator/memory/pause_request.h"
 #include "allocator/reclaim/release.h"
+#include "process/keeper.h"
 #include "process/scope.h"
 
 namespace tally {
@@ -97,6 +98,9 @@ class BridgeFigures : public BridgePart {
   virtual void mark_step() = 0;
   virtual std::uint64_t steps() = 0;
   virtual std::vector<Growing> growth() = 0;
+  /// Each holder, with the addresses of a few of its blocks.
+  virtual std::vector<std::pair<Holder, std::vector<Address>>> holders(Device device) = 0;
+  virtual DeviceShares shares(Device device) = 0;
 };
 
 /// Who allocates. See process/attribution.h.
@@ -145,7 +149,8 @@ class BridgeSetUp : public BridgePart {
 class BridgeReports : public BridgePart {
  public:
   virtual void report_at_exit() = 0;
-  virtual std::string take_failure_trace() = 0;
+  virtual std::vector<std::string> take_failure_traces() = 0;
+  virtual void set_keeper_finder(KeeperFinder find) = 0;
   virtual void finish() = 0;
   /// Gives the value of TALLYALLOC_REPORT.
   virtual std::string begin_run() = 0;

@@ -134,6 +134,15 @@ tally_status tally_allocator_release(tally_allocator* allocator, int type, int i
   return guarded([&] { allocator_of(allocator).release(selection_of(type, index)); });
 }
 
+tally_status tally_allocator_trim(tally_allocator* allocator, int type, int index) {
+  return guarded([&] {
+    const Selection selection = selection_of(type, index);
+    for (const auto& it : allocator_of(allocator).devices.all()) {
+      if (selection.contains(it->device())) it->releases.trim();
+    }
+  });
+}
+
 tally_status tally_allocator_configure(tally_allocator* allocator, const char* settings) {
   return guarded(
       [&] { allocator_of(allocator).configuration.change(not_null(settings, "settings")); });

@@ -9,7 +9,7 @@ tally_layer(allocator
   reclaim/reclaimer.cpp
   sharing/exports.cpp sharing/imports.cpp sharing/leases.cpp
   device/device_cache.cpp device/device_views.cpp device/miss_handler.cpp device/out_of_memory.cpp
-  device/pause_outcome.cpp device/pauses.cpp device/releases.cpp
+  device/pause_outcome.cpp device/pauses.cpp device/releases.cpp device/tenancy.cpp
   allocator.cpp allocator_hits.cpp checkpoint.cpp configuration.cpp mode.cpp named_pools.cpp
   pausing.cpp peers.cpp settings.cpp)
 # The hit path is compiled alone, so that no slow path is inlined into it. Packing two counts into

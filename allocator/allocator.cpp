@@ -29,6 +29,7 @@ Allocator::Allocator(const std::shared_ptr<Backend>& only_backend, Settings sett
     : Allocator(with_only(only_backend, std::move(hosting)), std::move(settings)) {}
 
 Allocator::~Allocator() {
+  if (const auto hook = configuration.hosting.on_close) attempt([&] { hook(*this); });
   timer_.reset();
   attempt([this] { finish(); });
 }
@@ -41,8 +42,13 @@ DeviceCache& Allocator::open(Device device) {
   const auto wake_timer = [this] {
     if (timer_) timer_->wake();
   };
-  return configuration.open(device, ledger,
-                            {on_release, wake_timer, [this] { look_around(*this); }});
+  const auto ask_neighbours = [this](const std::string& uuid, Bytes wanted, Nanos patience) {
+    const auto ask = configuration.hosting.ask_neighbours;
+    return ask != nullptr && ask(*this, uuid, wanted, patience);
+  };
+  return configuration.open(
+      device, *this, ledger,
+      {on_release, wake_timer, [this] { look_around(*this); }, ask_neighbours});
 }
 
 Address Allocator::check_and_allocate(const Request& request) {
@@ -130,9 +136,10 @@ std::optional<Nanos> Allocator::run_timer_step() const {
   return soonest;
 }
 
-void Allocator::report_failure(const Request& request, const Shortage& shortage) const {
+void Allocator::report_failure(const Request& request, const Shortage& shortage) {
   if (configuration.trace != nullptr) configuration.trace->write();
-  if (const auto hook = configuration.hosting.on_failure) attempt([&] { hook(request, shortage); });
+  if (const auto hook = configuration.hosting.on_failure)
+    attempt([&] { hook(*this, request, shortage); });
 }
 
 void Allocator::finish() const {

@@ -63,7 +63,7 @@ class Allocator {
   /// What the timer's thread does each time. See Timer::Step.
   std::optional<Nanos> run_timer_step() const;
   /// Comes before an OutOfMemory is thrown to the program.
-  void report_failure(const Request& request, const Shortage& shortage) const;
+  void report_failure(const Request& request, const Shortage& shortage);
   /// The end of the job: completes the trace and logs the summary. Calls no driver.
   void finish() const;
   /// Throws std::logic_error if any structure is inconsistent. For tests, between calls.

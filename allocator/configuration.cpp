@@ -19,6 +19,7 @@ Configuration::Configuration(Hosting its_hosting, Settings settings, Devices& de
       settings_(std::move(settings)),
       logs_(settings_.log) {
   if (logs_) error_log_.emplace();
+  note_lines(false, settings_.lines);
 }
 
 Settings Configuration::change(std::string_view text) {
@@ -36,6 +37,7 @@ Settings Configuration::change(std::string_view text) {
   keep("oom_reports", wanted.oom_reports != settings_.oom_reports);
   if (wanted.trace != settings_.trace) trace.reset();
   std::swap(settings_, wanted);
+  note_lines(wanted.lines, settings_.lines);
   logs_ = settings_.log;
   if (!logs_) error_log_.reset();
   if (logs_ && !error_log_) error_log_.emplace();
@@ -108,7 +110,8 @@ void Configuration::allow_regions(DeviceCache& cache) {
   cache.allow_regions(mode.paging);
 }
 
-DeviceCache& Configuration::open(Device device, Ledger& ledger, CacheOwner owner) {
+DeviceCache& Configuration::open(Device device, Allocator& allocator, Ledger& ledger,
+                                 CacheOwner owner) {
   const MutexLock lock(mutex_);
   if (DeviceCache* const found = devices_.find(device)) return *found;
   Backend& backend = backend_for(device);
@@ -125,7 +128,7 @@ DeviceCache& Configuration::open(Device device, Ledger& ledger, CacheOwner owner
   if (trace != nullptr) cache->with_journal([this](Journal& it) { it.add_observer(*trace); });
   tune(*cache);
   if (hosting.on_open != nullptr)
-    attempt([&, &settings = settings_] { hosting.on_open(device, settings); });
+    attempt([&, &settings = settings_] { hosting.on_open(allocator, *cache, settings); });
   return devices_.add(std::move(cache));
 }
 
@@ -171,6 +174,16 @@ Bytes Configuration::threshold_for(const DeviceDriver& driver) {
   return smallest / 3;
 }
 
+TimerUse Configuration::timer_for(const DeviceDriver& driver) {
+  // Freeing pinned memory could disturb a capture on any GPU.
+  if (!driver.index || settings_.timer == false) return TimerUse::kOff;
+  const DeviceType type = driver.device.type;
+  if (settings_.timer || types_[type].timer_allowed || type == DeviceType::kCpu)
+    return TimerUse::kOn;
+  // On HIP even polling an event can break a capture. A simulation has no thread.
+  return type == DeviceType::kCuda && !hosting.simulated ? TimerUse::kPassive : TimerUse::kOff;
+}
+
 void Configuration::tune(DeviceCache& cache) {
   const DeviceDriver& driver = cache.driver();
   const Bytes limit = settings_.limit.on(driver.capacity);
@@ -178,13 +191,14 @@ void Configuration::tune(DeviceCache& cache) {
   const Bytes share = own == fractions_.end()
                           ? kUnlimited
                           : static_cast<Bytes>(own->second * static_cast<double>(driver.capacity));
-  // Freeing pinned memory could disturb a capture on any GPU.
-  const bool timer =
-      driver.index && settings_.timer.value_or(types_[driver.device.type].timer_allowed);
+  const Bytes headroom = settings_.headroom ? settings_.headroom->on(driver.capacity)
+                                            : Headroom::usual(driver.capacity);
   cache.tune({threshold_for(driver), settings_.policy(), std::min(limit, share), share < limit,
-              settings_.cache_limit.on(driver.capacity), settings_.moves, settings_.trim, timer,
-              reuse_in_graphs_, settings_.overflow, hosting.simulated,
-              driver.device.is_gpu() ? max_split_size_ : kUnlimited, settings_.paging});
+              settings_.cache_limit.on(driver.capacity), settings_.moves, settings_.trim,
+              timer_for(driver), reuse_in_graphs_, settings_.overflow, hosting.simulated,
+              driver.device.is_gpu() ? max_split_size_ : kUnlimited, settings_.paging,
+              driver.device.is_gpu() ? headroom : 0,
+              settings_.lines || !settings_.oom_reports.empty()});
 }
 
 }  // namespace tally

@@ -13,6 +13,7 @@ namespace tally {
 class Configuration {
  public:
   Configuration(Hosting its_hosting, Settings settings, Devices& devices);
+  ~Configuration() { note_lines(settings_.lines, false); }
 
   std::unique_ptr<TraceSink> trace;  ///< Set before the first device is open.
   const Hosting hosting;
@@ -47,9 +48,13 @@ class Configuration {
     backend_for(device);
   }
   /// Gives the device's cache, which it makes if no other thread just has.
-  DeviceCache& open(Device device, Ledger& ledger, CacheOwner owner);
+  DeviceCache& open(Device device, Allocator& allocator, Ledger& ledger, CacheOwner owner);
 
  private:
+  void note_lines(bool before, bool now) const {
+    if (before != now && hosting.on_lines != nullptr) hosting.on_lines(now);
+  }
+  TimerUse timer_for(const DeviceDriver& driver) TALLY_REQUIRES(mutex_);
   Backend& backend_for(Device device) TALLY_REQUIRES(mutex_);
   ModeChoice pick_mode(Backend& backend, Device device, const Paging* known) TALLY_REQUIRES(mutex_);
   Bytes threshold_for(const DeviceDriver& driver) TALLY_REQUIRES(mutex_);

@@ -10,6 +10,9 @@
 
 namespace tally {
 
+class Allocator;
+class DeviceCache;
+
 /// Where the setting `trace` sends the events. See traces/recorder.h.
 class TraceSink : public Observer {
  public:
@@ -33,11 +36,18 @@ struct Hosting {
   std::uint64_t (*program_version)() = [] { return std::uint64_t{0}; };
   /// `pages` is the mode of the first device.
   std::unique_ptr<TraceSink> (*open_trace)(std::string_view pattern, bool pages) = nullptr;
-  // Errors from these two are tolerated.
+  // Errors from these are tolerated.
   /// Called under the configuration's mutex, before the device's first request.
-  void (*on_open)(Device, const Settings&) = nullptr;
+  void (*on_open)(Allocator&, const DeviceCache&, const Settings&) = nullptr;
   /// Called with no lock held, before the error is thrown.
-  void (*on_failure)(const Request&, const Shortage&) = nullptr;
+  void (*on_failure)(Allocator&, const Request&, const Shortage&) = nullptr;
+  /// Called before the allocator is destroyed.
+  void (*on_close)(Allocator&) = nullptr;
+  /// See CacheOwner::ask_neighbours.
+  bool (*ask_neighbours)(const Allocator&, const std::string& uuid, Bytes wanted,
+                         Nanos patience) = nullptr;
+  /// Called when the setting `lines` comes on for this allocator, and when that ends.
+  void (*on_lines)(bool on) = nullptr;
   /// A simulation has its own clock and has to be repeatable, so it gets no timer. It also reports
   /// overflow in its own way.
   bool simulated = false;

@@ -29,9 +29,9 @@ constexpr auto kStreams = words("transient", "durable");
 constexpr auto kSwitch = words("off", "on", "0", "1", "false", "true");
 constexpr auto kSwitchOrAuto = words("off", "on", "0", "1", "false", "true", "auto");
 
-constexpr auto kKeys =
-    words("mode", "release_threshold", "release_policy", "moves", "trim", "limit", "cache_limit",
-          "streams", "trace", "log", "timer", "overflow", "lines", "top", "oom_reports");
+constexpr auto kKeys = words("mode", "release_threshold", "release_policy", "moves", "trim",
+                             "limit", "cache_limit", "streams", "trace", "log", "timer", "overflow",
+                             "lines", "top", "oom_reports", "headroom");
 
 std::size_t edit_distance(std::string_view from, std::string_view to) {
   std::vector<std::size_t> row(to.size() + 1);
@@ -145,6 +145,10 @@ void apply(Settings& settings, const Entry& entry) {
   } else if (key == "cache_limit") {
     constexpr std::string_view kValid = "off, a size such as 1GiB, or a percentage";
     settings.cache_limit = entry.amount(kUnlimited, words("off"), kValid);
+  } else if (key == "headroom") {
+    constexpr std::string_view kValid = "auto, off, a size such as 2GiB, or a percentage";
+    settings.headroom.reset();
+    if (!entry.is("auto")) settings.headroom = entry.amount(0, words("auto", "off"), kValid);
   } else if (key == "overflow") {
     settings.overflow =
         entry.is("off") ? 0 : entry.size(words("off"), "off, or a size such as 16GiB");
@@ -217,11 +221,12 @@ std::string Settings::text() const {
       "mode=", word(kModes, mode), ",release_threshold=", threshold,
       ",release_policy=", release_policy ? word(kPolicies, *release_policy) : "auto",
       ",moves=", word(kMoves, moves), ",trim=", word(kSwitch, trim), ",limit=", amount_text(limit),
-      ",cache_limit=", amount_text(cache_limit), ",streams=", word(kStreams, durable_streams),
-      ",trace=", trace.empty() ? "off" : trace, ",log=", log ? "1" : "0",
-      ",timer=", timer ? word(kSwitch, *timer) : "auto", ",overflow=", amount_text({overflow}, 0),
-      ",lines=", word(kSwitch, lines), ",top=", word(kSwitch, top),
-      ",oom_reports=", oom_reports.empty() ? "off" : oom_reports);
+      ",cache_limit=", amount_text(cache_limit),
+      ",headroom=", headroom ? amount_text(*headroom, 0) : "auto",
+      ",streams=", word(kStreams, durable_streams), ",trace=", trace.empty() ? "off" : trace,
+      ",log=", log ? "1" : "0", ",timer=", timer ? word(kSwitch, *timer) : "auto",
+      ",overflow=", amount_text({overflow}, 0), ",lines=", word(kSwitch, lines),
+      ",top=", word(kSwitch, top), ",oom_reports=", oom_reports.empty() ? "off" : oom_reports);
 }
 
 }  // namespace tally

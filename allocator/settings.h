@@ -36,12 +36,13 @@ struct Settings {
   bool trim = false;
   std::optional<bool> timer;  ///< Absent is `auto`.
   Amount limit;
-  Amount cache_limit;  ///< Of idle bytes on each device.
-  Bytes overflow = 0;  ///< The most in host pages for each GPU.
+  Amount cache_limit;              ///< Of idle bytes on each device.
+  std::optional<Amount> headroom;  ///< Absent is `auto`; 0 is off.
+  Bytes overflow = 0;              ///< The most in host pages for each GPU.
   bool durable_streams = false;
   std::string trace;
   bool log = false;
-  // These three are for the process-wide allocator's adapters.
+  // These three are for the process around the allocator.
   bool lines = false;
   bool top = false;
   std::string oom_reports;  ///< A folder. Empty is off.

@@ -10,11 +10,14 @@
 namespace tally {
 
 class Steps {
+  using Key = std::tuple<Device, Tag, Site>;
+
  public:
   std::uint64_t count() const { return count_; }
 
   /// The job has ended an iteration.
   void mark(const Devices& devices) {
+    for (const auto& cache : devices.all()) cache->views.glance();
     const MutexLock lock(mutex_);
     const std::uint64_t step = ++count_;
     const bool sampled = watch_.wants(step);
@@ -27,13 +30,25 @@ class Steps {
     }
   }
 
-  /// The holders that have more at each step, the fastest first. See GrowthWatch::findings().
-  std::vector<Growing> growth() {
-    const MutexLock lock(mutex_);
+  /// The holders that are growing, the largest first, and those whose blocks come and go from step
+  /// to step.
+  std::vector<Growing> growth(const Devices& devices) {
+    std::map<Key, GrowthWatch<Key>::Finding> by_step;
+    {
+      const MutexLock lock(mutex_);
+      for (const auto& it : watch_.findings()) by_step.emplace(it.key, it);
+    }
     std::vector<Growing> all;
-    for (const auto& [key, latest, trend] : watch_.findings()) {
-      const auto [device, tag, site] = key;
-      all.push_back({device, {tag, site, latest.bytes, latest.blocks}, trend.per_step});
+    for (const auto& cache : devices.all()) {
+      for (Growing& it : cache->views.climbs()) {
+        const auto found = it.is_outside ? by_step.end()
+                                         : by_step.find({it.device, it.holder.tag, it.holder.site});
+        // One that has been emptied since the last sample is not blamed.
+        const bool stepped =
+            found != by_step.end() && it.holder.requested >= found->second.latest.bytes / 2;
+        if (stepped) it.per_step = found->second.trend.per_step;
+        if (stepped || it.climb) all.push_back(it);
+      }
     }
     return all;
   }
@@ -41,7 +56,7 @@ class Steps {
  private:
   std::atomic<std::uint64_t> count_ = 0;
   Mutex mutex_;
-  GrowthWatch<std::tuple<Device, Tag, Site>> watch_ TALLY_GUARDED_BY(mutex_);
+  GrowthWatch<Key> watch_ TALLY_GUARDED_BY(mutex_);
 };
 
 }  // namespace tally

@@ -5,7 +5,7 @@ target_link_libraries(tally_backends PUBLIC tally::base PRIVATE ${CMAKE_DL_LIBS}
 if(TALLY_HAVE_CUDA)
   target_sources(tally_backends PRIVATE
     cuda/cuda_backend.cpp cuda/cuda_executor.cpp cuda/cuda_probe.cpp cuda/cuda_sharing.cpp
-    cuda/driver.cpp cuda/graphs.cpp cuda/host_pages.cpp)
+    cuda/driver.cpp cuda/graphs.cpp cuda/host_pages.cpp cuda/nvml.cpp)
   # The probe's PTX, as a string literal.
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cuda/probe_kernel.ptx)
   file(READ cuda/probe_kernel.ptx kernel)

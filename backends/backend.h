@@ -27,6 +27,19 @@ namespace tally {
 struct DeviceInfo {
   std::string name;
   Bytes memory = 0;
+  std::string uuid;         ///< The same in every process. Empty if it is not known.
+  bool integrated = false;  ///< Its memory is the host's.
+};
+
+/// The processes that have memory on a GPU.
+struct DeviceUsers {
+  struct Process {
+    std::uint64_t pid = 0;
+    std::string name;  ///< Empty if it is not known.
+    Bytes bytes = 0;
+  };
+  Bytes own = 0;  ///< All of this process's.
+  std::vector<Process> others;
 };
 
 /// What an open device can do with pages.
@@ -102,6 +115,12 @@ class Backend {
   /// Finds out, by trying, whether pages work.
   virtual Paging open(int device) = 0;
   virtual Bytes free_memory(int device) = 0;
+  /// Nothing if the driver does not say, or not which process is this one. That has at least
+  /// `held`.
+  virtual std::optional<DeviceUsers> users(int /*device*/, Bytes /*held*/)
+      TALLY_EXCLUDES(device_lock) {
+    return {};
+  }
   /// Lets `device` reach `peer`'s segments. Pages need grant() as well. May be repeated.
   virtual void enable_peer(int device, int peer) = 0;
   /// A bit for each other device that has a context in this process and can reach this one.

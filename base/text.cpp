@@ -1,5 +1,7 @@
 #include "base/text.h"
 
+#include "base/job.h"
+
 #include <unistd.h>
 
 #include <algorithm>
@@ -88,7 +90,13 @@ std::string quote(std::string_view text) {
 }
 
 void tell_user(std::string_view message) noexcept {
-  std::fprintf(stderr, "tallyalloc: %.*s\n", static_cast<int>(message.size()), message.data());
+  std::array<char, 300> origin{};
+  if (const std::optional<std::uint64_t> rank = job_rank()) {
+    std::snprintf(origin.data(), origin.size(), " [rank %ju on %s]", std::uintmax_t{*rank},
+                  host_name().data());
+  }
+  std::fprintf(stderr, "tallyalloc: %.*s%s\n", static_cast<int>(message.size()), message.data(),
+               origin.data());
 }
 
 bool wants_colour(std::FILE* file) {

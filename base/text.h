@@ -54,7 +54,8 @@ std::string printable(std::string_view text);
 /// A user's text for a message: printable, in quotes, and cut short if long.
 std::string quote(std::string_view text);
 
-/// Prints one line on standard error, as "tallyalloc: message".
+/// Prints one line on standard error, as "tallyalloc: message", with the rank and the host in a
+/// distributed job.
 void tell_user(std::string_view message) noexcept;
 
 /// The same for a message that is given only once, as `told` remembers.

@@ -18,6 +18,12 @@ install(FILES ${PROJECT_BINARY_DIR}/tallyalloc-config.cmake
   DESTINATION ${package} COMPONENT library)
 tally_install_torch_sources(${package}/src COMPONENT library)
 
+# Its paths are relative to itself, so the installation can be moved.
+file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/tallyalloc.pc tallyalloc.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tallyalloc.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig
+  COMPONENT library)
+
 if(TALLY_TOOLS)
   install(TARGETS tallyalloc_command COMPONENT command)
   install(FILES command/report/page/third_party/LICENSE TYPE DOC RENAME LICENSE.chart.js

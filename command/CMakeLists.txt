@@ -18,9 +18,10 @@ target_link_libraries(tally_doctor PUBLIC tally::host PRIVATE nlohmann_json::nlo
 include(report/page/embed.cmake)
 
 add_executable(tallyalloc_command
-  analysis/comparison.cpp analysis/explain.cpp analysis/least_cap.cpp analysis/profile.cpp
-  analysis/recorded.cpp analysis/what_grew.cpp
-  cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp cli/top.cpp
+  analysis/comparison.cpp analysis/crowding.cpp analysis/explain.cpp analysis/least_cap.cpp
+  analysis/notes.cpp analysis/profile.cpp analysis/ranks.cpp analysis/recorded.cpp
+  analysis/remedies.cpp analysis/what_grew.cpp
+  cli/commands.cpp cli/info.cpp cli/main.cpp cli/progress_bar.cpp cli/prometheus.cpp cli/top.cpp
   peers/allocator_spec.cpp peers/peer_settings.cpp peers/plugin.cpp peers/runtime.cpp peers/torch_model.cpp
   replay/isolate.cpp replay/timing.cpp
   report/csv.cpp report/output_file.cpp report/page.cpp report/records.cpp report/tables.cpp

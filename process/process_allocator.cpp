@@ -10,7 +10,9 @@
 #include "process/host/host_program.h"
 #include "process/host/torch_streams.h"
 #include "process/host/transports.h"
+#include "process/native_lines.h"
 #include "process/nccl.h"
+#include "process/neighbours.h"
 #include "process/torch_settings.h"
 #include "traces/recorder.h"
 
@@ -39,15 +41,24 @@ HostProgram host_of_process() {
           torch_streams};
 }
 
+void on_open(Allocator& allocator, const DeviceCache& cache, const Settings& settings) {
+  if (!settings.headroom || settings.headroom->on(cache.driver().capacity) > 0)
+    join_neighbours(allocator, cache);
+  start_watching(allocator, cache.device(), settings);
+}
+
+void on_close(Allocator& allocator) {
+  leave_neighbours(allocator);
+  stop_watching(allocator);
+}
+
 }  // namespace
 
 Allocator* start_process_allocator() {
   Hosting hosting = hosting_of_own_allocator();
   hosting.program = host_of_process;
-  hosting.on_open = start_watching;
-  hosting.on_failure = note_out_of_memory;
   auto* const allocator = new Allocator(std::move(hosting), Settings{}.with_environment());
-  std::atexit(finish_process);
+  finish_at_exit(*allocator);
   return allocator;
 }
 
@@ -79,7 +90,12 @@ Hosting hosting_of_own_allocator() {
                                    object_to_pages};
               },
           .program_version = review_transports,
-          .open_trace = open_trace};
+          .open_trace = open_trace,
+          .on_open = on_open,
+          .on_failure = note_out_of_memory,
+          .on_close = on_close,
+          .ask_neighbours = ask_neighbours,
+          .on_lines = want_native_lines};
 }
 
 }  // namespace tally

@@ -8,8 +8,8 @@ find_package(nanobind CONFIG REQUIRED)
 get_directory_property(warnings COMPILE_OPTIONS)
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "")
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/ledger.cpp native/lines.cpp native/module.cpp native/onnxruntime.cpp native/profile.cpp
-  native/regions.cpp native/scopes.cpp native/tracker.cpp native/values.cpp)
+  native/keepers.cpp native/ledger.cpp native/lines.cpp native/module.cpp native/onnxruntime.cpp
+  native/profile.cpp native/regions.cpp native/scopes.cpp native/tracker.cpp native/values.cpp)
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF)
 target_compile_options(_core PRIVATE ${warnings})
 target_compile_definitions(_core PRIVATE

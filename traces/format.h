@@ -33,6 +33,14 @@ struct TraceRow {
   std::string_view line;
 };
 
+/// A row that stands for no event. Its text goes in the column `region`.
+struct Note {
+  std::string_view op;
+  TraceRow::Number id;
+  TraceRow::Number size;
+  std::string text;
+};
+
 /// `pages` is absent unless the job ran under tallyalloc.
 std::string trace_header(std::optional<bool> pages, int version = kTraceVersion);
 void append_row(std::string& text, const TraceRow& row, int version = kTraceVersion);

@@ -31,7 +31,7 @@ void HistoryWriter::add_history(std::span<const EventReader::Entry> events, cons
   }
 
   for (const auto& [key, block] : live) add(block, {}, 0);
-  if (is_partial && !at_end.empty()) add_note("begin", {.device = at_end.begin()->first});
+  if (is_partial && !at_end.empty()) add_note({"begin"}, {.device = at_end.begin()->first});
   for (const auto& [event, time, thread, note] : events) {
     if (event.kind != Kind::kOutOfMemory) add(event, time - events.front().time, thread);
   }

@@ -29,8 +29,8 @@ class HistoryWriter {
   /// One more event, at the time of the last.
   void add(const MemoryEvent& event) { add(event, time_, 0); }
   /// See TraceLines::add_note().
-  void add_note(std::string_view op, const MemoryEvent& subject) {
-    lines_.add_note(op, subject, text_);
+  void add_note(const Note& note, const MemoryEvent& subject) {
+    lines_.add_note(note, subject, text_);
   }
 
  private:

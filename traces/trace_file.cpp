@@ -14,19 +14,11 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/job.h"
 #include "base/text.h"
 
 namespace tally {
 namespace {
-
-std::uint64_t rank() {
-  for (const char* name : {"RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}) {
-    const char* const value = std::getenv(name);
-    if (const auto number = parse_number<std::uint64_t>(value != nullptr ? value : ""))
-      return *number;
-  }
-  return 0;
-}
 
 std::string expand(std::string_view pattern) {
   std::string path;
@@ -35,7 +27,7 @@ std::string expand(std::string_view pattern) {
     if (code == "%p") {
       path += concat(getpid());
     } else if (code == "%r") {
-      path += concat(rank());
+      path += concat(job_rank().value_or(0));
     } else {
       path += pattern[i];
       if (code != "%%") continue;

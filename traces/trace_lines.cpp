@@ -11,10 +11,10 @@ void TraceLines::add(const MemoryEvent& event, Nanos time, std::uint64_t thread,
   write(row, event, text);
 }
 
-void TraceLines::add_note(std::string_view op, const MemoryEvent& subject, std::string& text) {
-  TraceRow row = with_holder({.op = op}, subject);
-  if (subject.size > 0) row.size = subject.size;
-  write(row, subject, text);
+void TraceLines::add_note(const Note& note, const MemoryEvent& subject, std::string& text) {
+  const std::string cell = trace_cell(note.text);
+  write(with_holder({.op = note.op, .id = note.id, .size = note.size, .region = cell}, subject),
+        subject, text);
 }
 
 TraceRow TraceLines::row_for(const MemoryEvent& event) {
@@ -62,7 +62,7 @@ TraceRow TraceLines::row_for(const MemoryEvent& event) {
 
 TraceRow TraceLines::with_holder(TraceRow row, const MemoryEvent& event) {
   if (event.tag != nullptr) row.tag = cell_of(&event.tag->path);
-  if (event.site != nullptr) row.line = cell_of(&event.site->text);
+  if (event.site != nullptr) row.line = cell_of(&shown(event.site)->text);
   return row;
 }
 
@@ -71,7 +71,7 @@ void TraceLines::write(TraceRow row, const MemoryEvent& event, std::string& text
   row.time = time_;
   row.device = device;
   row.pool = static_cast<std::uint64_t>(event.named.pool);
-  row.region = cell_of(event.named.region);
+  if (row.region.empty()) row.region = cell_of(event.named.region);
   append_row(text, row);
 }
 

@@ -17,8 +17,8 @@ class TraceLines {
   /// Appends the event's line to `text`, if its kind has one. `thread` is any number for its
   /// thread.
   void add(const MemoryEvent& event, Nanos time, std::uint64_t thread, std::string& text);
-  /// The same for a line that stands for no event, and has at most a size and a holder.
-  void add_note(std::string_view op, const MemoryEvent& subject, std::string& text);
+  /// The same for a line that stands for no event, with the device and the holder of `subject`.
+  void add_note(const Note& note, const MemoryEvent& subject, std::string& text);
 
  private:
   TraceRow row_for(const MemoryEvent& event);

@@ -40,7 +40,7 @@ Address DeviceCache::allocate(const Request& request) {
 Address DeviceCache::allocate_slowly(const Request& request, const FreeList* searched) {
   driver().refuse_if_forked();
   if (const Bytes most = std::max(request.size, request.alignment); most > kLargestBlock)
-    throw_out_of_memory(memory_, most);
+    throw_out_of_memory(memory_, tenancy_, most);
   const Bytes size = round_up(request.size, driver().unit);
   const Bytes alignment = std::max(request.alignment, driver().unit);
   if (request.address % alignment != 0) {
@@ -134,7 +134,8 @@ Range* DeviceCache::claim(Miss miss, const Request& request, Range* fit) {
   if (request.address != 0) return misses_.serve_at(miss, request.address, request.size);
   if (request.on_miss != nullptr) memory_.driver.transact(request.on_miss);
   if (device().is_gpu()) memory_.driver.transact([this] { attempt(owner_.on_miss); });
-  // Either of those may have changed the mode.
+  releases.prepare_for_miss();
+  // Any of those may have changed the mode.
   miss.segments_only = !memory_.mode.pages() && miss.free_list.region == nullptr;
   return misses_.serve(miss, request.size);
 }
@@ -149,7 +150,7 @@ void DeviceCache::note_pool_call(Pool* pool, int change_in_blocks) const {
 void DeviceCache::reserve(Bytes size, Stream handle) {
   const DeviceLock lock(memory_.driver.mutex);
   driver().refuse_if_forked();
-  if (size > kLargestBlock) throw_out_of_memory(memory_, size);
+  if (size > kLargestBlock) throw_out_of_memory(memory_, tenancy_, size);
   StreamState& caller = streams_.table.resolve(handle, Naming::kOwn);
   const auto keep_caller = caller.hold();
   if (caller.captured_itself()) {
@@ -267,6 +268,7 @@ void DeviceCache::tune(const Tuning& tuning) {
   const Tuning before = std::exchange(memory_.tuning, tuning);
   if (tuning.limit != before.limit) memory_.journal.note_limit(memory_.ceiling());
   memory_.policy.constants = tuning.paging;
+  leaks_.set_on(tuning.finds_leaks, memory_.heap);
   streams_.pending.reuse_in_graphs = tuning.reuse_in_graphs;
   // The trial's kernel needs device memory, and there is none left when a block overflows.
   if (before.overflow == 0 && tuning.overflow > 0 && memory_.mode.pages() && device().is_gpu() &&

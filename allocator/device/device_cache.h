@@ -7,6 +7,7 @@
 #include "allocator/device/device_captures.h"
 #include "allocator/device/device_pools.h"
 #include "allocator/device/device_views.h"
+#include "allocator/device/leak_watch.h"
 #include "allocator/device/miss_handler.h"
 #include "allocator/device/pauses.h"
 #include "allocator/device/request.h"
@@ -24,6 +25,8 @@ class DeviceCache {
   Streams streams_;
   Reclaimer reclaimer_{memory_, streams_};
   const CacheOwner owner_;
+  Tenancy tenancy_{memory_, streams_, reclaimer_, owner_};
+  LeakWatch leaks_ TALLY_GUARDED_BY(device_lock);
 
  public:
   DeviceCache(Backend& backend, Device device, Account& account, bool durable_streams,
@@ -31,13 +34,13 @@ class DeviceCache {
   /// Returns all idle memory. Blocks that are still live stay mapped, as work may be using them.
   ~DeviceCache();
 
-  Releases releases{memory_, streams_, reclaimer_, owner_};
+  Releases releases{memory_, streams_, reclaimer_, tenancy_, owner_};
   DevicePools pools{memory_, reclaimer_};
   DeviceCaptures captures{memory_, streams_, releases};
-  DeviceViews views{memory_, streams_};
+  DeviceViews views{memory_, streams_, tenancy_, leaks_};
   Exports exports{memory_};
   Imports imports{memory_.driver};
-  Pauses pauses{memory_, streams_, reclaimer_, exports};
+  Pauses pauses{memory_, streams_, reclaimer_, exports, tenancy_};
 
   Device device() const { return memory_.driver.device; }
   const DeviceDriver& driver() const { return memory_.driver; }
@@ -106,7 +109,7 @@ class DeviceCache {
   void note_pool_call(Pool* pool, int change_in_blocks) const TALLY_REQUIRES(device_lock);
   void learn_paging(const Paging& paging) TALLY_DEVICE_LOCK_ONLY;
 
-  MissHandler misses_{memory_, streams_, reclaimer_, pauses.host_pages};
+  MissHandler misses_{memory_, streams_, reclaimer_, pauses.host_pages, tenancy_};
 
   std::atomic<bool> allows_regions_ = false;
   std::atomic<std::uint64_t> peers_ = 0;

@@ -80,8 +80,9 @@ std::vector<Holder> holders_of(const Heap& heap) {
   for (const auto& [base, extent] : heap.extents) {
     for (const Range* range = extent.first; range != nullptr; range = range->after) {
       if (range->state != RangeState::kLive) continue;
-      const auto [place, added] = places.try_emplace({range->tag, range->site}, holders.size());
-      if (added) holders.push_back({range->tag, range->site});
+      const auto [place, added] =
+          places.try_emplace({range->tag, shown(range->site)}, holders.size());
+      if (added) holders.push_back({range->tag, shown(range->site)});
       holders[place->second].requested += range->requested;
       ++holders[place->second].blocks;
     }
@@ -111,6 +112,58 @@ std::vector<SegmentView> DeviceViews::layout(std::optional<PoolId> pool,
   const DeviceLock lock(memory_.driver.mutex);
   if (meanwhile) meanwhile();
   return layout_of(memory_.heap, pool);
+}
+
+std::vector<std::vector<Address>> DeviceViews::sample_blocks(std::span<const Holder> of) {
+  constexpr Bytes kSamples = 9;
+  std::vector<std::vector<Address>> samples(of.size());
+  std::vector<Bytes> passed(of.size());
+  std::map<std::pair<Tag, Site>, std::size_t> places;
+  for (std::size_t i = 0; i < of.size(); ++i) places[{of[i].tag, of[i].site}] = i;
+  const DeviceLock lock(memory_.driver.mutex);
+  for (const auto& [base, extent] : memory_.heap.extents) {
+    for (const Range* it = extent.first; it != nullptr; it = it->after) {
+      const auto place =
+          it->state == RangeState::kLive ? places.find({it->tag, shown(it->site)}) : places.end();
+      if (place == places.end()) continue;
+      const std::size_t i = place->second;
+      passed[i] += it->requested;
+      while (samples[i].size() < kSamples &&
+             passed[i] > (2 * samples[i].size() + 1) * of[i].requested / (2 * kSamples)) {
+        samples[i].push_back(it->address);
+      }
+    }
+  }
+  return samples;
+}
+
+std::vector<Growing> DeviceViews::climbs() {
+  const DeviceLock lock(memory_.driver.mutex);
+  const Device device = memory_.driver.device;
+  const auto found = leaks_.climbs();
+  std::vector<Growing> all;
+  for (const Holder& it : holders_of(memory_.heap)) {
+    const auto climb = found.find({it.tag, it.site});
+    all.push_back(
+        {device, it, 0, climb != found.end() ? std::optional(climb->second) : std::nullopt});
+  }
+  // On an integrated GPU that would be every other program of the host.
+  if (const std::optional<Climb> climb = tenancy_.climb();
+      climb && !memory_.driver.info.integrated) {
+    all.push_back({device,
+                   {.requested = excess(memory_.driver.capacity, memory_.headroom.available)},
+                   0,
+                   climb,
+                   true});
+  }
+  return all;
+}
+
+// Asking a device that has never held anything could give it a context.
+DeviceShares DeviceViews::shares() {
+  const DeviceLock lock(memory_.driver.mutex);
+  const bool used = memory_.tally().reserved + memory_.journal.returned_in_all() > 0;
+  return used ? tenancy_.shares() : DeviceShares{};
 }
 
 // Whole idle pages could be moved side by side.

@@ -45,6 +45,9 @@ inline Address DeviceCache::hand_out(Range* block, FreeList& free_list, const Re
   live_.insert(block);
   memory_.journal.count_allocation({free_list.band, block->size, block->requested, on_device});
   releases.note_allocation(memory_.tally());
+  if (leaks_.is_on()) [[unlikely]] {
+    leaks_.add(*block);
+  }
   if (memory_.journal.wants_events(block->size)) [[unlikely]] {
     publish_allocation(*block, request);
   }
@@ -90,6 +93,9 @@ inline void DeviceCache::end_life(Range*& entry, bool on_device) {
   const Range& block = *entry;
   live_.erase(entry);
   block.free_list->live -= block.size;
+  if (leaks_.is_on()) [[unlikely]] {
+    leaks_.remove(block);
+  }
   memory_.journal.count_free({block.free_list->band, block.size, block.requested, on_device});
 }
 

@@ -49,9 +49,10 @@ Range* MissHandler::serve(Miss miss, Bytes requested) {
     if (block == nullptr) block = take_after_waiting(miss, obstacles);
     if (block == nullptr && !obstacles.capturing) block = take_after_flushing(miss, obstacles);
     if (block == nullptr) block = take_segment_if_pages_are_refused(miss, obstacles);
+    if (block == nullptr) block = take_from_neighbours(miss, obstacles);
   }
   if (block == nullptr && miss.may_overflow) block = overflow(miss, obstacles);
-  if (block == nullptr) throw_out_of_memory(memory_, requested, &miss, obstacles);
+  if (block == nullptr) throw_out_of_memory(memory_, tenancy_, requested, &miss, obstacles);
   return block;
 }
 
@@ -126,6 +127,15 @@ Range* MissHandler::take_segment_if_pages_are_refused(const Miss& miss,
   return block;
 }
 
+Range* MissHandler::take_from_neighbours(const Miss& miss, Obstacles& obstacles) {
+  Range* block = nullptr;
+  tenancy_.ask_neighbours(miss.size, [&]() TALLY_DEVICE_LOCK_ONLY {
+    block = take(miss, obstacles.capturing ? Effort::kSmallest : Effort::kAnything, obstacles);
+    return block != nullptr;
+  });
+  return block;
+}
+
 Range* MissHandler::overflow(const Miss& miss, Obstacles& obstacles) {
   DeviceDriver& driver = memory_.driver;
   std::string cause = miss.free_list.pool != nullptr
@@ -133,7 +143,7 @@ Range* MissHandler::overflow(const Miss& miss, Obstacles& obstacles) {
                       : miss.segments_only ? "it needs pages, and this device uses segments"
                                            : "";
   if (memory_.tuning.overflow == 0) {
-    if (cause.empty() && driver.device.type == DeviceType::kCuda &&
+    if (cause.empty() && driver.device.type == DeviceType::kCuda && !driver.info.integrated &&
         miss.size <= driver.transact([&] { return driver.backend.available_on_host(); })) {
       obstacles.on_overflow =
           "With the setting overflow=SIZE, such a block would go to host memory instead.";
@@ -271,14 +281,14 @@ Range* MissHandler::serve_at(const Miss& miss, Address address, Bytes requested)
     }
     streams_.fences.fence_and_wait();
   }
-  throw_out_of_memory(memory_, requested, &miss);
+  throw_out_of_memory(memory_, tenancy_, requested, &miss);
 }
 
-void throw_out_of_memory(Memory& memory, Bytes requested, const Miss* miss,
+void throw_out_of_memory(Memory& memory, Tenancy& tenancy, Bytes requested, const Miss* miss,
                          const Obstacles& obstacles) {
   DeviceDriver& driver = memory.driver;
-  std::optional<Bytes> free;
-  driver.transact([&] { attempt([&] { free = driver.free_memory(); }); });
+  const DeviceShares shares = tenancy.shares();
+  const std::optional<Bytes> free = shares.total > 0 ? shares.free : tenancy.look();
   const Tally& tally = memory.tally();
   const Bytes room = std::min(memory.ceiling(), tally.reserved + free.value_or(driver.capacity));
   MemoryEvent failure{
@@ -301,7 +311,8 @@ void throw_out_of_memory(Memory& memory, Bytes requested, const Miss* miss,
                      .room = room,
                      .paused = tally.paused,
                      .overflowed = tally.overflowed,
-                     .obstacles = obstacles});
+                     .obstacles = obstacles,
+                     .shares = shares});
 }
 
 }  // namespace tally

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "allocator/device/out_of_memory.h"
+#include "allocator/device/tenancy.h"
 #include "allocator/memory/host_pages.h"
 #include "allocator/memory/idle_regions.h"
 #include "allocator/memory/pager.h"
@@ -13,13 +14,19 @@
 namespace tally {
 
 /// Counts the failure too. `miss` is null for a request that has not got that far.
-[[noreturn]] void throw_out_of_memory(Memory& memory, Bytes requested, const Miss* miss = nullptr,
+[[noreturn]] void throw_out_of_memory(Memory& memory, Tenancy& tenancy, Bytes requested,
+                                      const Miss* miss = nullptr,
                                       const Obstacles& obstacles = {}) TALLY_DEVICE_LOCK_ONLY;
 
 class MissHandler {
  public:
-  MissHandler(Memory& memory, Streams& streams, Reclaimer& reclaimer, HostPages& host_pages)
-      : memory_(memory), streams_(streams), reclaimer_(reclaimer), host_pages_(host_pages) {}
+  MissHandler(Memory& memory, Streams& streams, Reclaimer& reclaimer, HostPages& host_pages,
+              Tenancy& tenancy)
+      : memory_(memory),
+        streams_(streams),
+        reclaimer_(reclaimer),
+        host_pages_(host_pages),
+        tenancy_(tenancy) {}
 
   /// Claims a block, or throws OutOfMemory or the driver's error.
   Range* serve(Miss miss, Bytes requested) TALLY_DEVICE_LOCK_ONLY;
@@ -35,6 +42,7 @@ class MissHandler {
   Range* take_after_flushing(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
   Range* take_segment_if_pages_are_refused(const Miss& miss,
                                            const Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
+  Range* take_from_neighbours(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
   Range* overflow(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
 
   Range* from_cache(Search& search) TALLY_BOTH_LOCKS;
@@ -47,6 +55,7 @@ class MissHandler {
   Streams& streams_;
   Reclaimer& reclaimer_;
   HostPages& host_pages_;
+  Tenancy& tenancy_;
   Pager pager_{memory_, streams_};
   IdleRegions idle_regions_ TALLY_GUARDED_BY(device_lock);
 

@@ -52,6 +52,7 @@ std::string describe(const Shortage& it) {
       " is free. tallyalloc holds ", format_bytes(it.live), " live, ", format_bytes(it.cached),
       " cached and ", format_bytes(it.pending), " pending, with ",
       it.limit == kUnlimited ? "no limit." : concat("a limit of ", format_bytes(it.limit), "."),
+      it.shares.idle_pools + it.shares.outside() > 0 ? " " + it.shares.text() : "",
       it.paused > 0 ? concat(" Another ", format_bytes(it.paused), " is paused.") : "",
       it.overflowed > 0
           ? concat(" Another ", format_bytes(it.overflowed), " has overflowed to host memory.")

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "accounting/device_shares.h"
 #include "allocator/heap/views.h"
 #include "base/bytes.h"
 #include "base/device.h"
@@ -33,6 +34,7 @@ struct Shortage {
   Bytes paused = 0;
   Bytes overflowed = 0;
   Obstacles obstacles;
+  DeviceShares shares;  ///< Of a GPU.
 };
 
 /// Its tag and its line, fit for a terminal.

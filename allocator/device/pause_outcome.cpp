@@ -42,12 +42,18 @@ void PauseOutcome::add(Device device, const ModeChoice& mode, Heap& heap, const 
   for (const PausePlan::Slice& slice : plan.slices) in_pages_ += slice.goes ? slice.size() : 0;
   if (in_segments == 0) return;
 
-  on_segments_.push_back(concat(
+  on_devices_.push_back(concat(
       format_bytes(in_segments), " of live memory stays on ", to_string(device),
       ", as only pages can be paused and it is in segments (",
       mode.pages() || target_.only_regions() ? "those of a pool, or from a time when pages were off"
                                              : mode.reason,
       ")"));
+}
+
+void PauseOutcome::note_integrated(Device device) {
+  on_devices_.push_back(
+      concat(to_string(device),
+             " shares the host's memory, so a pause that keeps the contents frees nothing"));
 }
 
 void PauseOutcome::add_namesake(const Range& block) {
@@ -68,7 +74,7 @@ std::string PauseOutcome::why_nothing(const Found& found, std::string_view what,
 }
 
 Paused PauseOutcome::result() const {
-  std::vector<std::string> sentences = on_segments_;
+  std::vector<std::string> sentences = on_devices_;
   for (const Region region : target_.regions) {
     const Found found = regions_.contains(region) ? regions_.at(region) : Found{};
     sentences.push_back(

@@ -18,6 +18,8 @@ class PauseOutcome {
   void add(Device device, const ModeChoice& mode, Heap& heap, const PausePlan& plan);
   void count_moved(Bytes live) { moved_ += live; }
 
+  /// Contents have been kept of a GPU whose memory is the host's.
+  void note_integrated(Device device);
   Paused result() const;
 
  private:
@@ -39,7 +41,7 @@ class PauseOutcome {
   Bytes in_pages_ = 0;  // that go
   std::map<Region, Found> regions_;
   Found others_;  // of the objects, or of all memory
-  std::vector<std::string> on_segments_;
+  std::vector<std::string> on_devices_;
 };
 
 }  // namespace tally

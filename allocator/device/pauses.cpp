@@ -26,6 +26,8 @@ void Pauses::prepare_pause(Turn& turn, const PauseTarget& target, const Keeping&
     turn.moved = paused_.begin_pause(std::move(plan));
   }
   outcome.count_moved(turn.moved);
+  if (memory_.driver.info.integrated && keeping.all && turn.moved > 0)
+    outcome.note_integrated(memory_.driver.device);
   paused_.make_room();
 }
 
@@ -58,7 +60,10 @@ void Pauses::restore(Turn& turn, const PauseTarget& target) {
     std::move(if_it_fails).Cancel();
   };
   bool flushed = false;
-  if (!with_room(try_once, flushed)) throw_out_of_memory(memory_, missing);
+  const auto fits = [&]() TALLY_REQUIRES(device_lock) { return !runs_out(try_once); };
+  if (!with_room(try_once, flushed) && !tenancy_.ask_neighbours(missing, fits)) {
+    throw_out_of_memory(memory_, tenancy_, missing);
+  }
 }
 
 Bytes Pauses::commit_resume(const Turn& turn, const PauseTarget& target) noexcept {
@@ -117,7 +122,7 @@ DevicePass Pauses::demand_pass(std::string_view action) {
 }
 
 bool Pauses::with_room(absl::FunctionRef<void()> step, bool& flushed) {
-  for (; runs_out(step); reclaimer_.flush()) {
+  for (tenancy_.glance(); runs_out(step); reclaimer_.flush()) {
     if (std::exchange(flushed, true)) return false;
   }
   return true;

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "allocator/device/pause_outcome.h"
+#include "allocator/device/tenancy.h"
 #include "allocator/memory/host_pages.h"
 #include "allocator/memory/paused_pages.h"
 #include "allocator/reclaim/reclaimer.h"
@@ -24,12 +25,14 @@ class Pauses {
     Bytes moved = 0;
   };
 
-  Pauses(Memory& memory, Streams& streams, Reclaimer& reclaimer, const Exports& exports)
+  Pauses(Memory& memory, Streams& streams, Reclaimer& reclaimer, const Exports& exports,
+         Tenancy& tenancy)
       : host_pages(memory, streams),
         memory_(memory),
         streams_(streams),
         reclaimer_(reclaimer),
-        exports_(exports) {}
+        exports_(exports),
+        tenancy_(tenancy) {}
 
   HostPages host_pages;
 
@@ -68,6 +71,7 @@ class Pauses {
   Streams& streams_;
   Reclaimer& reclaimer_;
   const Exports& exports_;
+  Tenancy& tenancy_;
   LongMutex turn_;
   PausedPages paused_{memory_, streams_};
 };

@@ -9,6 +9,9 @@ namespace tally {
 namespace {
 
 constexpr Nanos kTimerPeriod = std::chrono::milliseconds(250);
+constexpr Nanos kPeriodWhenPressed = std::chrono::milliseconds(20);
+/// Less idle memory than this is not worth a fence for the timer's sake.
+constexpr Bytes kWorthAFence = 32 * kMiB;
 constexpr Nanos kPauseBetweenSlices = std::chrono::milliseconds(1);
 
 }  // namespace
@@ -26,33 +29,139 @@ bool Releases::release() {
   return true;
 }
 
+void Releases::trim() {
+  const DeviceLock lock(memory_.driver.mutex);
+  if (memory_.driver.forked() || memory_.headroom.is_in_debt(memory_.driver.backend.now()) ||
+      streams_.captures.any_found()) {
+    return;
+  }
+  const Bytes returned_before = memory_.journal.returned_in_all();
+  memory_.headroom.promised = memory_.tally().cached();
+  count_release(memory_.tally().cached());
+  reclaimer_.return_all({}, Wait::kBounded, Cause::kSetting);
+  add_to_report(returned_before);
+  report();
+  wake_timer();
+}
+
+bool Releases::is_busy(std::uint64_t& calls) const {
+  const std::uint64_t now = memory_.tally().allocations + memory_.tally().frees;
+  return std::exchange(calls, now) != now;
+}
+
+bool Releases::step_unattended() {
+  DeviceDriver& driver = memory_.driver;
+  if (streams_.captures.any_found() ||
+      !attempt([&] { driver.backend.check_context(driver.device.index); }))
+    return false;
+  Fences::is_passive = memory_.tuning.timer == TimerUse::kPassive;
+  const absl::Cleanup end = [] { Fences::is_passive = false; };
+  step({.is_timer = true});
+  reclaimer_.schedule.run_at_next_call();
+  return true;
+}
+
+bool Releases::answer(Bytes wanted, Nanos patience) {
+  DeviceDriver& driver = memory_.driver;
+  const DeviceLock lock(driver.mutex);
+  if (memory_.tuning.timer == TimerUse::kOff || !tenancy_.gives() || memory_.tally().reserved == 0)
+    return false;
+  const Bytes returned_before = memory_.journal.returned_in_all();
+  const Nanos deadline = driver.backend.now() + patience;
+  tenancy_.asked_for = wanted;
+  const absl::Cleanup end = [this]() TALLY_NO_LOCK_ANALYSIS { tenancy_.asked_for = 0; };
+  tenancy_.forget_walk();
+  std::uint64_t calls = 0;
+  is_busy(calls);
+  for (bool may_have_more = true;;) {
+    const std::optional<Bytes> free = tenancy_.look();
+    if (free >= wanted) return true;
+    if (!free || !may_have_more || driver.backend.now() >= deadline)
+      return memory_.journal.returned_in_all() > returned_before;
+    reclaimer_.schedule.run_at_next_call();
+    driver.transact([&] { driver.backend.sleep(kPauseBetweenSlices); });
+    may_have_more =
+        (is_busy(calls) || step_unattended()) &&
+        (reclaimer_.cache_is_leaving() || memory_.tally().cached() > tenancy_.gives_above());
+  }
+}
+
+bool Releases::needs_timer() const {
+  return is_unfinished() || (memory_.tally().reserved > 0 && tenancy_.watches());
+}
+
 // A job that is making calls runs its own maintenance, and the timer only prompts it.
 std::optional<Nanos> Releases::run_timer_step() {
   DeviceDriver& driver = memory_.driver;
   const DeviceLock lock(driver.mutex);
-  timer_awake_ &= memory_.tuning.timer && !driver.forked();
+  timer_awake_ &= memory_.tuning.timer != TimerUse::kOff && !driver.forked();
   if (!timer_awake_) return {};
+  const Tally& tally = memory_.tally();
+  // If the driver does not answer, the job's next maintenance wakes the timer again.
+  if (tenancy_.watches() && !tenancy_.look()) {
+    timer_awake_ = false;
+    return {};
+  }
+  tenancy_.forget_walk();
+  const Nanos period = tenancy_.is_pressed() ? kPeriodWhenPressed : kTimerPeriod;
   reclaimer_.schedule.run_at_next_call();
-  const std::uint64_t calls = memory_.tally().allocations + memory_.tally().frees;
-  if (std::exchange(calls_at_timer_step_, calls) != calls) return kTimerPeriod;
+  if (is_busy(calls_at_timer_step_)) {
+    idle_at_fence_ = 0;
+    return period;
+  }
 
   // Between reviews it changes nothing, so the figures of a job that makes no calls stand still.
-  if (trigger_.review_due(driver.backend.now()) || is_unfinished()) {
-    if (streams_.captures.any_found()) return kTimerPeriod;
-    timer_awake_ = attempt([&] { driver.backend.check_context(driver.device.index); });
-    if (!timer_awake_) return {};
-    step({.is_timer = true});
-    reclaimer_.schedule.run_at_next_call();
+  if (trigger_.review_due(driver.backend.now()) || is_unfinished() ||
+      tally.cached() > tenancy_.gives_above()) {
+    if (!step_unattended()) {
+      timer_awake_ = streams_.captures.under_way();
+      return timer_awake_ ? std::optional(kTimerPeriod) : std::nullopt;
+    }
     if (reclaimer_.out_of_time()) return kPauseBetweenSlices;
   }
-  timer_awake_ = trigger_.may_release_later(memory_.tally()) || is_unfinished();
-  return timer_awake_ ? std::optional(kTimerPeriod) : std::nullopt;
+  timer_awake_ = trigger_.may_release_later(tally) || needs_timer();
+  return timer_awake_ ? std::optional(period) : std::nullopt;
+}
+
+void Releases::wake_timer() {
+  if (memory_.tuning.timer == TimerUse::kOff || std::exchange(timer_awake_, true)) return;
+  // If there is no thread to be had, later maintenance tries again.
+  if (!memory_.driver.transact([this] { return attempt(owner_.wake_timer); })) timer_awake_ = false;
+}
+
+void Releases::prepare_for_miss() {
+  tenancy_.glance();
+  if (tenancy_.watches()) wake_timer();
+}
+
+// A passive timer needs a fence after the job's last free, and no free says that it is the last.
+// But only one that leaves more idle than those before it can leave much. Its stream is the default
+// one, so the job is using that anyway.
+void Releases::fence_at_low_water(Caller caller) {
+  const Bytes idle = excess(memory_.tally().reserved, memory_.tally().on_device());
+  if (memory_.tuning.timer != TimerUse::kPassive || caller.is_timer ||
+      idle < std::max(idle_at_fence_ + kMiB, kWorthAFence))
+    return;
+  idle_at_fence_ = idle;
+  if (caller.stream == &streams_.table.default_stream() && streams_.table.named() == 1)
+    streams_.fences.fence(streams_.table.epoch(), 0);
+}
+
+void Releases::set_due_level() {
+  const Tally& tally = memory_.tally();
+  Bytes idle = std::min(cache_limit_.walk_above(), tenancy_.gives_above());
+  if (memory_.tuning.timer == TimerUse::kPassive && streams_.table.named() == 1) {
+    idle = std::min(idle, std::max(idle_at_fence_ + kMiB, kWorthAFence) - 1);
+  }
+  due_below_ = excess(tally.reserved + tally.paused + tally.overflowed, idle);
 }
 
 void Releases::follow_tuning() {
   const Tuning& tuning = memory_.tuning;
   trigger_.configure(tuning.threshold, tuning.policy);
   cache_limit_.configure(tuning.cache_limit);
+  memory_.headroom.wanted = tuning.headroom;
+  set_due_level();
   reclaimer_.schedule.run_at_next_call();
   if (memory_.driver.forked() || memory_.tally().reserved <= tuning.limit) return;
   const Keep keep{tuning.limit, true, tuning.limit_is_fraction ? Cause::kUnasked : Cause::kSetting};
@@ -63,6 +172,9 @@ void Releases::follow_tuning() {
 void Releases::note_growth(Bytes size, Nanos now) {
   trigger_.note_growth(size, now);
   cache_limit_.forget_walk();
+  tenancy_.forget_walk();
+  idle_at_fence_ = 0;
+  set_due_level();
 }
 
 void Releases::run_maintenance(StreamState& caller, bool ends_capture) {
@@ -72,10 +184,7 @@ void Releases::run_maintenance(StreamState& caller, bool ends_capture) {
   step({.stream = &caller, .ends_capture = ends_capture});
   memory_.journal.refresh_mirror();
   report();
-  if (!memory_.tuning.timer || timer_awake_ || !(trigger_.owed() || is_unfinished())) return;
-  timer_awake_ = true;
-  // If there is no thread to be had, later maintenance tries again.
-  if (!memory_.driver.transact([this] { return attempt(owner_.wake_timer); })) timer_awake_ = false;
+  if (!timer_awake_ && (trigger_.owed() || needs_timer())) wake_timer();
 }
 
 void Releases::step(Caller caller) {
@@ -87,6 +196,8 @@ void Releases::step(Caller caller) {
   attempt([&]() TALLY_REQUIRES(device_lock) {
     release_if_due(now, caller, released);
     keep_to_cache_limit();
+    tenancy_.give_way(reserved_ahead_);
+    fence_at_low_water(caller);
     streams_.fences.fence_periodically();
     reclaimer_.catch_up_if_needed(caller);
   });
@@ -94,6 +205,7 @@ void Releases::step(Caller caller) {
   if (deferred_) schedule.run_at_next_call();
   if (trigger_.owed()) schedule.watch_clock(now);
   if (released) add_to_report(returned_before);
+  set_due_level();
 }
 
 void Releases::release_if_due(Nanos now, Caller caller, bool& released) {
@@ -155,6 +267,7 @@ void Releases::keep_reserve(Bytes size) {
   reserved_ahead_ = std::max(reserved_ahead_, memory_.tally().on_device() + size);
   reclaimer_.set_keep(memory_.tuning.limit);
   cache_limit_.forget_walk();
+  set_due_level();
 }
 
 bool Releases::defer_for_capture() {

@@ -16,7 +16,7 @@ DeviceDriver::DeviceDriver(Backend& its_backend, Device its_device, Mutex& of_ac
       backend(its_backend),
       device(its_device),
       index(device == kPinnedHost ? std::nullopt : std::optional(device.index)),
-      capacity(index ? backend.describe(*index).memory : host_memory().total) {}
+      info(index ? backend.describe(*index) : DeviceInfo{.memory = host_memory().total}) {}
 
 Address DeviceDriver::allocate_segment(int via, Bytes size) const {
   return index ? backend.allocate_segment(via, size) : backend.allocate_pinned(via, size);
@@ -27,6 +27,10 @@ void DeviceDriver::free_segment(const WaitPass& pass, int via, Address base) con
 }
 
 Bytes DeviceDriver::free_memory() const {
+  // The driver's figure leaves out the page cache, and it grants memory until the machine freezes.
+  // So a little is left for the system, and for the job to report its failure with.
+  if (info.integrated)
+    return excess(backend.available_on_host(), std::max(kGiB / 2, capacity / 32));
   return index ? backend.free_memory(*index) : host_memory().free;
 }
 

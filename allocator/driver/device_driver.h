@@ -29,7 +29,8 @@ class DeviceDriver {
   const Device device;
   /// The back end's number for the device. Pinned memory has none, as it serves every GPU.
   const std::optional<int> index;
-  const Bytes capacity;
+  const DeviceInfo info;
+  const Bytes capacity = info.memory;
   const Bytes unit =
       device == kHost ? 64 : 512;  ///< Blocks are multiples of it, and aligned to it.
   MappingMutex mapping{mutex};
@@ -58,6 +59,7 @@ class DeviceDriver {
   Address allocate_segment(int via, Bytes size) const TALLY_EXCLUDES(device_lock);
   void free_segment(const WaitPass& pass, int via, Address base) const
       TALLY_EXCLUDES(device_lock, mapping_lock);
+  /// On an integrated GPU, what the host can spare.
   Bytes free_memory() const TALLY_EXCLUDES(device_lock);
 
   /// Whether the driver is the parent process's, and so must not be called.

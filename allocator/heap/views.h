@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "accounting/memory_event.h"
+#include "accounting/staircase.h"
 #include "accounting/tally.h"
 #include "backends/backend.h"
 
@@ -24,7 +25,8 @@ struct BlockView {
   Place place = Place::kDevice;
 };
 
-/// The live blocks that have one tag and one line. Those of the tags inside it are not among them.
+/// The live blocks that have one tag and one shown() line. Those of the tags inside it are not
+/// among them.
 struct Holder {
   Tag tag = nullptr;
   Site site = nullptr;
@@ -32,11 +34,15 @@ struct Holder {
   std::uint64_t blocks = 0;
 };
 
-/// A holder whose memory has changed from step to step. See accounting/growth.h.
+/// A holder whose memory has changed from step to step (accounting/growth.h), or is climbing.
 struct Growing {
   Device device;
   Holder holder;
-  Bytes per_step = 0;  ///< 0 if its blocks only come and go.
+  Bytes per_step = 0;  ///< 0 if the steps show no growth, or only that its blocks come and go.
+  std::optional<Climb> climb;
+  bool is_outside = false;  ///< It is all the memory of the GPU that is not the allocator's.
+
+  bool grows() const { return per_step > 0 || climb; }
 };
 
 /// A segment, or a longest run of addresses that have pages in one place.

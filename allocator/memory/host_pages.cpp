@@ -23,6 +23,8 @@ Span pages_of(const Extent& extent) {
 }  // namespace
 
 std::string HostPages::find_fault() {
+  if (memory_.driver.info.integrated)
+    return "this GPU shares the host's memory, so that would free nothing";
   if (trusted_) return "";
   const std::optional<DevicePass> pass = streams_.captures.to_stop();
   if (!pass) return "host pages cannot be tried while a graph is being captured";

@@ -13,10 +13,17 @@ Journal::Span span_of(const Extent& extent, Span span) {
 
 }  // namespace
 
-void Memory::count_growth(Bytes size, Nanos start) {
-  const Nanos now = driver.backend.now();
-  journal.count_growth(size, now - start);
-  on_growth_(size, now);
+void Memory::count_growth(Bytes size, Start since) {
+  const Start end = start();
+  journal.count_growth(size, end.now - since.now);
+  headroom.note_growth(size, end.stopwatch - since.stopwatch, end.now);
+  on_growth_(size, end.now);
+}
+
+void Memory::count_return(Bytes size, Start since) {
+  const Start end = start();
+  journal.count_given_to_others(headroom.note_return(size, end.stopwatch - since.stopwatch));
+  journal.count_return(size, end.now - since.now);
 }
 
 void Memory::add_span(const Extent& extent, Span span) {
@@ -43,10 +50,10 @@ Range* Memory::add_addresses(const Extent& extent) {
 
 // What the driver will not unmap stays as a stale range.
 void Memory::discard(Range* range) {
-  const Nanos start = driver.backend.now();
+  const Start since = start();
   const Address until = driver.transact_pages(
       [&]() TALLY_REQUIRES(mapping_lock) { return table.unmap_all(range->address, range->end()); });
-  journal.count_driver_time(driver.backend.now() - start);
+  journal.count_driver_time(driver.backend.now() - since.now);
   if (until == range->address) {
     heap.make_hole(range);
   } else {
@@ -56,19 +63,22 @@ void Memory::discard(Range* range) {
     range->free_list = nullptr;
     heap.list(range, RangeState::kStale);
   }
-  release_unmapped();
+  release_unmapped(driver.backend.stopwatch() - since.stopwatch);
 }
 
-void Memory::release_unmapped() {
+void Memory::release_unmapped(Nanos unmapping_took) {
   if (!table.has_unmapped()) return;
-  map_pages(0, [this]() TALLY_REQUIRES(mapping_lock) { table.release_unmapped(); });
+  Start since = start();
+  since.stopwatch -= unmapping_took;
+  driver.transact_pages([this]() TALLY_REQUIRES(mapping_lock) { table.release_unmapped(); });
+  count_held(since);
 }
 
-void Memory::count_held(Nanos start) {
+void Memory::count_held(Start since) {
   const Bytes held = table.held();
-  if (held > counted_) count_growth(held - counted_, start);
-  if (held < counted_) journal.count_return(counted_ - held, driver.backend.now() - start);
-  if (held == counted_) journal.count_driver_time(driver.backend.now() - start);
+  if (held > counted_) count_growth(held - counted_, since);
+  if (held < counted_) count_return(counted_ - held, since);
+  if (held == counted_) journal.count_driver_time(driver.backend.now() - since.now);
   counted_ = held;
 }
 

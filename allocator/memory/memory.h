@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "allocator/heap/heap.h"
+#include "allocator/memory/headroom.h"
 #include "allocator/memory/page_table.h"
 #include "allocator/memory/pools.h"
 #include "allocator/memory/tuning.h"
@@ -32,6 +33,7 @@ class Memory {
   PageTable table TALLY_GUARDED_BY(mapping_lock);
   PagingPolicy policy TALLY_GUARDED_BY(device_lock);
 
+  Headroom headroom TALLY_GUARDED_BY(device_lock);
   Tuning tuning TALLY_GUARDED_BY(device_lock);
   /// For the requests to come outside the regions. A region's are served from pages in any mode.
   ModeChoice mode TALLY_GUARDED_BY(device_lock);
@@ -52,11 +54,20 @@ class Memory {
   }
   /// How much more may be taken from the driver now.
   Bytes room() const TALLY_REQUIRES(device_lock) {
-    return excess(ceiling(), tally().reserved + driver.in_flight());
+    // Any other driver refuses by itself what it does not have.
+    const Bytes most = driver.info.integrated ? std::min(ceiling(), headroom.available) : ceiling();
+    return excess(most, tally().reserved + driver.in_flight());
   }
 
-  /// The driver has given memory, in calls that began at `start`.
-  void count_growth(Bytes size, Nanos start) TALLY_REQUIRES(device_lock);
+  /// Both clocks of the back end, before some calls.
+  struct Start {
+    Nanos now;
+    Nanos stopwatch;
+  };
+  Start start() const { return {driver.backend.now(), driver.backend.stopwatch()}; }
+  // The driver has given memory, or taken it back, in calls that began at `since`.
+  void count_growth(Bytes size, Start since) TALLY_REQUIRES(device_lock);
+  void count_return(Bytes size, Start since) TALLY_REQUIRES(device_lock);
   // Addresses of an extent get memory behind them, or lose it. For a segment that is all of them.
   void add_span(const Extent& extent, Span span) TALLY_REQUIRES(device_lock);
   void remove_span(const Extent& extent, Span span) TALLY_REQUIRES(device_lock);
@@ -66,14 +77,14 @@ class Memory {
   /// A transaction in which `call` maps pages, `created` bytes of them new.
   template <typename Call, typename Undo = void (*)()>
   void map_pages(Bytes created, Call call, Undo undo = [] {}) TALLY_BOTH_LOCKS {
-    const absl::Cleanup count = [this, start = driver.backend.now()]()
-                                    TALLY_NO_LOCK_ANALYSIS { count_held(start); };
+    const absl::Cleanup count = [this, since = start()]()
+                                    TALLY_NO_LOCK_ANALYSIS { count_held(since); };
     driver.transact_pages(call, undo, created);
   }
   /// Makes a hole again of a claimed range that has been given pages from its start on.
   void discard(Range* range) TALLY_BOTH_LOCKS;
   /// Gives back the pages that are mapped nowhere.
-  void release_unmapped() TALLY_BOTH_LOCKS;
+  void release_unmapped(Nanos unmapping_took = {}) TALLY_BOTH_LOCKS;
   /// The end of the page, or of the segment, that holds the byte of `range` before `address`.
   Address page_end(const Range& range, Address address) const TALLY_REQUIRES(mapping_lock) {
     return range.extent->paged ? table.span_at(address - 1).to : range.extent->span().to;
@@ -90,7 +101,7 @@ class Memory {
   void relocate(Range& block, Place to) TALLY_REQUIRES(device_lock);
 
  private:
-  void count_held(Nanos start) TALLY_BOTH_LOCKS;
+  void count_held(Start since) TALLY_BOTH_LOCKS;
 
   const GrowthListener on_growth_;
   Bytes counted_ TALLY_GUARDED_BY(mapping_lock) = 0;  // the part of table.held() in the ledger

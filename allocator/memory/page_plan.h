@@ -29,7 +29,8 @@ struct PagePlan {
   Bytes created = 0;
   Bytes moved = 0;
   std::size_t moved_pages = 0;
-  Epoch latest_moved = 0;  ///< The epoch of the latest free of any page that moves.
+  bool for_headroom = false;  ///< The headroom has kept the policy from sparing these moves.
+  Epoch latest_moved = 0;     ///< The epoch of the latest free of any page that moves.
 };
 
 struct PageRules {

@@ -70,7 +70,12 @@ Range* Pager::serve(const Search& search, Window best) {
     best = window_with_headroom(memory_.heap, search, help.headroom, memory_.granule)
                .value_or(std::move(best));
   }
-  return fill(search, best, !help.new_pages);
+  return fill(search, best, !help.new_pages || is_near_headroom(best.missing));
+}
+
+bool Pager::is_near_headroom(Bytes more) const {
+  return memory_.headroom.lacking(memory_.tally().reserved + more, memory_.driver.backend.now()) >
+         0;
 }
 
 Bytes Pager::page_size_for(const Search& search) const {
@@ -87,7 +92,8 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
   const PageTable& table = memory_.table;
   const Moves moves = memory_.tuning.moves;
   PageRules rules{memory_.granule, page_size_for(search), memory_.policy.ends_small(search.size)};
-  if (!search.memory_is_short() && search.free_list.pool == nullptr) {
+  const bool thrifty = is_near_headroom(window.missing);
+  if (!search.memory_is_short() && search.free_list.pool == nullptr && !thrifty) {
     rules.least_yield = memory_.policy.constants.least_yield;
     rules.least_page =
         round_down(memory_.policy.least_page(search.size, table.held()), rules.granule);
@@ -105,7 +111,8 @@ PagePlan Pager::plan_for(const Search& search, const Window& window, bool may_mo
 
   // A page that moves may be far larger than what would be created in its place.
   const Bytes instead = excess(round_down(window.missing, rules.granule), plan.created);
-  const bool spared = plan.moved > 0 && !search.memory_is_short() &&
+  plan.for_headroom = thrifty;
+  const bool spared = plan.moved > 0 && !search.memory_is_short() && !thrifty &&
                       memory_.policy.spare_moves(instead, table.held() + plan.created);
   if (!spared && may_move_now(plan, *search.free_list.stream)) return plan;
   rules.movable.reset();
@@ -149,7 +156,10 @@ void Pager::pay_for(const Search& search, const PagePlan& plan, Nanos took) {
     policy.note_creation(each * (pages - plan.moved_pages), memory_.table.held());
   if (plan.moved == 0) return;
   memory_.journal.count_move(plan.moved_pages, plan.moved);
-  policy.note_moves(each + memory_.table.unmap_time(), plan.moved_pages, search.memory_is_short());
+  const Nanos each_move = each + memory_.table.unmap_time();
+  policy.note_moves(each_move, plan.moved_pages, search.memory_is_short());
+  if (plan.for_headroom)
+    memory_.headroom.charge(each_move * plan.moved_pages, memory_.driver.backend.now());
   if (!policy.is_slowed_by_forced_moves()) return;
   tell_once(told_of_slow_moves_, "memory is so short on ", to_string(memory_.driver.device),
             " that the job fits only because pages keep being moved, which slows it down. A little "

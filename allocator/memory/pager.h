@@ -35,6 +35,7 @@ class Pager {
   };
 
   Bytes usual_reservation(const Miss& miss) const TALLY_REQUIRES(device_lock);
+  bool is_near_headroom(Bytes more) const TALLY_REQUIRES(device_lock);
   Bytes page_size_for(const Search& search) const TALLY_BOTH_LOCKS;
   PagePlan plan_for(const Search& search, const Window& window, bool may_move) TALLY_BOTH_LOCKS;
   bool may_move_now(const PagePlan& plan, StreamState& stream) TALLY_REQUIRES(device_lock);

@@ -76,7 +76,7 @@ Range* allocate_in_segment(Memory& memory, const Search& search) {
                                               .stream = free_list.stream->handle(),
                                               .pool = pool,
                                               .source = pool != nullptr ? pool->source : nullptr});
-    const Nanos start = driver.backend.now();
+    const Memory::Start start = memory.start();
     const auto call = [&] {
       return extent->source ? extent->source->allocate(size)
                             : driver.allocate_segment(extent->device, size);
@@ -158,13 +158,13 @@ void return_segments(Memory& memory, const WaitPass& pass, Clearance clearance, 
     // The driver may hand the addresses out again at once, so the extent leaves the heap first.
     Extent& it = *refused.emplace_back(heap, range);
     memory.remove_span(it, it.span());
-    const Nanos start = driver.backend.now();
+    const Memory::Start start = memory.start();
     const auto call = [&] {
       it.source ? it.source->free(it.base, it.size) : driver.free_segment(pass, it.device, it.base);
       it.source.reset();
     };
     if (!driver.transact([&] { return attempt(call); })) continue;
-    memory.journal.count_return(it.size, driver.backend.now() - start);
+    memory.count_return(it.size, start);
     memory.pools.remove_extent(it.pool);
     memory.bought_instead = 0;
     refused.pop_back();

@@ -17,6 +17,15 @@ enum class Moves : std::uint8_t {
   kOff,
 };
 
+/// What tallyalloc's own threads may do, while the job makes no calls.
+enum class TimerUse : std::uint8_t {
+  kOff,
+  /// They touch no stream, as a capture could begin at that moment. So they return only the memory
+  /// that a fence in one of the job's calls has covered.
+  kPassive,
+  kOn,
+};
+
 /// See docs/settings.md. Shares of the device's memory have been turned into bytes.
 struct Tuning {
   Bytes threshold = 0;
@@ -27,12 +36,14 @@ struct Tuning {
   Bytes cache_limit = kUnlimited;
   Moves moves = Moves::kOn;
   bool trim = false;
-  bool timer = false;
+  TimerUse timer = TimerUse::kOff;
   bool reuse_in_graphs = false;  ///< See GraphOrder.
   Bytes overflow = 0;
   bool quiet = false;  ///< No word of the first overflow.
   Bytes max_split_size = kUnlimited;
   PagingConstants paging;
+  Bytes headroom = 0;
+  bool finds_leaks = false;
 };
 
 /// Whether a device's requests are served from pages or from segments, and why.

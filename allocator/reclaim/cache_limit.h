@@ -18,8 +18,10 @@ class CacheLimit {
   /// The cache has grown, so the last walk says nothing any more.
   void forget_walk() { walk_above_ = limit_; }
 
+  /// The idle bytes above which a walk is due.
+  Bytes walk_above() const { return walk_above_; }
   bool exceeded(const Tally& tally) const {
-    return limit_ != kUnlimited && excess(tally.reserved, tally.on_device()) > walk_above_;
+    return excess(tally.reserved, tally.on_device()) > walk_above_;
   }
 
   /// How many reserved bytes may stay.

@@ -25,7 +25,7 @@ constexpr Bytes kMissedPerStream = 64 * kKiB;
 
 bool Fences::fence(Epoch epoch, Bytes at_stake) {
   if (epoch >= streams_.epoch()) streams_.close_epoch();
-  if (captures_.under_way() || !streams_.discover()) return false;
+  if (is_passive || captures_.under_way() || !streams_.discover()) return false;
   if (const std::optional<int> device = driver_.index) {
     if (!attempt([&] { driver_.backend.check_context(*device); })) return false;
   }
@@ -150,7 +150,7 @@ Epoch Fences::passed_by_fenced() const {
 }
 
 bool Fences::all_idle(StreamState* caller) {
-  if (captures_.under_way() || !streams_.discover()) return false;
+  if (is_passive || captures_.under_way() || !streams_.discover()) return false;
   const std::optional<StreamPass> pass = driver_.gate().to_ask();
   if (!pass) return false;
   for (StreamState& stream : streams_) {

@@ -23,6 +23,9 @@ class Fences {
   Fences(DeviceDriver& driver, StreamTable& streams, Captures& captures)
       : driver_(driver), streams_(streams), captures_(captures) {}
 
+  /// Set by a thread that must touch no stream, for which fence() and all_idle() then give false.
+  static inline thread_local bool is_passive = false;
+
   /// Makes sure that `epoch` is closed and that events cover it. False if a stream was capturing or
   /// the driver failed. A later call then continues. The bystanders are many, so they are left for
   /// later unless their turn has come, or enough memory is `at_stake`.

@@ -10,6 +10,7 @@
 #include "backends/cuda/driver.h"
 #include "backends/cuda/graphs.h"
 #include "backends/cuda/host_pages.h"
+#include "backends/cuda/nvml.h"
 #include "backends/gpu/replaced_malloc.h"
 #include "backends/gpu/trial_range.h"
 #include "base/attempt.h"
@@ -58,7 +59,7 @@ class CudaBackend final : public Backend {
     driver_.call(&Api::device_memory, &memory, driver_.handle(device));
     std::array<char, 256> name{"CUDA device"};
     attempt([&] { driver_.call(&Api::device_name, name.data(), 255, driver_.handle(device)); });
-    return {name.data(), memory};
+    return {name.data(), memory, uuid_of(device), has(device, CU_DEVICE_ATTRIBUTE_INTEGRATED)};
   }
 
   int current_device() override {
@@ -109,6 +110,17 @@ class CudaBackend final : public Backend {
     std::size_t total = 0;
     driver_.call(&Api::memory_info, &free, &total);
     return free;
+  }
+
+  std::optional<DeviceUsers> users(int device, Bytes held) override {
+    const auto trial = [&](absl::FunctionRef<void()> meanwhile) {
+      const Bytes size = granularity();
+      gpu::TrialRange range(*this, device, size);
+      range.map(0, range.create(size));
+      meanwhile();
+      return size;
+    };
+    return user_finders_[static_cast<std::size_t>(device)].find(uuid_of(device), held, trial);
   }
 
   void enable_peer(int device, int peer) override {
@@ -379,6 +391,18 @@ class CudaBackend final : public Backend {
     std::atomic<CUdeviceptr> decoy = 0;  // that the driver has refused to free
   };
 
+  std::string uuid_of(int device) {
+    if (!driver_.has(&Api::device_uuid)) return {};
+    CUuuid uuid{};
+    driver_.call(&Api::device_uuid, &uuid, driver_.handle(device));
+    std::string text;
+    for (std::size_t i = 0; i < sizeof uuid.bytes; ++i) {
+      if (i >= 4 && i <= 10 && i % 2 == 0) text += '-';
+      text += hex(0x100U + static_cast<unsigned char>(uuid.bytes[i])).substr(3);
+    }
+    return text;
+  }
+
   bool captures(Stream stream) {
     CUstreamCaptureStatus status = CU_STREAM_CAPTURE_STATUS_NONE;
     return !driver_.call_unless(CUDA_ERROR_STREAM_CAPTURE_IMPLICIT, &Api::is_capturing,
@@ -445,6 +469,7 @@ class CudaBackend final : public Backend {
   const std::optional<gpu::ReplacedMalloc> replaced_ =
       gpu::ReplacedMalloc::find("cuda", "libcudart");
   std::vector<Leftovers> leftovers_{static_cast<std::size_t>(driver_.device_count())};
+  std::vector<UserFinder> user_finders_{static_cast<std::size_t>(driver_.device_count())};
   Mutex scratch_mutex_;
   std::atomic<std::size_t> fills_ = 0;
   std::vector<std::atomic<Abilities>> abilities_{static_cast<std::size_t>(driver_.device_count())};

@@ -99,6 +99,10 @@ struct Api {
   TALLY_CUDA_FUNCTION(launch_graph, cuGraphLaunch);
   TALLY_CUDA_FUNCTION(destroy_graph, cuGraphDestroy);
   TALLY_CUDA_FUNCTION(destroy_runnable_graph, cuGraphExecDestroy);
+  // Unlike the first version, this one tells the parts of a partitioned GPU apart.
+  const gpu::Function<CUresult (*)(CUuuid*, CUdevice)> device_uuid =
+      gpu::find_function<CUresult(CUuuid*, CUdevice)>(library, "cuDeviceGetUuid_v2");
+
   // Since CUDA 12.3. The data of an edge is eight bytes, which are 0 for a full dependency.
   using CaptureInfo = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
                                const CUgraphNode**, const CUgraphEdgeData_st**, std::size_t*);

@@ -107,7 +107,7 @@ Nanos SimBackend::owed_time() const {
 }
 
 DeviceInfo SimBackend::describe(int /*device*/) {
-  return {"simulated GPU", options_.memory};
+  return {.name = "simulated GPU", .memory = options_.memory, .integrated = options_.integrated};
 }
 
 Paging SimBackend::open(int /*device*/) {
@@ -191,7 +191,7 @@ PageHandle SimBackend::create_host_page(int /*device*/, Bytes size) {
 
 Bytes SimBackend::available_on_host() {
   const MutexLock lock(mutex_);
-  return excess(options_.host_memory, meter_.on_host);
+  return excess(options_.host_memory, meter_.on_host + (options_.integrated ? meter_.held : 0));
 }
 
 void SimBackend::copy(const DevicePass& /*pass*/, int /*device*/, Address to, Address from,

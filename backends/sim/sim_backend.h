@@ -26,6 +26,7 @@ struct SimOptions {
   bool pages_outlive_release = false;
   Bytes host_memory = kTiB;  ///< What available_on_host() has to give.
   Prices prices;
+  bool integrated = false;  ///< What the devices hold comes out of `host_memory` too.
 };
 
 class SimBackend final : public Backend {

@@ -50,7 +50,8 @@ CUresult cuDeviceGetCount(int* count) { return answer(count, 2); }
 CUresult cuDeviceGet(CUdevice* device, int index) { return answer(device, index); }
 CUresult cuDeviceTotalMem(size_t* size, CUdevice) { return answer(size, kDeviceMemory); }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 1);
+  if (which == CU_DEVICE_ATTRIBUTE_INTEGRATED) return answer(value, 0);
+ return answer(value, which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 1);
 }
 CUresult cuDeviceCanAccessPeer(int* can, CUdevice, CUdevice) { return answer(can, 0); }
 CUresult cuDevicePrimaryCtxRetain(CUcontext* it, CUdevice device) {

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 
-#include "command/analysis/comparison.h"
+#include "command/analysis/crowding.h"
+#include "command/analysis/notes.h"
 #include "command/analysis/profile.h"
 #include "command/analysis/recorded.h"
+#include "command/analysis/remedies.h"
 #include "command/analysis/what_grew.h"
 
 namespace tally {
@@ -15,57 +17,8 @@ namespace {
 constexpr double kHealthy = 0.9;
 /// PyTorch's first small and large segments, which any job has.
 constexpr Bytes kNegligible = 22 * kMiB;
-
-/// Keeps the search for each minimum limit to about a second.
-constexpr std::size_t kScanEvents = 10'000'000;
-
-struct Candidate {
-  std::string_view allocator;
-  std::string_view how;
-};
-
-enum : std::uint8_t {
-  kNativeCandidate,
-  kExpandableCandidate,
-  kOurCandidate = 4,
-  kOurSegmentsCandidate
-};
-constexpr std::array<Candidate, 6> kCandidates{{
-    {"torch-native", "PyTorch's default settings"},
-    {"torch-expandable", "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"},
-    {"torch-native:max_split_size_mb=128", "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128"},
-    {"torch-native:max_split_size_mb=512", "PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512"},
-    {"tallyalloc", "tallyalloc"},
-    {"tallyalloc-segments", "tallyalloc with mode=segments"},
-}};
-
-std::vector<AllocatorSpec> specs_of(const std::vector<std::string>& names, Bytes limit) {
-  SpecDefaults defaults;
-  defaults.backend = "sim";
-  std::vector<AllocatorSpec> specs = parse_specs(names, defaults);
-  for (AllocatorSpec& spec : specs) spec.limit = limit;
-  return specs;
-}
-
-std::vector<AllocatorSpec> candidates(std::size_t count, Bytes limit) {
-  std::vector<std::string> names;
-  for (const Candidate& it : std::span(kCandidates).first(count)) names.emplace_back(it.allocator);
-  return specs_of(names, limit);
-}
-
-/// The job up to its last failed request, and that request.
-Trace until_failure(const Trace& trace) {
-  const FailedRequest& failure = trace.failures.back();
-  Trace job{.name = trace.name, .devices = trace.devices};
-  job.events.assign(trace.events.begin(),
-                    trace.events.begin() + static_cast<std::ptrdiff_t>(failure.before));
-  job.blocks = static_cast<std::uint32_t>(
-      std::ranges::count(job.events, TraceEvent::Op::kAlloc, &TraceEvent::op));
-  job.events.push_back(failure.request);
-  job.events.back().block = job.blocks++;
-  job.device_peak = Profile(job).peak_live;
-  return job;
-}
+/// Fewer events than this are less than one iteration of any job.
+constexpr std::size_t kLeastHistory = 20;
 
 Bytes total(const Layout& layout) {
   Bytes sum = 0;
@@ -88,13 +41,28 @@ class Explainer {
 
   Explanation run() && {
     if (!trace_.failures.empty()) {
-      judge_failure(trace_.failures.back());
-      advise(until_failure(trace_));
-    } else if (trace_.device_peak == 0 && !trace_.recording) {
-      say("Nothing to explain: the trace allocates no memory.");
+      explain_failure(trace_.failures.back());
+    } else if (trace_.device_peak == 0 &&
+               (!trace_.recording || trace_.recording->changes.empty())) {
+      say("Nothing to explain: ", trace_.recording
+                                      ? "the snapshot has no memory in it. Was it taken before "
+                                        "CUDA was used, or in another process?"
+                                      : "the trace allocates no memory.");
+      return std::move(out_);
     } else {
-      judge_peak();
-      advise(trace_);
+      explain_peak();
+    }
+    if (const std::size_t events = trace_.events.size() - trace_.start;
+        trace_.recording && trace_.start > 0 && events < kLeastHistory) {
+      say("The snapshot has ",
+          events == 0 ? "no history"
+                      : concat("next to no history, only ", count_of(events, "event")),
+          ", so it shows one moment, and the simulations only pack its live blocks. Call "
+          "torch.cuda.memory._record_memory_history() at the start of the job.");
+    } else if (trace_.start > 0 && !out_.table.empty()) {
+      detail(
+          "The recording starts mid-run, and the simulations start with its live blocks packed, "
+          "which flatters them all.");
     }
     return std::move(out_);
   }
@@ -105,20 +73,93 @@ class Explainer {
     out_.findings.push_back(concat(parts...));
   }
 
-  CompareOptions roomy() const {
-    return {.device_memory = room_ > ReplayOptions{}.device_memory
-                                 ? std::optional(std::min(*room_, kLargestDevice))
-                                 : std::nullopt,
-            .timing = options_.timing};
+  template <typename... Parts>
+  void detail(const Parts&... parts) {
+    out_.details.push_back(concat(parts...));
   }
 
-  ReplayResult model_of_pytorch(Bytes limit) const {
-    CompareOptions options = roomy();
-    options.layout = true;
-    return std::move(compare(trace_, candidates(1, limit), options).outcomes[0].result);
+  bool is_on_host() const { return trace_.devices[0].starts_with("cpu"); }
+
+  void explain_failure(const FailedRequest& failure) {
+    const Bytes need = judge_failure(failure);
+    const WhatGrew growth = what_grew(trace_, failure.before);
+    std::optional<Crowding> crowding = room_ ? find_crowding(trace_, need, *room_) : std::nullopt;
+    const bool leaks = !growth.leak.empty() &&
+                       !(crowding && !crowding->is_leak && shares_of(trace_).outside() > need);
+    if (!leaks && !crowding) {
+      say_holder(failure.before, out_.findings);
+      if (!is_on_host()) add_remedies(trace_, options_, room_, out_);
+      if (is_on_host() && room_ && need > *room_)
+        out_.advice.push_back(advice_on_demand(need, *room_));
+      if (room_ && need > *room_) advise_on_activations(failure.before);
+      out_.details.insert(out_.details.begin(), growth.sentences.begin(), growth.sentences.end());
+      return;
+    }
+
+    out_.findings.clear();
+    const std::string request =
+        concat("Then a request for ", format_bytes(failure.request.size), " failed, with ",
+               format_bytes(need - failure.request.size), " live.");
+    if (leaks) {
+      say_leak(growth);
+      out_.details.insert(out_.details.begin(), request);
+    } else {
+      out_.findings = {crowding->verdict, request};
+      out_.advice = {crowding->advice};
+      out_.details.insert(out_.details.end(), growth.sentences.begin(), growth.sentences.end());
+    }
+    say_holder(failure.before, out_.details);
   }
 
-  void judge_failure(const FailedRequest& failure) {
+  void explain_peak() {
+    const std::size_t peak = Profile(trace_).peak_played;
+    if (!is_on_host()) {
+      judge_peak();
+    } else {
+      say("Host memory: the trace has only the CPU's, of which ", format_bytes(trace_.device_peak),
+          " is live at the peak.");
+      if (room_ && trace_.device_peak > *room_)
+        out_.advice.push_back(advice_on_demand(trace_.device_peak, *room_));
+    }
+    say_holder(peak, out_.findings);
+    const WhatGrew growth = what_grew(trace_, peak);
+    if (growth.leak.empty()) {
+      out_.details.insert(out_.details.begin(), growth.sentences.begin(), growth.sentences.end());
+    } else {
+      const std::vector<std::string> usual = std::exchange(out_.findings, {});
+      out_.details.insert(out_.details.begin(), usual.begin(), usual.end());
+      say_leak(growth);
+    }
+    if (!is_on_host()) add_remedies(trace_, options_, room_, out_);
+  }
+
+  static bool is_graph(std::string_view keeper) { return keeper.ends_with("autograd graph"); }
+
+  void say_leak(const WhatGrew& growth) {
+    say("Leak: ", growth.leak);
+    say(growth.sentences[0]);
+    out_.details.insert(out_.details.begin(), growth.sentences.begin() + 1, growth.sentences.end());
+    out_.advice.push_back(
+        growth.keeper.empty()
+            ? "To stop it, find what keeps those blocks from one iteration to the next."
+        : is_graph(growth.keeper)
+            ? concat(
+                  "To stop it, run under torch.no_grad(), or store only .detach() or .item() in ",
+                  growth.keeper.substr(0, growth.keeper.rfind(',')), ".")
+            : concat("To stop it, empty or bound ", growth.keeper,
+                     is_on_host() ? "." : ", or keep its tensors on the CPU."));
+  }
+
+  void advise_on_activations(std::size_t played) {
+    const std::vector<Holder> holders = find_holders(trace_, played);
+    if (holders.empty() || !is_graph(keeper_of(trace_, holders[0].stack))) return;
+    out_.advice.insert(out_.advice.begin(),
+                       "Those are activations: use a smaller batch or activation checkpointing, or "
+                       "torch.no_grad() if no backward pass follows.");
+  }
+
+  /// Gives the live bytes and the request together.
+  Bytes judge_failure(const FailedRequest& failure) {
     const Bytes request = failure.request.size;
     Bytes live = 0;
     // What the job could have lies between these.
@@ -163,26 +204,27 @@ class Explainer {
           ". That is real demand if the job could have less, and fragmentation "
           "if not. The trace does not tell how much it could have; give that as --device-memory.");
     }
+    if (const DeviceShares shares = shares_of(trace_); shares.total > 0) detail(shares.text());
     if (failure.stack != 0)
-      say("The request came from ", trace_.stacks.stacks[failure.stack].site, ".");
+      detail("The request came from ", trace_.stacks.stacks[failure.stack].site, ".");
     if (limited) {
-      say("The device had ", format_bytes(*failure.device_free),
-          " free, so a limit such as set_per_process_memory_fraction refused the request.");
+      detail("The device had ", format_bytes(*failure.device_free),
+             " free, so a limit such as set_per_process_memory_fraction refused the request.");
     }
     if (trace_.failures.size() > 1)
-      say("This was the last of ", trace_.failures.size(), " failed requests.");
+      detail("This was the last of ", trace_.failures.size(), " failed requests.");
     if (recorded)
       say_waste(concat("At that moment ", allocator_name(trace_), " held "), recorded->layout);
-    say_holder(failure.before);
+    return need;
   }
 
   void judge_peak() {
     const std::string live = format_bytes(trace_.device_peak);
-    const ReplayResult subject = trace_.recording && !room_
-                                     ? recorded_result(trace_)
-                                     : model_of_pytorch(room_.value_or(kUnlimited));
-    const std::string who =
-        trace_.recording && !room_ ? allocator_name(trace_) : "the model of PyTorch";
+    const ReplayResult subject =
+        trace_.recording && !room_ ? recorded_result(trace_) : simulate_as_run(trace_, options_);
+    const std::string who = trace_.recording && !room_               ? allocator_name(trace_)
+                            : trace_.ran_under == RanUnder::kPyTorch ? "the model of PyTorch"
+                                                                     : "tallyalloc, simulated,";
     const std::string held =
         concat(live, " is live at the peak, ", fixed(100 * subject.efficiency(), 1), "% of the ",
                format_bytes(subject.device.peak_held), " that ", who, " held.");
@@ -209,18 +251,17 @@ class Explainer {
               subject.layout);
     const Bytes waste = total(subject.layout) - subject.layout.bytes[Layout::kLive];
     if (subject.efficiency() < kHealthy && 2 * subject.layout.bytes[Layout::kIdle] > waste) {
-      say("Most of the waste is idle. ",
-          trace_.recording && !room_ ? allocator_name(trace_) : "PyTorch",
-          " gives that back before it fails, which stalls the job.");
+      detail("Most of the waste is idle. ", allocator_name(trace_),
+             " gives that back before it fails, which stalls the job.");
     }
     say_reported_peak(subject.device.peak_held);
-    say_holder(Profile(trace_).peak_played);
   }
 
   void say_reported_peak(Bytes modelled) {
     const Bytes held = trace_.peak_reserved.contains(0) ? trace_.peak_reserved.at(0) : 0;
     if (held == 0) return;
-    say("The job itself held up to ", format_bytes(held), ".",
+    detail(
+        "The job itself held up to ", format_bytes(held), ".",
         held > modelled + modelled / 10
             ? " This kind of trace does not tell where the rest went, such as to earlier steps or "
               "other streams. A snapshot would."
@@ -236,135 +277,23 @@ class Explainer {
       if (layout.bytes[use] == 0) continue;
       parts += concat(parts.empty() ? ": " : ", ", format_bytes(layout.bytes[use]), kWords[use]);
     }
-    say(opening, format_bytes(total(layout)), parts, ".");
+    detail(opening, format_bytes(total(layout)), parts, ".");
   }
 
-  void say_holder(std::size_t played) {
+  void say_holder(std::size_t played, std::vector<std::string>& among) const {
     const std::vector<Holder> holders = find_holders(trace_, played);
     if (holders.empty()) return;
     const Holder& it = holders[0];
     std::string source = it.blocks == 1 ? "" : concat(" of ", format_bytes(it.largest));
     if (it.stack != 0) source = concat(" from ", trace_.stacks.stacks[it.stack].site);
-    say("The largest holder is ", format_bytes(it.bytes), " in ", it.blocks,
-        it.blocks == 1 ? " block" : " blocks", source, ".");
-    for (const std::string& sentence : what_grew(trace_, played)) say(sentence);
-  }
-
-  /// The candidate that the job was, or is taken to be, running with.
-  std::size_t in_use() const {
-    if (trace_.ran_under == RanUnder::kOurPages) return kOurCandidate;
-    if (trace_.ran_under == RanUnder::kOurSegments) return kOurSegmentsCandidate;
-    return trace_.recording && trace_.recording->has_pages() ? kExpandableCandidate
-                                                             : kNativeCandidate;
-  }
-
-  void advise(const Trace& job) {
-    if (job.device_peak == 0) return;
-    std::vector<Outcome> needs;
-    std::vector<Outcome> trials;
-    if (options_.least_caps && job.device_peak <= kLargestDevice) {
-      needs = compare(job, candidates(kCandidates.size(), kUnlimited),
-                      {.least_cap = true, .scan_events = kScanEvents, .timing = options_.timing})
-                  .outcomes;
-    }
-    if (room_) trials = compare(job, candidates(kCandidates.size(), *room_), roomy()).outcomes;
-    if (!needs.empty()) tabulate(needs, trials);
-    if (room_) {
-      advise_for_room(job, trials);
-    } else if (!needs.empty()) {
-      advise_on_needs(needs);
-    }
-    if (!needs.empty() || room_) add_caveats();
-  }
-
-  void tabulate(const std::vector<Outcome>& needs, const std::vector<Outcome>& trials) {
-    out_.table.push_back({"simulated", "would hold", "minimum limit", "flushes"});
-    if (room_) out_.table[0].push_back(concat("in ", format_bytes(*room_)));
-    for (std::size_t i = 0; i < needs.size(); ++i) {
-      const Outcome& it = needs[i];
-      Row& row = out_.table.emplace_back(Row{concat(it.allocator, it.model ? " (model)" : ""),
-                                             it.result.out_of_memory || it.result.flushes > 0
-                                                 ? "all there is"
-                                                 : format_bytes(it.result.device.peak_held),
-                                             it.least_cap ? format_bytes(it.least_cap->limit) : "-",
-                                             it.least_cap ? concat(it.least_cap->flushes) : "-"});
-      if (room_) row.emplace_back(trials[i].result.out_of_memory ? "fails" : "fits");
-    }
-  }
-
-  void advise_for_room(const Trace& job, const std::vector<Outcome>& trials) {
-    // What really failed is no remedy, even if its model gets by from a better start.
-    const bool failed = !trace_.failures.empty() &&
-                        (trace_.recording || trace_.ran_under != RanUnder::kPyTorch) &&
-                        !options_.device_memory;
-    std::string fitting;
-    for (std::size_t i = 0; i < trials.size(); ++i) {
-      if (trials[i].result.out_of_memory || (failed && i == in_use())) continue;
-      fitting += concat(fitting.empty() ? "" : "; ", kCandidates[i].how);
-    }
-    const std::string room = format_bytes(*room_);
-    if (!fitting.empty()) {
-      out_.advice.push_back(concat("Would have fitted in ", room, ": ", fitting, "."));
-    } else if (job.device_peak > *room_) {
-      out_.advice.push_back(concat("No allocator would have fitted. The job has to keep at least ",
-                                   format_bytes(job.device_peak - *room_),
-                                   " less live, or get that much more."));
-    } else {
-      out_.advice.push_back(
-          concat("None of the allocators tried would have fitted: the live bytes leave only ",
-                 format_bytes(*room_ - job.device_peak), " of ", room, " to spare."));
-    }
-    if (trials[kOurCandidate].result.out_of_memory) advise_overflow(job);
-  }
-
-  // Nobody would give it much more host memory than the device has.
-  void advise_overflow(const Trace& job) {
-    const Bytes most = std::min(*room_, kLargestDevice);
-    const std::string name = concat("tallyalloc:overflow=", most, "B");
-    const ReplayResult result = compare(job, specs_of({name}, *room_), roomy()).outcomes[0].result;
-    if (result.out_of_memory) return;
-    out_.advice.push_back(
-        concat("With tallyalloc's overflow setting it would have gone on, more slowly, with up to ",
-               format_bytes(result.device.peak_on_host), " in host memory."));
-  }
-
-  void advise_on_needs(const std::vector<Outcome>& needs) {
-    const auto cap = [](const Outcome& it) {
-      return it.least_cap ? it.least_cap->limit : kUnlimited;
-    };
-    const auto best =
-        static_cast<std::size_t>(std::ranges::min_element(needs, {}, cap) - needs.begin());
-    const Bytes now = cap(needs[in_use()]);
-    if (now == kUnlimited) return;
-    const Bytes gain = now - cap(needs[best]);
-    out_.advice.push_back(
-        gain <= now / 100
-            ? concat("No change of allocator would let the job run in much less than ",
-                     format_bytes(now), ".")
-            : concat("With ", kCandidates[best].how, " the job would fit in ",
-                     format_bytes(now - gain), ", which is ", format_bytes(gain),
-                     " less than with ", kCandidates[in_use()].how, "."));
-  }
-
-  void add_caveats() {
-    if (!trace_.failures.empty()) {
-      out_.advice.emplace_back(
-          "This goes as far as the failed request. The job may need more after it.");
-    }
-    if (trace_.start == 0) return;
-    out_.advice.emplace_back(
-        trace_.recording && trace_.start == trace_.events.size()
-            ? "The snapshot has no history, so the simulations only pack its live blocks, which "
-              "flatters "
-              "them all. Call torch.cuda.memory._record_memory_history() at the start of the job."
-            : "The recording starts mid-run, and the simulations start with its live blocks "
-              "packed, which "
-              "flatters them all.");
+    among.push_back(concat("The largest holder is ", format_bytes(it.bytes), " in ",
+                           count_of(it.blocks, "block"), source, ".",
+                           keeper_sentence(trace_, it.stack)));
   }
 
   const Trace& trace_;
   const ExplainOptions& options_;
-  std::optional<Bytes> room_;  // that the candidates are tried in
+  std::optional<Bytes> room_;  // what the job could have
   Explanation out_;
 };
 
@@ -384,10 +313,10 @@ Explanation explain(const Trace& trace, const ExplainOptions& options) {
     device = trace.failures.back().request.device;
   }
   Explanation explanation = Explainer(only_device(trace, device), options).run();
-  explanation.findings.push_back(concat("All this is about ", printable(trace.devices[device]),
-                                        ", the ",
-                                        trace.failures.empty() ? "fullest" : "one that ran out",
-                                        " of ", trace.devices.size(), " devices."));
+  explanation.details.push_back(concat("All this is about ", printable(trace.devices[device]),
+                                       ", the ",
+                                       trace.failures.empty() ? "fullest" : "one that ran out",
+                                       " of ", trace.devices.size(), " devices."));
   return explanation;
 }
 

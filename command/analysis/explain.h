@@ -1,4 +1,5 @@
-// Says whether a job's memory goes to fragmentation or to real demand, and what would help.
+// Says where a job's memory goes (a leak, other users, fragmentation, real demand), and what would
+// help.
 #pragma once
 
 #include <optional>
@@ -18,10 +19,13 @@ struct ExplainOptions {
   Timing timing;
 };
 
+/// In the order in which it is read. The first two parts together are a few lines.
 struct Explanation {
   std::vector<std::string> findings;  ///< The first is the verdict.
-  std::vector<Row> table;
   std::vector<std::string> advice;
+  std::vector<std::string> details;
+  std::vector<Row> ranks;  ///< Of a job in which several have run out.
+  std::vector<Row> table;  ///< Of the simulated allocators.
 };
 
 /// Of several devices, takes the one that ran out of memory last, or else the fullest.

@@ -66,8 +66,8 @@ Trace only_device(const Trace& trace, std::uint8_t device) {
   }
   if (trace.peak_reserved.contains(device)) part.peak_reserved[0] = trace.peak_reserved.at(device);
   part.start = events_before[trace.start];
-  for (const TraceGrowth& it : trace.growth) {
-    if (it.device == device) part.growth.push_back({it.stack, it.per_step});
+  for (TraceNote note : trace.notes) {
+    if (std::exchange(note.device, 0) == device) part.notes.push_back(note);
   }
   std::vector<std::size_t> changes_before{0};
   if (trace.recording) {

@@ -8,7 +8,15 @@
 
 namespace tally {
 
-/// A sentence for each of the fastest few, up to the moment after `played` events.
-std::vector<std::string> what_grew(const Trace& trace, std::size_t played);
+struct WhatGrew {
+  std::vector<std::string> sentences;  ///< One for each of the few that have gained most.
+  /// If growth that goes on from iteration to iteration is much of what is live: a sentence on all
+  /// of it, and what keeps it if that is known.
+  std::string leak;
+  std::string keeper;
+};
+
+/// Up to the moment after `played` events.
+WhatGrew what_grew(const Trace& trace, std::size_t played);
 
 }  // namespace tally

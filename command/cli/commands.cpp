@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 #include <system_error>
 
+#include "command/analysis/ranks.h"
 #include "command/cli/info.h"
 #include "command/cli/progress_bar.h"
 #include "command/cli/top.h"
@@ -100,6 +102,27 @@ std::vector<AllocatorSpec> specs(const Arguments& arguments, std::vector<std::st
   }
   return arguments.allocators.empty() ? default_specs(defaults, notes)
                                       : parse_specs(arguments.allocators, defaults);
+}
+
+/// Of one job, with the one to explain first. A file in a folder that is no trace is passed over.
+std::vector<RankReport> read_ranks(const Arguments& arguments, bool from_folder) {
+  std::vector<RankReport> reports;
+  for (const std::string& path : arguments.traces) {
+    if (path == "-") reject("standard input cannot be one of several traces");
+    try {
+      reports.emplace_back(path, read_trace(path));
+    } catch (const TraceError& error) {
+      if (!from_folder) throw;
+      tell_user(concat("warning: leaving out ", error.what()));
+    }
+  }
+  if (reports.empty()) reject("none of the folder's files can be read");
+  const std::size_t all = reports.size();
+  if (from_folder) keep_latest_job(reports);
+  if (reports.size() < all)
+    tell_user(concat("leaving out ", count_of(all - reports.size(), "report"), " of earlier jobs"));
+  sort_by_blame(reports);
+  return reports;
 }
 
 void prepare(std::optional<OutputFile>& file, const std::optional<std::string>& path,
@@ -205,12 +228,20 @@ Status run_compare(const Arguments& arguments) {
   return kDone;
 }
 
-Status run_explain(const Arguments& arguments) {
+Status run_explain(Arguments arguments) {
+  std::error_code missing;
+  const bool from_folder =
+      arguments.traces.size() == 1 && std::filesystem::is_directory(arguments.traces[0], missing);
+  if (from_folder) arguments.traces = traces_in(arguments.traces[0]);
   const ExplainOptions options{device_memory(arguments), true, timing(arguments)};
   std::optional<OutputFile> page;
   prepare(page, arguments.html, arguments);
-  const Trace trace = load(arguments, arguments.traces[0]);
-  const Explanation explanation = explain(trace, options);
+  std::vector<RankReport> ranks;
+  if (arguments.traces.size() > 1) ranks = read_ranks(arguments, from_folder);
+  const Trace trace = load(arguments, ranks.empty() ? arguments.traces[0] : ranks[0].path);
+  if (ranks.empty()) ranks.emplace_back(arguments.traces[0], trace);
+  Explanation explanation = explain(trace, options);
+  add_ranks(ranks, explanation);
   print(explanation_text(explanation, wants_colour(stdout)));
   if (page) {
     SpecDefaults defaults;
@@ -234,7 +265,8 @@ Status run_convert(const Arguments& arguments) {
 }
 
 Status run_top(const Arguments& arguments) {
-  show_top({.once = arguments.once, .json = arguments.json}, print);
+  show_top({.once = arguments.once, .json = arguments.json, .prometheus = arguments.prometheus},
+           print);
   return kDone;
 }
 

@@ -29,13 +29,14 @@ struct Arguments {
   bool json = false;
   bool csv = false;
   bool once = false;
+  bool prometheus = false;
 };
 
 /// Its statuses are those of doctor::Verdict.
 int run_doctor(const Arguments& arguments);
 Status run_replay(const Arguments& arguments);
 Status run_compare(const Arguments& arguments);
-Status run_explain(const Arguments& arguments);
+Status run_explain(Arguments arguments);
 Status run_convert(const Arguments& arguments);
 Status run_top(const Arguments& arguments);
 Status run_info(const Arguments& arguments);

@@ -88,9 +88,9 @@ int run(int argc, char** argv) {
   CLI::App& replay = add_replay(app, arguments);
   CLI::App& compare = add_compare(app, arguments);
 
-  CLI::App& explain =
-      *app.add_subcommand("explain", "Say whether fragmentation or real demand is the problem");
-  add_traces(explain, arguments).expected(1);
+  CLI::App& explain = *app.add_subcommand(
+      "explain", "Say why a job ran out of memory, from its traces or their folder");
+  add_traces(explain, arguments);
   add_value(explain, "--device-memory", arguments.device_memory, "SIZE",
             "How much of a device the job can have");
   add_value(explain, "--html", arguments.html, "FILE", "Also write a page with charts");
@@ -105,7 +105,11 @@ int run(int argc, char** argv) {
 
   CLI::App& top = *app.add_subcommand("top", "Watch the memory of your running processes");
   top.add_flag("--once", arguments.once, "Print the figures once, and end");
-  top.add_flag("--json", arguments.json, "Print a line of JSON each time, with sizes in bytes");
+  CLI::Option* const json =
+      top.add_flag("--json", arguments.json, "Print a line of JSON each time, with sizes in bytes");
+  top.add_flag("--prometheus", arguments.prometheus,
+               "Print the figures once, in Prometheus's text format")
+      ->excludes(json);
 
   CLI::App& convert = *app.add_subcommand("convert", "Write a trace of any format as our CSV");
   add_traces(convert, arguments).expected(1)->allow_extra_args(false);

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/text.h"
+#include "command/cli/prometheus.h"
 #include "process/watch/board_folder.h"
 
 namespace tally {
@@ -51,11 +52,25 @@ double driver_seconds(const Board::Row& row) {
   return std::chrono::duration<double>(row.figures.driver_time).count();
 }
 
+Json shares_as_json(const DeviceShares& shares) {
+  if (shares.total == 0) return {};
+  Json parts{{"total", shares.total}, {"other_processes", Json::array()}};
+  for (const DeviceShares::Part& it : shares.parts()) {
+    if (it.neighbour == nullptr) {
+      parts[std::string(it.key)] = it.bytes;
+    } else {
+      parts["other_processes"].push_back(
+          {{"pid", it.neighbour->pid}, {"name", it.neighbour->name.get()}, {"bytes", it.bytes}});
+    }
+  }
+  return parts;
+}
+
 std::string as_json(const std::vector<BoardCopy>& boards) {
   Json all = Json::array();
   for (const BoardCopy& process : boards) {
     const std::optional<int> rank = parse_number<int>(process.board->rank.get());
-    for (const Board::Row& row : process.rows()) {
+    for (const Board::Row& row : process.live_rows()) {
       const Tally& tally = row.figures.tally;
       Json holders = Json::array();
       for (const Board::Holder& it : row.holders) {
@@ -64,9 +79,11 @@ std::string as_json(const std::vector<BoardCopy>& boards) {
       }
       all.push_back({{"pid", process.board->pid},
                      {"rank", rank ? Json(*rank) : Json()},
+                     {"host", process.board->host.get()},
                      {"worker", process.role().is_worker},
                      {"command", process.board->command.get()},
                      {"device", to_string(device_of(row))},
+                     {"allocator", row.instance},
                      {"allocated", tally.allocated},
                      {"reserved", tally.reserved},
                      {"peak_allocated", tally.peak_allocated},
@@ -78,7 +95,9 @@ std::string as_json(const std::vector<BoardCopy>& boards) {
                      {"out_of_memory_errors", tally.out_of_memory_errors},
                      {"driver_seconds", driver_seconds(row)},
                      {"history", history_of(row, Board::kSeconds)},
-                     {"holders", holders}});
+                     {"holders", holders},
+                     {"given_to_others", row.figures.given_to_others},
+                     {"shares", shares_as_json(row.shares)}});
     }
   }
   return all.dump(-1, ' ', true, Json::error_handler_t::replace) + "\n";
@@ -103,17 +122,22 @@ std::string as_table(const std::vector<BoardCopy>& boards, bool colour) {
   std::vector<std::string> rests{concat("last ", kSecondsDrawn, " s\n")};
   for (const BoardCopy& process : boards) {
     const Role role = process.role();
-    for (const Board::Row& row : process.rows()) {
+    bool is_first = true;
+    for (const Board::Row& row : process.live_rows()) {
       const Tally& it = row.figures.tally;
       rows.push_back({concat(process.board->pid),
-                      concat(printable(role.rank), role.is_worker ? " worker" : ""),
-                      to_string(device_of(row)), format_bytes(it.allocated),
-                      format_bytes(it.reserved), format_bytes(it.peak_allocated),
-                      format_bytes(it.paused), format_bytes(it.overflowed), concat(it.releases),
+                      concat(printable(role.rank), role.is_worker ? " worker" : ""), label_of(row),
+                      format_bytes(it.allocated), format_bytes(it.reserved),
+                      format_bytes(it.peak_allocated), format_bytes(it.paused),
+                      format_bytes(it.overflowed), concat(it.releases),
                       fixed(driver_seconds(row), 2) + " s"});
       std::string& rest = rests.emplace_back(sparkline(row) + "\n");
-      if (&row == process.rows().data())
-        rest += concat("    ", printable(process.board->command.get()), "\n");
+      if (std::exchange(is_first, false))
+        rest += concat("    ", printable(process.board->command.get()), " [on ",
+                       printable(role.host), "]\n");
+      if (row.shares.total > 0) rest += concat("    ", row.shares.text(), "\n");
+      if (const Bytes given = row.figures.given_to_others; given > 0)
+        rest += concat("    given back for others: ", format_bytes(given), "\n");
       if (it.paused > 0)
         rest += concat("    paused: ", printable(row.figures.paused_names.get()), "\n");
       for (const Board::Holder& holder : std::span(row.holders).first(kHoldersShown)) {
@@ -154,6 +178,7 @@ std::string as_screen(const std::string& text) {
 
 void show_top(const TopOptions& options, const std::function<void(const std::string&)>& print) {
   const std::filesystem::path folder = board_folder();
+  if (options.prometheus) return print(as_prometheus(top::read_with_holders(folder)));
   const bool on_screen = !options.once && !options.json && isatty(STDOUT_FILENO) != 0;
   for (;;) {
     const auto next = top::Clock::now() + top::kPeriod;

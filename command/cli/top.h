@@ -9,6 +9,7 @@ namespace tally {
 struct TopOptions {
   bool once = false;
   bool json = false;
+  bool prometheus = false;  ///< Implies `once`.
 };
 
 /// Unless `once` is set, it goes on until the process is interrupted.

@@ -25,6 +25,9 @@ class MeteredBackend : public Backend {
   int current_device() override { return inner_->current_device(); }
   Paging open(int device) override { return inner_->open(device); }
   Bytes free_memory(int device) override { return inner_->free_memory(device); }
+  std::optional<DeviceUsers> users(int device, Bytes held) override {
+    return inner_->users(device, held);
+  }
   void enable_peer(int device, int peer) override { inner_->enable_peer(device, peer); }
   std::uint64_t peers_in_use(int device) override { return inner_->peers_in_use(device); }
   void check_context(int device) override { inner_->check_context(device); }

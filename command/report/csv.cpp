@@ -35,12 +35,13 @@ class TraceWriter {
     const bool ours = trace_.ran_under != RanUnder::kPyTorch;
     const bool pages = trace_.ran_under == RanUnder::kOurPages;
     file_.write(trace_header(ours ? std::optional(pages) : std::nullopt, version_));
-    for (const TraceGrowth& it : trace_.growth)
-      row({.op = "growth", .size = it.per_step}, {.device = it.device}, it.stack);
-
+    for (const TraceNote& it : trace_.notes) {
+      row({.op = it.op, .id = it.id, .size = it.size, .region = trace_cell(it.text)},
+          {.device = it.device}, it.stack);
+    }
     auto failure = trace_.failures.begin();
     for (std::size_t next = 0; next <= trace_.events.size(); ++next) {
-      if (version_ == 3 && next > 0 && next == trace_.start)
+      if (version_ >= 3 && next > 0 && next == trace_.start)
         row({.op = "begin"}, trace_.events[next - 1]);
       for (; failure != trace_.failures.end() && failure->before == next; ++failure)
         write_failure(*failure);
@@ -55,7 +56,9 @@ class TraceWriter {
                                  [last](const TraceEvent& it) { return it.op <= last; });
     };
     const bool has_holders = !trace_.recording && !trace_.block_stacks.empty();
-    if (has_holders || !trace_.failures.empty() || !trace_.growth.empty() ||
+    if (std::ranges::any_of(trace_.notes, [](const TraceNote& it) { return it.op != "growth"; }))
+      return 4;
+    if (has_holders || !trace_.failures.empty() || !trace_.notes.empty() ||
         !all_up_to(Op::kPoolRelease))
       return 3;
     return trace_.devices.size() == 1 && all_up_to(Op::kStep) ? 1 : 2;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "command/analysis/notes.h"
 #include "command/analysis/profile.h"
 #include "command/report/figures.h"
 #include "command/report/records.h"
@@ -58,10 +59,15 @@ class Section {
         .key("peakLive", profile_.peak_live)
         .key("findings", texts(explanation.findings))
         .key("advice", texts(explanation.advice))
+        .key("details", texts(explanation.details))
         .key("notes", texts(comparison_notes({&comparison_, 1})));
     Group needs;
     for (const Row& row : explanation.table) needs.add(texts(row));
-    all.key("needs", needs.list()).key("ranOut", !trace_.failures.empty());
+    Group ranks;
+    for (const Row& row : explanation.ranks) ranks.add(texts(row));
+    all.key("ranks", ranks.list())
+        .key("needs", needs.list())
+        .key("ranOut", !trace_.failures.empty());
     add_moments(all);
     Group allocators;
     for (const Outcome* const it : outcomes_) allocators.add(allocator(*it));
@@ -173,7 +179,8 @@ class Section {
     largest.resize(std::min(largest.size(), kMostHolders));
     Group holders;
     for (const Holder& it : largest) {
-      holders.add("[", it.bytes, ",", it.blocks, ",", it.largest, ",", stack(it.stack), "]");
+      holders.add("[", it.bytes, ",", it.blocks, ",", it.largest, ",", stack(it.stack), ",",
+                  json_text(keeper_sentence(trace_, it.stack)), "]");
     }
     all.key("holders", holders.list());
   }

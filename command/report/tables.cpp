@@ -280,11 +280,18 @@ std::vector<std::string> comparison_notes(std::span<const Comparison> comparison
 }
 
 std::string explanation_text(const Explanation& explanation, bool colour) {
+  constexpr std::size_t kMostRows = 17;
   std::string text;
-  for (const std::string& line : explanation.findings) text += line + "\n";
-  if (!explanation.table.empty())
-    text += concat("\n", format_table(explanation.table, colour), "\n");
-  for (const std::string& line : explanation.advice) text += line + "\n";
+  for (const auto* const part :
+       {&explanation.findings, &explanation.advice, &explanation.details}) {
+    for (const std::string& line : *part) text += line + "\n";
+  }
+  if (const std::span<const Row> ranks = explanation.ranks; !ranks.empty()) {
+    text += concat("\n", format_table(ranks.first(std::min(ranks.size(), kMostRows)), colour, 3));
+    if (ranks.size() > kMostRows)
+      text += concat("and ", ranks.size() - kMostRows, " more, which the page lists\n");
+  }
+  if (!explanation.table.empty()) text += concat("\n", format_table(explanation.table, colour));
   return text;
 }
 

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/descriptor.h"
+#include "base/text.h"
 #include "process/watch/board.h"
 
 namespace tally {
@@ -21,14 +22,27 @@ struct BoardCopy {
   bool alive = false;
   std::unique_ptr<Board> board = std::make_unique<Board>();
 
-  Role role() const { return {std::string(board->rank.get()), board->is_worker != 0}; }
+  Role role() const {
+    return {board->pid, std::string(board->host.get()), std::string(board->rank.get()),
+            board->is_worker != 0};
+  }
   std::span<const Board::Row> rows() const {
     return std::span(board->rows).first(board->row_count);
+  }
+  std::vector<Board::Row> live_rows() const {
+    std::vector<Board::Row> live(rows().begin(), rows().end());
+    std::erase_if(live, [](const Board::Row& it) { return it.ended != 0; });
+    return live;
   }
 };
 
 inline Device device_of(const Board::Row& row) {
   return {static_cast<DeviceType>(row.type), row.index};
+}
+
+/// Such as "cuda:0", or "cuda:0 #2" for an allocator other than the process-wide one.
+inline std::string label_of(const Board::Row& row) {
+  return concat(to_string(device_of(row)), row.instance > 0 ? concat(" #", row.instance) : "");
 }
 
 /// /dev/shm/tallyalloc-UID, unless `parent` is another. Makes it, and throws if it is not private.

@@ -9,8 +9,10 @@
 #include <set>
 #include <utility>
 
+#include "base/job.h"
 #include "base/text.h"
-#include "traces/history.h"
+#include "process/watch/board.h"
+#include "process/watch/report_folder.h"
 #include "traces/trace_file.h"
 
 namespace tally {
@@ -25,10 +27,16 @@ constexpr std::size_t kKeptEvents = 20'000;
 /// Smaller blocks are most of a job's events and little of its memory, and an operator on one is so
 /// quick that keeping its events would show. Those that are live count as having been so all along.
 constexpr Bytes kLeastBlock = 64 * kKiB;
-constexpr std::size_t kMostTraces = 32;
-constexpr std::size_t kMostGrowing = 10;
+
+constexpr std::size_t kMostGrowing = 100;
+/// Of the largest holders, and of the largest that grow.
+constexpr std::size_t kMostKeepers = 5;
+/// After the first few, searches for keepers take at most one part in this many of the time.
+constexpr int kFreeSearches = 3;
+constexpr int kSearchRarity = 20;
 constexpr Nanos kSavePeriod = std::chrono::seconds(5);
-constexpr std::string_view kPrefix = "out-of-memory-";
+
+std::atomic<KeeperFinder> keeper_finder = nullptr;
 
 bool is_of_small_block(const MemoryEvent& event) {
   return event.address != 0 && event.size < kLeastBlock;
@@ -58,23 +66,6 @@ std::vector<EventReader::Entry> without_paused(Events events, std::vector<Segmen
   return rest;
 }
 
-// A search that starts a process for each try must not fill the disk either.
-void remove_oldest(const fs::path& folder) {
-  std::error_code gone;
-  std::vector<std::pair<fs::file_time_type, fs::path>> traces;
-  for (const fs::directory_entry& it : fs::directory_iterator(folder)) {
-    if (it.path().filename().native().starts_with(kPrefix) && it.path().extension() == ".csv") {
-      traces.emplace_back(it.last_write_time(gone), it.path());
-    }
-  }
-  std::ranges::sort(traces);
-  traces.resize(excess(traces.size(), kMostTraces));
-  for (auto& [time, path] : traces) {
-    fs::remove(path, gone);
-    fs::remove(path.replace_extension(".html"), gone);
-  }
-}
-
 std::string as_pattern(const std::string& path) {
   std::string pattern;
   for (const char it : path) pattern.append(it == '%' ? 2 : 1, it);
@@ -83,9 +74,15 @@ std::string as_pattern(const std::string& path) {
 
 }  // namespace
 
-FailureTraces::FailureTraces(Allocator& allocator, const std::string& folder,
+void set_keeper_finder(KeeperFinder find) {
+  keeper_finder = find;
+}
+
+FailureTraces::FailureTraces(Allocator& allocator, std::uint64_t instance,
+                             const std::string& folder,
                              std::function<void(std::string_view)> on_saved)
     : allocator_(allocator),
+      instance_(instance),
       folder_(fs::absolute(folder)),
       on_saved_(std::move(on_saved)),
       reader_(allocator.ledger, kKeptEvents, nullptr, kLeastBlock),
@@ -107,14 +104,78 @@ void FailureTraces::note(const Request& request, const Shortage& shortage) {
                               .tag = request.tag,
                               .site = request.site},
                   .pages = allocator_.device(device).views.mode().pages(),
-                  .growth = allocator_.steps.growth()};
+                  .growth = allocator_.steps.growth(allocator_.devices)};
   failure.segments =
       allocator_.device(device).views.layout({}, reader_.copier_for(device, failure.recent));
   std::erase_if(failure.recent.entries, [](const auto& it) { return is_of_small_block(it.event); });
+  std::erase_if(failure.growth,
+                [&](const Growing& it) { return it.device != device || !it.grows(); });
+  failure.keepers = find_keepers(failure);
   const MutexLock lock(mutex_);
   if (failed_) return;
   waiting_ = std::move(failure);
   std::exchange(any_noted_, true) ? timer_.wake() : save();
+}
+
+FailureTraces::Keepers FailureTraces::find_keepers(const Failure& failure) {
+  const KeeperFinder find = keeper_finder;
+  const auto start = std::chrono::steady_clock::now();
+  {
+    const MutexLock lock(mutex_);
+    if (find == nullptr || failed_ || (++searches_ > kFreeSearches && start < next_search_))
+      return keepers_;
+  }
+  Keepers keepers;
+  std::vector<Holder> holders;
+  const auto add = [&](const Holder& it) {
+    if (keepers.try_emplace({it.tag, it.site}).second) holders.push_back(it);
+  };
+  for (const Holder& it : failure.shortage.holders | std::views::take(kMostKeepers)) add(it);
+  for (const Growing& it : failure.growth | std::views::take(kMostKeepers)) {
+    if (!it.is_outside) add(it.holder);
+  }
+  std::vector<Keeper> found;
+  attempt([&] {
+    found = find(allocator_.device(failure.shortage.device).views.sample_blocks(holders));
+  });
+  found.resize(holders.size());
+  for (std::size_t i = 0; i < holders.size(); ++i)
+    keepers[{holders[i].tag, holders[i].site}] = found[i];
+  const MutexLock lock(mutex_);
+  next_search_ = start + kSearchRarity * (std::chrono::steady_clock::now() - start);
+  return keepers_ = keepers;
+}
+
+void FailureTraces::add_notes(const Failure& failure, HistoryWriter& writer) {
+  const auto note = [&](const Note& it, Tag tag = nullptr, Site site = nullptr) {
+    writer.add_note(it, {.device = failure.shortage.device, .tag = tag, .site = site});
+  };
+  const Role role = own_role();
+  note({"process", role.pid, (failure.time.time_since_epoch() / std::chrono::microseconds(1)),
+        role.host});
+  if (const auto rank = job_rank())
+    note({role.is_worker ? "worker" : "rank", rank, {}, job_mark()});
+  for (const DeviceShares::Part& it : failure.shortage.shares.parts()) {
+    if (it.neighbour != nullptr) {
+      note({"neighbour", it.neighbour->pid, it.bytes, std::string(it.neighbour->name.get())});
+    } else if (it.bytes > 0) {
+      note({"share", {}, it.bytes, std::string(it.key)});
+    }
+  }
+  for (const auto& [holder, keeper] : failure.keepers) {
+    if (!keeper.text.empty()) note({"keeper", {}, {}, keeper.text}, holder.first, holder.second);
+  }
+  for (const Growing& it : failure.growth | std::views::take(kMostGrowing)) {
+    const Holder& holder = it.holder;
+    if (it.per_step > 0) note({"growth", {}, it.per_step}, holder.tag, holder.site);
+    const auto keeper = failure.keepers.find({holder.tag, holder.site});
+    const bool is_loading =
+        !it.is_outside && keeper != failure.keepers.end() && keeper->second.is_model_state;
+    if (!it.climb || is_loading) continue;
+    const std::string kind = it.is_outside ? "outside" : it.climb->repeats ? "repeating" : "";
+    note({"gain", {}, it.climb->gained, kind}, holder.tag, holder.site);
+    note({"rate", {}, it.climb->per_second, kind}, holder.tag, holder.site);
+  }
 }
 
 std::string FailureTraces::text_of(const Failure& failure) {
@@ -126,13 +187,7 @@ std::string FailureTraces::text_of(const Failure& failure) {
   writer.add_history(without_paused(events, layouts[device]), layouts, kLeastBlock,
                      failure.recent.dropped > 0 || events.size() < failure.recent.entries.size());
 
-  std::size_t growing = 0;
-  for (const Growing& it : failure.growth) {
-    if (it.device != device || it.per_step == 0 || ++growing > kMostGrowing) continue;
-    writer.add_note(
-        "growth",
-        {.device = device, .size = it.per_step, .tag = it.holder.tag, .site = it.holder.site});
-  }
+  add_notes(failure, writer);
   writer.add({.kind = Kind::kLimit, .device = device, .size = failure.shortage.room});
   writer.add(failure.request);
   return text;
@@ -141,10 +196,7 @@ std::string FailureTraces::text_of(const Failure& failure) {
 void FailureTraces::save() {
   const Failure failure = *std::exchange(waiting_, std::nullopt);
   try {
-    // Processes on other machines may share the folder.
-    std::array<char, 256> host{};
-    gethostname(host.data(), host.size() - 1);
-    const fs::path path = folder_ / concat(kPrefix, trace_cell(host.data()), "-", getpid(), ".csv");
+    const fs::path path = folder_ / report_name(instance_);
     fs::create_directories(folder_);
     // Others may write to the folder too. A name of our own cannot be a link of theirs, and the
     // renaming replaces a link without following it.
@@ -160,7 +212,7 @@ void FailureTraces::save() {
     if (failed_) return;
     fs::rename(written, path);
     on_saved_(path_ = path);
-    attempt([this] { remove_oldest(folder_); });
+    attempt([this] { remove_old_reports(folder_); });
   } catch (const std::exception& error) {
     failed_ = true;
     tell_user(concat("cannot save a report of the out-of-memory error: ", printable(error.what())));

@@ -22,6 +22,8 @@ using namespace std::chrono_literals;
 /// Walking the heap holds the device lock, so it may take at most one part in this many of the
 /// time.
 constexpr int kWalkRarity = 200;
+/// From so many rows on, a new one takes the place of one that has ended.
+constexpr std::size_t kRowsBeforeReuse = 64;
 
 Nanos time_now() {
   return std::chrono::steady_clock::now().time_since_epoch();
@@ -48,12 +50,12 @@ std::string own_command() {
 
 }  // namespace
 
-void Publisher::add(Device device) {
+void Publisher::add(Allocator& allocator, std::uint64_t instance, Device device) {
   const MutexLock lock(mutex_);
   if (failed_) return;
   try {
     if (board_ == nullptr) make_board();
-    add_row(device);
+    add_row(allocator, instance, device);
     timer_.wake();
   } catch (const std::exception& error) {
     failed_ = true;
@@ -84,6 +86,7 @@ void Publisher::make_board() {
   board->started = time_now().count();
   board->is_worker = role.is_worker ? 1 : 0;
   board->rank.set(role.rank);
+  board->host.set(role.host);
   board->command.set(own_command());
   std::atomic_ref(board->magic).store(Board::kMagic);
   path_ = path;
@@ -91,27 +94,38 @@ void Publisher::make_board() {
   has_launcher_ = in_run;
 }
 
-void Publisher::add_row(Device device) {
+void Publisher::add_row(Allocator& allocator, std::uint64_t instance, Device device) {
   const std::uint64_t count = board_->row_count;
-  make_room(Descriptor(open(path_.c_str(), O_WRONLY | O_CLOEXEC)), count + 1, path_);
-  Board::Row& row = board_->rows.at(count);
-  row.type = static_cast<std::int32_t>(device.type);
-  row.index = device.index;
-  allocator_.ledger.set_mirror(device, row.figures);
-  std::atomic_ref(board_->row_count).store(count + 1);
+  const auto rows = std::span(board_->rows).first(count);
+  const auto reusable =
+      count < kRowsBeforeReuse ? rows.end() : std::ranges::find(rows, 1U, &Board::Row::ended);
+  const auto at = static_cast<std::size_t>(reusable - rows.begin());
+  if (at == board_->rows.size()) throw Error(Errc::kInvalidArgument, "it has over ", at, " caches");
+  make_room(Descriptor(open(path_.c_str(), O_WRONLY | O_CLOEXEC)), at + 1, path_);
+  Board::Row& row =
+      board_->rows.at(at) = {static_cast<std::int32_t>(device.type), device.index, instance};
+  owners_[&row] = &allocator;
+  allocator.ledger.set_mirror(device, row.figures);
+  if (at == count) std::atomic_ref(board_->row_count).store(count + 1);
+}
+
+void Publisher::remove(Allocator& allocator) {
+  const MutexLock lock(mutex_);
+  allocator.ledger.refresh_mirrors();
+  allocator.ledger.drop_mirrors();
+  for (const auto& [row, owner] : owners_) row->ended = owner == &allocator ? 1 : 0;
+  std::erase_if(owners_, [](const auto& it) { return it.first->ended != 0; });
 }
 
 std::optional<Nanos> Publisher::refresh() {
   const MutexLock lock(mutex_);
   if (board_ == nullptr) return {};
-  allocator_.ledger.refresh_mirrors();
+  for (const auto& [row, owner] : owners_) owner->ledger.refresh_mirrors();
   const Nanos now = time_now();
   if (now >= next_second_) {
     next_second_ = std::max(next_second_ + 1s, now + 500ms);
-    Snapshot counts = allocator_.ledger.snapshot();
-    for (Board::Row& row : std::span(board_->rows).first(board_->row_count)) {
-      row.history[row.seconds++ % Board::kSeconds] = counts.devices[device_of(row)].allocated;
-    }
+    for (const auto& [row, owner] : owners_)
+      row->history[row->seconds++ % Board::kSeconds] = row->figures.tally.allocated;
   }
   if (now >= next_walk_) answer(now);
   return 500ms;
@@ -120,16 +134,19 @@ std::optional<Nanos> Publisher::refresh() {
 void Publisher::answer(Nanos now) {
   const std::uint64_t question = std::atomic_ref(board_->question).load();
   if (question == board_->answered) return;
-  for (Board::Row& row : std::span(board_->rows).first(board_->row_count)) {
+  for (const auto& [place, owner] : owners_) {
+    Board::Row& row = *place;
     // A device gets its row just before it is open.
-    DeviceCache* const cache = allocator_.devices.find(device_of(row));
-    const auto holders = cache != nullptr ? cache->views.holders() : std::vector<Holder>();
+    DeviceCache* const cache = owner->devices.find(device_of(row));
+    if (cache == nullptr) continue;
+    const auto holders = cache->views.holders();
     for (std::size_t i = 0; i < row.holders.size(); ++i) {
       const Holder it = i < holders.size() ? holders[i] : Holder{};
       row.holders[i].name.set(describe_holder(it));
       row.holders[i].bytes = it.requested;
       row.holders[i].blocks = it.blocks;
     }
+    row.shares = cache->views.shares();
   }
   std::atomic_ref(board_->answered).store(question);
   next_walk_ = now + kWalkRarity * (time_now() - now);
@@ -148,7 +165,7 @@ void Publisher::set_failure_trace(std::string_view path) {
 void Publisher::finish() {
   const MutexLock lock(mutex_);
   if (board_ == nullptr) return;
-  allocator_.ledger.refresh_mirrors();
+  for (const auto& [row, owner] : owners_) owner->ledger.refresh_mirrors();
   if (!has_launcher_ || failed_) unlink(path_.c_str());
 }
 

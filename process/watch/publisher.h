@@ -4,6 +4,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <optional>
 
 #include "allocator/allocator.h"
@@ -13,10 +14,10 @@ namespace tally {
 
 class Publisher {
  public:
-  explicit Publisher(Allocator& allocator) : allocator_(allocator) {}
-
   /// Makes the board, if this is the first device. A failure is told to the user, once.
-  void add(Device device);
+  void add(Allocator& allocator, std::uint64_t instance, Device device);
+  /// Its rows keep their last figures, for the closing lines.
+  void remove(Allocator& allocator);
   /// Whether a launcher will print the closing lines and explain a failure.
   bool has_launcher();
   void set_failure_trace(std::string_view path);
@@ -25,13 +26,14 @@ class Publisher {
 
  private:
   void make_board() TALLY_REQUIRES(mutex_);
-  void add_row(Device device) TALLY_REQUIRES(mutex_);
+  void add_row(Allocator& allocator, std::uint64_t instance, Device device) TALLY_REQUIRES(mutex_);
   std::optional<Nanos> refresh();
   void answer(Nanos now) TALLY_REQUIRES(mutex_);
 
-  Allocator& allocator_;
   Mutex mutex_;
   Board* board_ TALLY_GUARDED_BY(mutex_) = nullptr;
+  std::map<Board::Row*, Allocator*> owners_
+      TALLY_GUARDED_BY(mutex_);  // of the rows that have not ended
   std::filesystem::path path_ TALLY_GUARDED_BY(mutex_);
   bool has_launcher_ TALLY_GUARDED_BY(mutex_) = false;
   bool failed_ TALLY_GUARDED_BY(mutex_) = false;
@@ -40,6 +42,7 @@ class Publisher {
   Timer timer_{[this] { return refresh(); }};
   ForkGuard::Entry in_child_{[this]() TALLY_NO_LOCK_ANALYSIS {
     board_ = nullptr;
+    owners_.clear();
     has_launcher_ = failed_ = false;
   }};
 };

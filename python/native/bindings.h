@@ -5,6 +5,7 @@
 
 namespace tally::python {
 
+void bind_keepers(nb::module_& module);
 void bind_ledger(nb::module_& module);
 void bind_lines(nb::module_& module);
 void bind_onnxruntime(nb::module_& module);

@@ -52,6 +52,13 @@ inline Py_ssize_t count_of_variables(const PyCodeObject& code) {
 inline PyObject* variable_at(const RawFrame& frame, Py_ssize_t at) {
   return frame.f_localsplus[at];
 }
+inline PyObject* name_of_variable(const PyCodeObject& code, Py_ssize_t at) {
+  if (at < code.co_nlocals) return PyTuple_GET_ITEM(code.co_varnames, at);
+  at -= code.co_nlocals;
+  const Py_ssize_t cells = PyTuple_GET_SIZE(code.co_cellvars);
+  return at < cells ? PyTuple_GET_ITEM(code.co_cellvars, at)
+                    : PyTuple_GET_ITEM(code.co_freevars, at - cells);
+}
 #else
 using RawFrame = _PyInterpreterFrame;
 
@@ -88,6 +95,9 @@ inline std::uintptr_t position_of(const RawFrame& frame) {
 inline Py_ssize_t count_of_variables(const PyCodeObject& code) {
   return code.co_nlocalsplus;
 }
+inline PyObject* name_of_variable(const PyCodeObject& code, Py_ssize_t at) {
+  return PyTuple_GET_ITEM(code.co_localsplusnames, at);
+}
 /// The arguments come first. Null if it has no value.
 inline PyObject* variable_at(const RawFrame& frame, Py_ssize_t at) {
 #if PY_VERSION_HEX < 0x030E0000
@@ -97,11 +107,6 @@ inline PyObject* variable_at(const RawFrame& frame, Py_ssize_t at) {
 #endif
 }
 #endif
-
-inline std::string_view bytes_of(PyObject* text) {
-  return {static_cast<const char*>(PyUnicode_DATA(text)),
-          static_cast<std::size_t>(PyUnicode_GET_LENGTH(text)) * PyUnicode_KIND(text)};
-}
 
 /// A surrogate, which a file's name may hold, becomes U+FFFD.
 inline std::u32string letters_of(PyObject* text) {

@@ -50,12 +50,35 @@ void listen_for_releases(nb::handle listener) {
   release_listener = listener.is_none() ? nullptr : listener.inc_ref().ptr();
 }
 
-/// Gives (device, tags, site, bytes, blocks, bytes for each step) for each holder.
+/// Gives (device, tags, site, bytes, bytes for each step, bytes a second, whether its gains come
+/// between other work) for each holder. The tags are None for the memory outside the allocator.
 nb::list growth() {
   nb::list rows;
-  for (const auto& [device, holder, per_step] : bridge().figures().growth()) {
-    rows.append(nb::make_tuple(to_string(device), names_of(holder.tag), fields_of(holder.site),
-                               holder.requested, holder.blocks, per_step));
+  for (const Growing& it : bridge().figures().growth()) {
+    const Climb climb = it.climb.value_or(Climb{});
+    rows.append(nb::make_tuple(to_string(it.device),
+                               it.is_outside ? nb::none() : nb::object(names_of(it.holder.tag)),
+                               fields_of(it.holder.site), it.holder.requested, it.per_step,
+                               climb.per_second, climb.repeats));
+  }
+  return rows;
+}
+
+/// Gives (device, key, label, bytes, process id, name) for each part of each GPU in use.
+nb::list shares() {
+  nb::list rows;
+  for (const auto& [device, tally] : bridge().figures().snapshot().devices) {
+    const DeviceShares all = [its = device] {
+      const GilReleased unlocked;
+      return bridge().figures().shares(its);
+    }();
+    for (const DeviceShares::Part& it :
+         all.total > 0 ? all.parts() : std::vector<DeviceShares::Part>()) {
+      const DeviceShares::Neighbour other =
+          it.neighbour != nullptr ? *it.neighbour : DeviceShares::Neighbour{};
+      rows.append(nb::make_tuple(to_string(device), it.key, it.label, it.bytes, other.pid,
+                                 decoded(other.name.get())));
+    }
   }
   return rows;
 }
@@ -103,6 +126,7 @@ void bind_ledger(nb::module_& module) {
   module.def("mark_step", [] { bridge().figures().mark_step(); });
   module.def("steps", [] { return bridge().figures().steps(); });
   module.def("growth", growth);
+  module.def("shares", shares);
   module.def("release", release, type, index, WithoutGil());
   module.def("listen_for_releases", listen_for_releases, nb::arg("listener").none());
 }

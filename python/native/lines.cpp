@@ -3,11 +3,11 @@
 #include <atomic>
 #include <bit>
 #include <filesystem>
-#include <map>
 #include <tuple>
 
 #include "python/native/bindings.h"
 #include "python/native/frames.h"
+#include "python/native/sites.h"
 #include "python/native/thread_readers.h"
 
 namespace tally::python {
@@ -30,7 +30,6 @@ std::atomic<Site> backward_site = nullptr;
 
 constexpr std::array<std::string_view, 2> kPackageFolders{"/site-packages/", "/dist-packages/"};
 constexpr std::uint64_t kOdd = 0x9E3779B97F4A7C15;
-constexpr std::size_t kMostSites = 20'000;
 
 std::string text_of(PyObject* text) {
   return std::filesystem::path(letters_of(text)).native();
@@ -71,16 +70,20 @@ std::string shortened(const std::string& file) {
   return file;
 }
 
-Site intern(PyCodeObject& code, int offset, const char* module) {
-  static auto* const mutex = new Mutex;
-  static auto* const sites = new std::map<std::string, SiteNode>;
-  static const auto* const too_many = new SiteNode{.file = "other lines", .text = "other lines"};
-  SiteNode site{shortened(text_of(code.co_filename)), PyCode_Addr2Line(&code, offset),
-                text_of(code.co_name), module != nullptr ? module : ""};
-  site.text = concat(site.file, ":", site.line, site.module.empty() ? "" : " in ", site.module);
-  const MutexLock lock(*mutex);
-  if (sites->size() == kMostSites && !sites->contains(site.text)) return too_many;
-  return &sites->try_emplace(std::string(site.text), site).first->second;
+std::uint64_t mixed(std::uint64_t key, std::uint64_t part) {
+  return (std::rotl(key, 29) + part) * kOdd;
+}
+
+/// No reference to a code object is held, so a later one may get its address, as after a reload.
+/// This goes by its contents, whose hashes Python keeps once they have been asked for.
+std::uint64_t key_of(const PyCodeObject& code) {
+  auto key = static_cast<std::uint64_t>(code.co_firstlineno);
+  for (const Py_hash_t part :
+       {PyUnicode_Type.tp_hash(code.co_filename), PyUnicode_Type.tp_hash(code.co_name),
+        PyBytes_Type.tp_hash(code.co_linetable)}) {
+    key = mixed(key, static_cast<std::uint64_t>(part));
+  }
+  return key;
 }
 
 /// A thread's innermost frames.
@@ -104,11 +107,14 @@ class Stack {
     return at < depth_ ? code_of(*frames_[at]) : nullptr;
   }
   int offset_at(std::size_t at) const { return offset_in_code(*frames_[at]); }
-  /// For a frame of the kind Owner::kModuleCall.
-  const char* module_at(std::size_t at) const {
-    PyObject* const self = at < depth_ ? variable_at(*frames_[at], 0) : nullptr;
-    return self != nullptr ? Py_TYPE(self)->tp_name : nullptr;
+  /// Stands for a frame's line. 0 if there is no such frame.
+  std::uint64_t key_at(std::size_t at) const {
+    const PyCodeObject* const code = code_at(at);
+    return code != nullptr ? mixed(key_of(*code), static_cast<unsigned>(offset_at(at))) : 0;
   }
+
+  /// For a frame of the kind Owner::kModuleCall.
+  PyObject* module_at(std::size_t at) const { return variable_at(*frames_[at], 0); }
 
  private:
   std::array<RawFrame*, kDeepest> frames_;
@@ -123,11 +129,12 @@ class Memo {
   /// The innermost frame of the user's. A job that is all library gets the innermost one of that.
   Site site_of(const Stack& stack) {
     KnownStack& known = stacks_[stack.signature() >> (64 - kSlotBits)];
-    const bool same = known.signature == stack.signature() &&
-                      known.code == key_of(stack.code_at(known.at)) &&
-                      known.module == module_of(stack, known);
-    if (!same) known = search(stack);
-    return known.site;
+    if (known.signature != stack.signature() || known.key != key_of_lines(stack, known))
+      known = search(stack);
+    const bool in_call = known.line != nullptr && known.module_call != nullptr &&
+                         stack.code_at(known.module_at) == known.module_call;
+    PyObject* const module = in_call ? stack.module_at(known.module_at) : nullptr;
+    return module != nullptr ? in_module(known, module) : known.line;
   }
 
  private:
@@ -136,81 +143,77 @@ class Memo {
 
   struct KnownStack {
     std::uint64_t signature;
-    std::uint64_t code;  // of the frame that is the site
-    const char* module;
-    Site site;
+    std::uint64_t key;
+    Site line;
     const PyCodeObject* module_call;
     std::uint8_t at;
+    std::uint8_t library_at;
     std::uint8_t module_at;
   };
   struct KnownCode {
     std::uint64_t code;
     Owner owner;
   };
+  struct KnownSite {
+    std::uint64_t key;
+    Site site;
+  };
 
-  /// No reference is held, so a later code object may get the address. That of a function would
-  /// hardly get all this too. That of a module or a cell is short-lived, and often does.
-  static std::uint64_t key_of(const PyCodeObject* code) {
-    if (code == nullptr) return 0;
-    auto key = static_cast<std::uint64_t>(code->co_firstlineno);
-    for (const void* const part :
-         std::array<const void*, 3>{code, code->co_filename, code->co_name}) {
-      key = (key + reinterpret_cast<std::uintptr_t>(part)) * kOdd;
-    }
-    if ((code->co_flags & CO_OPTIMIZED) != 0) return key;
-    return (key + std::hash<std::string_view>()(bytes_of(code->co_filename))) * kOdd;
-  }
-
-  static const char* module_of(const Stack& stack, const KnownStack& known) {
-    const bool in_call =
-        known.module_call != nullptr && stack.code_at(known.module_at) == known.module_call;
-    return in_call ? stack.module_at(known.module_at) : nullptr;
+  static std::uint64_t key_of_lines(const Stack& stack, const KnownStack& known) {
+    return mixed(stack.key_at(known.at), stack.key_at(known.library_at));
   }
 
   Owner owner_of(const PyCodeObject& code) {
-    const std::uint64_t key = key_of(&code);
+    const std::uint64_t key = key_of(code);
     KnownCode& known = codes_[key >> (64 - kSlotBits)];
     if (known.code != key) known = {key, find_owner(code)};
     return known.owner;
   }
 
   [[gnu::noinline]] KnownStack search(const Stack& stack) {
-    KnownStack found{.signature = stack.signature(), .at = kNowhere};
+    KnownStack found{.signature = stack.signature(), .at = kNowhere, .library_at = kNowhere};
     Owner best = Owner::kRuntime;
     const auto depth = static_cast<std::uint8_t>(stack.depth());
     for (std::uint8_t at = 0; at < depth; ++at) {
       const PyCodeObject* const code = stack.code_at(at);
       const Owner owner = code != nullptr ? owner_of(*code) : Owner::kRuntime;
-      if (owner > best) std::tie(found.at, best) = std::pair(at, owner);
+      if (owner > best)
+        std::tie(found.library_at, found.at, best) = std::tuple(found.at, at, owner);
       if (owner == Owner::kModuleCall && found.module_call == nullptr)
         std::tie(found.module_at, found.module_call) = std::pair(at, code);
     }
-    found.module = module_of(stack, found);
-    if (PyCodeObject* const code = stack.code_at(found.at)) {
-      found.code = key_of(code);
-      found.site = site_at(*code, stack.offset_at(found.at), found.module);
-    }
+    found.key = key_of_lines(stack, found);
+    if (found.at == kNowhere) return found;
+    const auto line_at = [&](std::uint8_t at) {
+      PyCodeObject* const code = stack.code_at(at);
+      return SiteNode{shortened(text_of(code->co_filename)),
+                      PyCode_Addr2Line(code, stack.offset_at(at)), text_of(code->co_name)};
+    };
+    found.line = Sites::instance().line(found.key, [&] {
+      SiteNode site = line_at(found.at);
+      if (found.library_at == kNowhere) return site;
+      const SiteNode library = line_at(found.library_at);
+      site.library = concat(library.file, ":", library.line);
+      return site;
+    });
     return found;
   }
 
-  // Many stacks share a site, and putting its text together is slow.
-  Site site_at(PyCodeObject& code, int offset, const char* module) {
-    const std::uint64_t key = (key_of(&code) + reinterpret_cast<std::uintptr_t>(module) * 31 +
-                               static_cast<unsigned>(offset)) *
-                              kOdd;
-    auto& [known, site] = sites_[key >> (64 - kSlotBits)];
-    if (known != key) std::tie(known, site) = std::pair(key, intern(code, offset, module));
-    return site;
+  // The layers of a model all have the same stack.
+  Site in_module(const KnownStack& known, PyObject* module) {
+    Sites& sites = Sites::instance();
+    const std::string_view kind = Py_TYPE(module)->tp_name;
+    const auto id = reinterpret_cast<ModuleTree::Id>(module);
+    const std::uint64_t key =
+        mixed(mixed(mixed(known.key, id), std::hash<std::string_view>()(kind)), sites.version());
+    KnownSite& it = in_modules_[key >> (64 - kSlotBits - 1)];
+    if (it.key != key) it = {key, sites.in_module(key, known.line, id, kind)};
+    return it.site;
   }
-
-  struct KnownSite {
-    std::uint64_t key;
-    Site site;
-  };
 
   std::array<KnownStack, 1 << kSlotBits> stacks_;
   std::array<KnownCode, 1 << kSlotBits> codes_;
-  std::array<KnownSite, 1 << kSlotBits> sites_;
+  std::array<KnownSite, 2 << kSlotBits> in_modules_;
 };
 
 using LineReaders = ThreadReaders<Memo>;
@@ -252,6 +255,11 @@ void set_in_backward(bool /*inside*/) {}
 void bind_lines(nb::module_& module) {
   module.def("set_lines", set_lines);
   module.def("set_in_backward", set_in_backward);
+  module.def("add_module",
+             [](ModuleTree::Id parent, const std::string& name, ModuleTree::Id child) {
+               Sites::instance().add_module(parent, name, child);
+             });
+  module.def("remove_module", [](ModuleTree::Id id) { Sites::instance().remove_module(id); });
 }
 
 }  // namespace tally::python

@@ -1,4 +1,5 @@
 // Installation, settings and versions.
+#include "base/job.h"
 #include "python/native/bindings.h"
 
 #include <tallyalloc/tallyalloc.h>
@@ -20,6 +21,12 @@ void translate(const std::exception_ptr& failure, void* /*payload*/) {
 
 nb::bytes as_bytes(std::string_view text) {
   return nb::bytes(text.data(), text.size());
+}
+
+nb::list as_bytes(const std::vector<std::string>& paths) {
+  nb::list all;
+  for (const std::string& path : paths) all.append(as_bytes(path));
+  return all;
 }
 
 // Settings go in and out as bytes, as a path need not be Unicode.
@@ -70,16 +77,16 @@ NB_MODULE(_core, module) {
       WithoutGil());
   module.def("configure", configure);
   module.def("report_at_exit", [] { bridge().reports().report_at_exit(); });
-  module.def("take_failure_trace",
-             [] { return as_bytes(bridge().reports().take_failure_trace()); });
+  module.def("take_failure_traces",
+             [] { return as_bytes(bridge().reports().take_failure_traces()); });
+  module.def("job_rank", tally::job_rank);
   module.def("begin_run", [] { return bridge().reports().begin_run(); });
   module.def("end_run", [] {
     const auto [lines, paths] = bridge().reports().end_run();
-    nb::list traces;
-    for (const std::string& path : paths) traces.append(as_bytes(path));
-    return nb::make_tuple(lines, traces);
+    return nb::make_tuple(lines, as_bytes(paths));
   });
   module.def("finish", [] { bridge().reports().finish(); }, WithoutGil());
+  bind_keepers(module);
   bind_ledger(module);
   bind_lines(module);
   bind_onnxruntime(module);

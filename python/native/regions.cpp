@@ -1,6 +1,5 @@
 // Regions, pauses and overflow.
 #include "python/native/bindings.h"
-#include "python/native/frames.h"
 
 namespace tally::python {
 namespace {
@@ -51,24 +50,6 @@ nb::list runs_off_device() {
   return runs;
 }
 
-/// The values of the variables of all running functions. Before Python 3.13, reading a frame's
-/// f_locals would leave a copy that keeps them alive.
-nb::list running_variables() {
-  nb::list values;
-#if TALLY_READS_FRAMES
-  for (PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-       thread != nullptr; thread = PyThreadState_Next(thread)) {
-    for (RawFrame* frame = innermost_frame(*thread); frame != nullptr; frame = caller_of(*frame)) {
-      const PyCodeObject* const code = code_of(*frame);
-      for (Py_ssize_t at = 0; code != nullptr && at < count_of_variables(*code); ++at) {
-        if (PyObject* const value = variable_at(*frame, at)) values.append(nb::handle(value));
-      }
-    }
-  }
-#endif
-  return values;
-}
-
 }  // namespace
 
 void bind_regions(nb::module_& module) {
@@ -95,7 +76,7 @@ void bind_regions(nb::module_& module) {
       "resume", [](const PauseTarget& target) { return bridge().pauses().resume(target); },
       WithoutGil());
   module.def("places_of", places_of);
-  module.def("running_variables", running_variables);
+
   module.def("bring_back", [] { return bridge().pauses().bring_back(); }, WithoutGil());
   module.def("runs_off_device", runs_off_device);
 }

@@ -67,7 +67,8 @@ nb::str decoded(std::string_view text) {
 nb::object fields_of(Site site) {
   if (site == nullptr) return nb::none();
   return nb::make_tuple(decoded(site->file), site->line, decoded(site->function),
-                        decoded(site->module));
+                        decoded(site->module), decoded(site->path), decoded(site->library),
+                        decoded(shown(site)->path));
 }
 
 DeviceType type_named(std::string_view name) {

@@ -29,7 +29,7 @@ nb::str decoded(std::string_view text);
 DeviceType type_named(std::string_view name);
 /// A tag's names, from the outermost on.
 nb::tuple names_of(Tag tag);
-/// (file, line, function, module), or None.
+/// (file, line, function, module, path, library, path with the layers summed), or None.
 nb::object fields_of(Site site);
 nb::dict figures_of(const Tally& tally);
 

@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from . import _core
 from ._ledger import warn_unless_in_use
-from ._lines import line_and_module
+from ._lines import Site, names_of
 from ._storages import Storage, storages_of, tensors_in
 from ._text import Table, format_bytes
 
 if TYPE_CHECKING:
     import torch
 
-_GROUPS = ("device", "tag", "role", "dtype", "line", "module")
-_Key = tuple[str, str | None, str, str | None, str, str]
+_GROUPS = ("device", "tag", "role", "dtype", "line", "module", "path", "library")
+_Key = tuple[str, str | None, str, str | None, Site]
 
 
 class _Fields(NamedTuple):
@@ -32,18 +32,37 @@ class _Fields(NamedTuple):
 
 
 class Holding(_Fields):
-    """As a tuple it has the five fields above. These two are attributes alone."""
+    """As a tuple it has the five fields above. These four are attributes alone."""
 
     #: Such as "train.py:88", where the blocks were allocated. It is "" unless the setting `lines` is on.
     line = ""
     #: The class of the innermost torch module that was running there, or "".
     module = ""
+    #: That module's place in its model, such as "encoder.layer.3.output", or "".
+    path = ""
+    #: The innermost line of the library that `line` had called, or "".
+    library = ""
+    _shown: tuple[str, ...] = ("",) * 4
 
     @classmethod
     def _of(cls, key: _Key, size: int) -> "Holding":
         row = cls(*key[:4], size)
-        row.line, row.module = key[4:]
+        row.line, row.module, row.path, row.library = names_of(key[4])
+        row._shown = names_of(key[4], summed=True)
         return row
+
+
+class Share(NamedTuple):
+    """One part of a whole GPU."""
+
+    device: str
+    #: "live", "idle_cache", "idle_pools", "this_process", "other_process", "unattributed" or "free".
+    part: str
+    description: str
+    bytes: int
+    #: Of another process. Otherwise 0 and "".
+    pid: int
+    name: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,6 +70,8 @@ class Breakdown:
     """Requested bytes, the largest first on each device. It prints as a table."""
 
     rows: tuple[Holding, ...]
+    #: They add up to the total of each GPU that is in use.
+    shares: tuple[Share, ...] = ()
 
     def by(self, *fields: str) -> dict[Any, int]:
         """The sums for each value of one field, or for each combination of several."""
@@ -63,14 +84,21 @@ class Breakdown:
         return dict(sums.most_common())
 
     def _table(self) -> Table:
-        labels = len(_GROUPS) if any(row.line for row in self.rows) else 4
-
-        def cells(row: Holding) -> list[str]:
+        """The layers of a model are summed."""
+        sums: Counter[tuple[str, ...]] = Counter()
+        for row in self.rows:
             tag = "(not tallyalloc's)" if row.tag is None else row.tag or "(untagged)"
-            names = [row.device, tag, row.role, row.dtype or "", row.line, row.module]
-            return [*names[:labels], format_bytes(row.bytes)]
-
-        return Table.of([[*_GROUPS[:labels], "bytes"], *map(cells, self.rows)], labels=labels)
+            sums[(row.device, tag, row.role, row.dtype or "", *row._shown)] += row.bytes
+        columns = [at for at in range(len(_GROUPS)) if at < 4 or any(names[at] for names in sums)]
+        ordered = sorted(sums.most_common(), key=lambda it: it[0][0])
+        rows = [(_GROUPS, "bytes"), *((names, format_bytes(size)) for names, size in ordered)]
+        parts: dict[str, list[str]] = {}
+        for it in self.shares:
+            parts.setdefault(it.device, []).extend([f"{format_bytes(it.bytes)} {it.description}"] * (it.bytes > 0))
+        note = "\n".join(f"All of {device}: {', '.join(texts)}." for device, texts in parts.items())
+        return Table.of(
+            [[*(names[at] for at in columns), size] for names, size in rows], labels=len(columns), note=note
+        )
 
     def __repr__(self) -> str:
         return str(self._table())
@@ -88,7 +116,7 @@ def breakdown(
     claims = list(_claims(model, optimizer)) if model is not None or optimizer is not None else []
     away = {it[0]: f"{device} {place}" for device, place, _, _, live in _core.runs_off_device() for it in live}
     blocks = sorted(
-        (address, size, away.get(address, device), "/".join(names), line_and_module(site))
+        (address, size, away.get(address, device), "/".join(names), site)
         for device, live in _core.live_blocks().items()
         for address, size, _, _, names, site in live
     )
@@ -102,11 +130,13 @@ def breakdown(
             roles.setdefault(place, (role, dtype))
         elif storage[:2] not in foreign:
             foreign.add(storage[:2])
-            sums[f"{storage.device.type}:{storage.device.index or 0}", None, role, dtype, "", ""] += storage.size
+            sums[f"{storage.device.type}:{storage.device.index or 0}", None, role, dtype, None] += storage.size
     for place, (_, size, device, tag, site) in enumerate(blocks):
-        sums[(device, tag, *roles.get(place, ("other", None)), *site)] += size
+        sums[(device, tag, *roles.get(place, ("other", None)), site)] += size
     rows = (Holding._of(key, size) for key, size in sums.items())
-    return Breakdown(tuple(sorted(rows, key=lambda row: (row.device, -row.bytes))))
+    return Breakdown(
+        tuple(sorted(rows, key=lambda row: (row.device, -row.bytes))), tuple(map(Share._make, _core.shares()))
+    )
 
 
 def _listed(given: Any, name: str, kind: str, fits: Callable[[object], bool]) -> list[Any]:

@@ -6,6 +6,7 @@ The library is called without the GIL, as an allocation or a free may wait for t
 import ctypes
 import gc
 import threading
+from collections.abc import Callable
 from ctypes import POINTER, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -37,6 +38,7 @@ def _function(name: str, *arguments: Any, result: Any = c_int) -> Any:
 
 _allocate = _function("allocator_allocate", c_void_p, POINTER(c_void_p), c_size_t, c_size_t, c_int, c_int, c_void_p)
 _deallocate = _function("allocator_deallocate", c_void_p, c_void_p, c_int, c_int, c_void_p)
+_release = _function("allocator_release", c_void_p, c_int, c_int)
 _enable_peer = _function("allocator_enable_peer", c_void_p, c_int, c_int, c_int)
 _create_pool = _function("pool_create", POINTER(c_void_p), c_void_p, c_int, c_int)
 _begin_capture = _function("pool_begin_capture", c_void_p, c_void_p)
@@ -181,9 +183,30 @@ def _pinned_memory(size: int) -> Any:
     return cupy.cuda.PinnedMemoryPointer(block, 0)
 
 
+def _connect_pool(name: str, kind: type, release: Callable[[], int]) -> None:
+    """Has free_all_blocks() of one of CuPy's default pools give back our idle memory too."""
+    original = getattr(cupy, name)
+    if type(original) is not kind:
+        return
+
+    def free_all_blocks(*args: Any, **kwargs: Any) -> None:
+        original.free_all_blocks(*args, **kwargs)
+        _check(release())
+
+    def look_up(_: object, attribute: str) -> Any:
+        return free_all_blocks if attribute in ("free_all_blocks", "free_all_free") else getattr(original, attribute)
+
+    # The pool's class is compiled, and takes no new attribute.
+    setattr(cupy, name, type(kind.__name__, (kind,), {"__getattribute__": look_up})())
+
+
 def serve(pinned: bool) -> None:
     _check(_process_allocator(found := c_void_p()))
     _allocator.value = found.value
     cupy.cuda.set_allocator(_device_memory)
+    _connect_pool("_default_memory_pool", cupy.cuda.MemoryPool, lambda: _release(_allocator, _GPU, runtime.getDevice()))
     if pinned:
         cupy.cuda.set_pinned_memory_allocator(_pinned_memory)
+        _connect_pool(
+            "_default_pinned_memory_pool", cupy.cuda.PinnedMemoryPool, lambda: _release(_allocator, _CPU, _PINNED)
+        )

@@ -1,14 +1,19 @@
-"""Finds leaks: the holders of memory that have more at each step, or more than at an earlier moment."""
+"""Finds leaks: the holders of memory that have ever more, or more than at an earlier moment."""
 
 import gc
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
 
-from . import _core, _lines
+from . import _core, _keepers, _lines
 from ._breakdown import Breakdown, breakdown
 from ._ledger import warn_unless_in_use
 from ._text import Table, format_bytes
 
-_HOLDER = ("device", "tag", "line", "module")
+_HOLDER = ("device", "tag", "line", "module", "path", "library")
+_Holder = tuple[str, str, str, str, str, str]
+_OUTSIDE = "(outside tallyalloc)"
+_MOST_KEEPERS = 20
 _LEAST_STEPS = 6
 
 
@@ -25,6 +30,20 @@ class Growing:
     growth: int
     #: Of its bytes, those that only reference cycles were keeping alive.
     in_cycles: int = 0
+    #: The module's place in its model, with a star for each layer's number.
+    path: str = ""
+    library: str = ""
+    #: Bytes a second, if its own history shows it climbing. That needs no steps.
+    per_second: int = 0
+    #: Such as "`results` in `main`". It is "" if none was found.
+    kept_by: str = ""
+
+    @classmethod
+    def _of(cls, holder: _Holder, size: int, more: int, in_cycles: int = 0, per_second: int = 0) -> "Growing":
+        return cls(*holder[:4], size, more, in_cycles, *holder[4:], per_second)
+
+    def _holder(self) -> _Holder:
+        return self.device, self.tag, self.line, self.module, self.path, self.library
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,12 +60,16 @@ class Growth:
 
     def _table(self) -> Table:
         def cells(row: Growing) -> list[str]:
-            names = [row.device, row.tag or "(untagged)", row.line, row.module]
-            return [*names, *map(format_bytes, (row.bytes, row.growth, row.in_cycles))]
+            names = [row.device, row.tag or "(untagged)", *row._holder()[2:], row.kept_by, format_bytes(row.bytes)]
+            return [*names, *(format_bytes(it) if it else "" for it in (row.growth, row.per_second, row.in_cycles))]
 
-        rows = [[*_HOLDER, "bytes", self.measure, "in cycles"], *map(cells, self.rows)]
-        shown = len(rows[0]) - (not any(it.in_cycles for it in self.rows))
-        return Table.of([row[:shown] for row in rows], labels=len(_HOLDER), note=self.note)
+        header, body = (
+            [*_HOLDER, "kept by", "bytes", self.measure, "a second", "in cycles"],
+            list(map(cells, self.rows)),
+        )
+        shown = [at for at in range(len(header)) if any(row[at] for row in body)]
+        labels = shown.index(header.index("bytes"))
+        return Table.of([[row[at] for at in shown] for row in (header, *body)], labels=labels, note=self.note)
 
     def __repr__(self) -> str:
         return str(self._table()) if self.rows else self.note
@@ -56,7 +79,7 @@ class Growth:
 
 
 def growth(since: Breakdown | None = None) -> Growth:
-    """Says which lines hold more at each step, and how fast they grow. It may run the garbage collector.
+    """Says which lines hold ever more, how fast, and what keeps their blocks. It may run the garbage collector.
 
     Args:
         since: An earlier result of `breakdown()`. If given, the rows are what holds more now than it did then.
@@ -64,34 +87,66 @@ def growth(since: Breakdown | None = None) -> Growth:
     if not isinstance(since, Breakdown | None):
         raise TypeError(f"since is a result of breakdown(), not {type(since).__name__}")
     warn_unless_in_use()
-    rows, note = _at_each_step() if since is None else _changes_since(since)
+    rows, note = _from_history() if since is None else _changes_since(since)
     if rows and not _lines.are_on():
         note = "Install with lines=True, or use `tallyalloc run`, to see the lines."
-    return Growth(tuple(sorted(rows, key=lambda it: -it.growth)), "each step" if since is None else "more", note)
+    return Growth(tuple(rows), "each step" if since is None else "more", note)
+
+
+def _holder_of(device: str, tags: tuple[str, ...] | None, site: _lines.Site) -> _Holder:
+    return (device, _OUTSIDE if tags is None else "/".join(tags), *_lines.names_of(site, summed=True))
+
+
+def _holders() -> dict[_Holder, tuple[int, list[int]]]:
+    """Each one's bytes, and a few of its blocks."""
+    return {_holder_of(device, tags, site): (size, blocks) for device, tags, site, size, blocks in _core.holders()}
+
+
+def _with_keepers(rows: list[Growing], holders: dict[_Holder, tuple[int, list[int]]]) -> list[tuple[Growing, bool]]:
+    """The fastest first, each with whether it is a model's own state."""
+    rows = sorted(rows, key=lambda it: (-it.growth, -it.per_second))
+    samples = [holders.get(it._holder(), (0, []))[1] if at < _MOST_KEEPERS else [] for at, it in enumerate(rows)]
+    keepers = _keepers.find(samples) if any(samples) else [_keepers.Keeper("", False)] * len(rows)
+    return [(replace(row, kept_by=it.text), it.is_model_state) for row, it in zip(rows, keepers, strict=True)]
 
 
 def _changes_since(earlier: Breakdown) -> tuple[list[Growing], str]:
-    before, now = earlier.by(*_HOLDER), breakdown().by(*_HOLDER)
-    rows = [
-        Growing(device, tag, line, module, size, more)
-        for (device, tag, line, module), size in now.items()
-        if (more := size - before.get((device, tag, line, module), 0)) > 0
-    ]
-    return rows, "" if rows else "Nothing holds more than it did."
+    def sums(moment: Breakdown) -> Counter[Any]:
+        sizes: Counter[Any] = Counter()
+        for it in moment.rows:
+            sizes[(it.device, it.tag, *it._shown)] += it.bytes
+        return sizes
+
+    now = sums(breakdown())
+    rows = [Growing._of(holder, now[holder], more) for holder, more in (now - sums(earlier)).items()]
+    return [row for row, _ in _with_keepers(rows, _holders())], "" if rows else "Nothing holds more than it did."
 
 
-def _at_each_step() -> tuple[list[Growing], str]:
+def _from_history() -> tuple[list[Growing], str]:
     steps, candidates = _core.steps(), _core.growth()
-    if steps < _LEAST_STEPS:
-        return [], f"{steps} steps are too few to tell. Call tallyalloc.step() at the end of each iteration."
-    rows = []
+    before = _holders() if candidates else {}
     if candidates:
-        before = breakdown().by(*_HOLDER)
         gc.collect()
-        after = breakdown().by(*_HOLDER)
-    for device, tags, site, size, _, per_step in candidates:
-        holder = (device, "/".join(tags), *_lines.line_and_module(site))
-        in_cycles = max(before.get(holder, 0) - after.get(holder, 0), 0)
-        if per_step or in_cycles:
-            rows.append(Growing(*holder, bytes=before.get(holder, size), growth=per_step, in_cycles=in_cycles))
-    return rows, "" if rows else f"Nothing has been growing, after {steps} steps."
+    after = _holders() if candidates else {}
+    rows, repeating = [], set()
+    for device, tags, site, size, per_step, per_second, repeats in candidates:
+        holder = _holder_of(device, tags, site)
+        in_cycles = max(before.get(holder, (0,))[0] - after.get(holder, (0,))[0], 0)
+        if per_step or per_second or in_cycles:
+            rows.append(Growing._of(holder, size, per_step, in_cycles, per_second))
+        if repeats:
+            repeating.add(holder)
+    # A model that has just been loaded has climbed too.
+    rows = [
+        row
+        for row, is_model_state in _with_keepers(rows, after)
+        if row.growth or row.in_cycles or (not is_model_state and (row.kept_by or row._holder() in repeating))
+    ]
+    if rows:
+        return rows, ""
+    if steps < _LEAST_STEPS:
+        return (
+            [],
+            f"Nothing has been growing steadily. It takes ten iterations to show; {steps} steps are too few to tell.",
+        )
+    return [], f"Nothing has been growing, after {steps} steps."

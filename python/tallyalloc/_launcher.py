@@ -46,8 +46,8 @@ def _trace_pattern(given: str) -> str:
 
 def _claim_rank() -> None:
     """So that the processes which inherit the rank from this one know that they are only its workers."""
-    if "RANK" in os.environ:
-        rank = f"{os.environ['RANK']} {os.environ.get('LOCAL_RANK', '')}"
+    if (number := _core.job_rank()) is not None:
+        rank = f"{number} {os.environ.get('LOCAL_RANK', '')}"
         if os.environ.get("TALLYALLOC_RANK_OWNER", "").partition(" ")[2] != rank:
             os.environ["TALLYALLOC_RANK_OWNER"] = f"{os.getpid()} {rank}"
 

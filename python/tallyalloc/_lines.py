@@ -9,15 +9,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import _core, _settings
+from . import _core, _module_paths, _settings
 from ._startup.tallyalloc_import_watcher import after_importing
 from ._text import encodable
 
-Site = tuple[str, int, str, str] | None
+Site = tuple[str, int, str, str, str, str, str] | None
 
 
-def line_and_module(site: Site) -> tuple[str, str]:
-    return (f"{site[0]}:{site[1]}", site[3]) if site else ("", "")
+def names_of(site: Site, summed: bool = False) -> tuple[str, str, str, str]:
+    """Its line, its module's class, that module's path, and its library's line."""
+    return (f"{site[0]}:{site[1]}", site[3], site[6 if summed else 4], site[5]) if site else ("", "", "", "")
 
 
 class _State:
@@ -28,6 +29,8 @@ class _State:
     #: Of several optimizers, one marks the steps. Another takes over once that one has stopped stepping.
     leader: Callable[[], object] = staticmethod(lambda: None)
     steps_of_others = 0
+    #: None until the first backward pass. An iteration has one, however often it steps, as DeepSpeed does.
+    backward_since_step: bool | None = None
 
 
 def are_on() -> bool:
@@ -49,16 +52,21 @@ def _after_optimizer_step(optimizer: object, *_: object) -> None:
             return
         _State.leader = weakref.ref(optimizer)
     _State.steps_of_others = 0
-    _core.mark_step()
+    if _State.backward_since_step is not False:
+        _core.mark_step()
+    if _State.backward_since_step:
+        _State.backward_since_step = False
 
 
 def _hook_into_torch() -> None:
     torch = sys.modules["torch"]
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_after_optimizer_step)
+    _module_paths.follow(torch)
     run_backward = torch.autograd._engine_run_backward
 
     @functools.wraps(run_backward)
     def run_backward_from_here(*args: Any, **kwargs: Any) -> Any:
+        _State.backward_since_step = True
         _core.set_in_backward(True)
         try:
             return run_backward(*args, **kwargs)

@@ -32,7 +32,7 @@ def _living_modules() -> list[Any]:
     module = sys.modules["torch"].nn.Module
     objects = gc.get_objects()
     if gc.get_freeze_count() > 0 and not any(it is _Frozen.marker for it in objects):
-        roots = [sys.modules, *_core.running_variables(), *objects]
+        roots = [sys.modules, *(value for _, _, value in _core.running_variables()), *objects]
         _Frozen.modules.update((id(it), it) for it in instances(_reachable_from(roots), module))
         _Frozen.marker = []
     return instances(objects, module) + list(_Frozen.modules.values())

@@ -1,4 +1,4 @@
-"""Turns the trace that a process has saved after running out of memory into a page and a verdict."""
+"""Turns the traces that processes have saved after running out of memory into a page and a verdict."""
 
 import atexit
 import functools
@@ -9,38 +9,36 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from . import _core
+from . import _core, _keepers
 
 NATIVE = Path(__file__).parent / "bin" / "tallyalloc"
-#: Each takes seconds, and the ranks of a job tend to run out for the same reason.
-_MOST_PAGES = 8
 _PATIENCE = 120
 
 
 def explain(traces: Sequence[bytes]) -> None:
-    """Prints on standard error. A failure is printed too, and changes nothing else."""
+    """Prints one verdict for all of them on standard error. A failure is printed too, and changes nothing else."""
     existing = sorted((Path(os.fsdecode(it)) for it in traces if os.path.exists(it)), key=os.path.getmtime)
-    for trace in existing[_MOST_PAGES:]:
-        print(f"tallyalloc: another process ran out of memory; run `tallyalloc explain` on {trace}", file=sys.stderr)
-    for trace in existing[:_MOST_PAGES]:
-        page = trace.with_suffix(".html")
-        print(f"tallyalloc: a process ran out of memory. Its trace is {trace}", file=sys.stderr, flush=True)
-        try:
-            written = _write_page(trace, page)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            print(f"tallyalloc: cannot explain it: {error}", file=sys.stderr)
-        else:
-            if written:
-                print(f"tallyalloc: the report is {page}", file=sys.stderr, flush=True)
+    if not existing:
+        return
+    first, page = existing[0], existing[0].with_suffix(".html")
+    who = "a process ran out of memory. Its" if len(existing) == 1 else f"{len(existing)} processes ran out. The first"
+    print(f"tallyalloc: {who} trace is {first}", file=sys.stderr, flush=True)
+    try:
+        written = _write_page(existing, page)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        print(f"tallyalloc: cannot explain it: {error}", file=sys.stderr)
+    else:
+        if written:
+            print(f"tallyalloc: the report is {page}", file=sys.stderr, flush=True)
 
 
-def _write_page(trace: Path, page: Path) -> bool:
+def _write_page(traces: Sequence[Path], page: Path) -> bool:
     """Nobody has asked for a file of this name, so a link that has it is replaced and not followed."""
     # The job's settings and preloaded libraries are not for the simulation.
     variables = {name: value for name, value in os.environ.items() if name not in ("TALLYALLOC_CONF", "LD_PRELOAD")}
     with tempfile.TemporaryDirectory(prefix=".unfinished-", dir=page.parent) as folder:
         unfinished = Path(folder, page.name)
-        command = [NATIVE, "explain", "--html", unfinished, trace]
+        command = [NATIVE, "explain", "--html", unfinished, *traces]
         if subprocess.run([str(it) for it in command], env=variables, stdout=2, timeout=_PATIENCE).returncode != 0:
             return False
         unfinished.replace(page)
@@ -50,4 +48,5 @@ def _write_page(trace: Path, page: Path) -> bool:
 @functools.cache
 def explain_at_exit() -> None:
     """For a process whose launcher will not."""
-    atexit.register(lambda: explain([_core.take_failure_trace()]))
+    atexit.register(lambda: explain(_core.take_failure_traces()))
+    _keepers.search_at_failures()

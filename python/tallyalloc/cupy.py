@@ -1,6 +1,6 @@
 """Puts tallyalloc under CuPy, with the cache and the ledger that PyTorch and C++ code in the process use."""
 
-from . import _settings
+from . import _reports, _settings
 
 __all__ = ["install"]
 
@@ -23,3 +23,4 @@ def install(*, pinned: bool = False, **settings: _settings.Value) -> None:
 
     _settings.apply(text)
     _cupy_hooks.serve(pinned)
+    _reports.explain_at_exit()

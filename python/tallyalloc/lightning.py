@@ -23,6 +23,6 @@ class MemoryCallback(Callback):  # type: ignore[misc]
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any) -> None:
         # Not through pl_module.log(), which would put each figure in a tensor on the device.
         if (trainer.fit_loop.total_batch_idx + 1) % max(trainer.log_every_n_steps, 1) == 0:
-            now = figures()
+            now = figures(trainer.fit_loop.total_batch_idx)
             for logger in trainer.loggers:
                 logger.log_metrics(now, step=trainer.global_step)

@@ -13,6 +13,5 @@ def cuda_provider_options(device_id: int = 0) -> dict[str, str]:
     functions = _core.provider_functions()
     if type(device_id) is not int or not 0 <= device_id < len(functions):
         raise ValueError(f"device_id is a number from 0 to {len(functions) - 1}, not {device_id!r}")
-    allocate, free = functions[device_id]
-    # Given a gpu_external_empty_cache, the provider would empty the cache for each weight that it frees.
-    return {"device_id": str(device_id), "gpu_external_alloc": str(allocate), "gpu_external_free": str(free)}
+    keys = ("gpu_external_alloc", "gpu_external_free", "gpu_external_empty_cache")
+    return {"device_id": str(device_id)} | dict(zip(keys, map(str, functions[device_id]), strict=True))

@@ -18,7 +18,7 @@ class MemoryCallback(TrainerCallback):  # type: ignore[misc]
         trainer.callback_handler.callbacks.insert(0, cls())
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any] | None = None, **_: Any) -> None:
-        now = figures()
+        now = figures(state.global_step)
         if logs is not None:
             logs.update(now)
         if state.log_history:

@@ -78,7 +78,8 @@ class ReleaseStep : public testing::Test {
   Streams streams{memory.driver, memory.heap, true};
   Reclaimer reclaimer{memory, streams};
   CacheOwner owner{[this](const Release& it) { reported = it; }, [] {}};
-  Releases releases{memory, streams, reclaimer, owner};
+  Tenancy tenancy{memory, streams, reclaimer, owner};
+  Releases releases{memory, streams, reclaimer, tenancy, owner};
 };
 
 TEST_F(ReleaseStep, RunsADueReleaseAndSaysWhatItReturned) {

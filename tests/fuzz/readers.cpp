@@ -73,7 +73,7 @@ void check_stacks(const Trace& trace) {
   const auto exists = [&](std::uint32_t stack) { return stack < trace.stacks.stacks.size(); };
   promise(std::ranges::all_of(trace.block_stacks, exists) &&
               std::ranges::all_of(trace.failures, exists, &FailedRequest::stack) &&
-              std::ranges::all_of(trace.growth, exists, &TraceGrowth::stack),
+              std::ranges::all_of(trace.notes, exists, &TraceNote::stack),
           "each stack that is named exists");
   for (const Stacks::Stack& stack : trace.stacks.stacks) {
     promise(printable(stack.site) == stack.site, "a site is printable");

@@ -1,7 +1,7 @@
 add_library(stand_in_cuda SHARED
   arena.cpp c_control.cpp capture.cpp contexts.cpp control.cpp copies.cpp entry_points.cpp
   exchange.cpp gate.cpp green_contexts.cpp ipc.cpp memory.cpp modules.cpp runtime_support.cpp
-  segments.cpp streams.cpp timeline.cpp virtual_memory.cpp work.cpp)
+  segments.cpp shared_device.cpp streams.cpp timeline.cpp virtual_memory.cpp work.cpp)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda
   SOVERSION 1
@@ -32,6 +32,13 @@ add_library(stand_in_ucx SHARED ucx.cpp)
 set_target_properties(stand_in_ucx PROPERTIES OUTPUT_NAME uct_cuda SOVERSION 0
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/ucx)
 target_link_libraries(stand_in_ucx PRIVATE stand_in_cuda)
+
+if(EXISTS ${TALLY_CUDA_INCLUDE}/nvml.h)
+  add_library(stand_in_nvml SHARED nvml.cpp)
+  set_target_properties(stand_in_nvml PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/stand_in/nvml)
+  target_link_libraries(stand_in_nvml PRIVATE stand_in_cuda)
+endif()
 
 add_library(stand_in_clock SHARED clock.cpp)
 set_target_properties(stand_in_clock PROPERTIES

@@ -193,6 +193,13 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
   });
 }
 
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice dev) {
+  return enter(__func__, Needs::kInit, [&] {
+    device_at(dev);
+    deref(uuid) = stand_in::uuid_of(dev);
+  });
+}
+
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice dev) {
   return enter(__func__, Needs::kInit, [&] {
     device_at(dev);
@@ -205,6 +212,10 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
     device_at(dev);
     if (attrib == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) {
       deref(pi) = state().config.compute_major;
+      return;
+    }
+    if (attrib == CU_DEVICE_ATTRIBUTE_INTEGRATED) {
+      deref(pi) = int{state().config.integrated};
       return;
     }
     // HOST_NUMA_ID and HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, which old drivers do not

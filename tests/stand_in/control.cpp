@@ -1,10 +1,14 @@
 #include "tests/stand_in/control.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <stdexcept>
 #include <utility>
 
+#include "tests/stand_in/shared_device.h"
 #include "tests/stand_in/state.h"
 
 namespace stand_in {
@@ -126,6 +130,19 @@ std::uint64_t total_calls() {
 
 std::uint64_t legacy_stream_uses() {
   return control(__func__, [] { return state().legacy_uses; });
+}
+
+std::map<int, std::uint64_t> held_by_process(int device) {
+  return control(__func__, [&] {
+    std::map<int, std::uint64_t> held = held_by_others(device);
+    if (device_at(device).context_id != 0) held[getpid()] = state().memory.held(device);
+    return held;
+  });
+}
+
+CUuuid uuid_of(int device) {
+  const std::array<std::uint64_t, 2> halves{machine_id(), static_cast<std::uint64_t>(device)};
+  return std::bit_cast<CUuuid>(halves);
 }
 
 std::uint64_t held_bytes(int device) {

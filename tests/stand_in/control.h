@@ -33,6 +33,7 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -72,6 +73,7 @@ struct Config {
   bool access_fails = false;       // every set-access returns 999
   std::uint64_t largest_reservation = std::numeric_limits<std::uint64_t>::max();
   bool peers = true;
+  bool integrated = false;          // the device attribute alone
   bool host_pages = true;           // the device attribute for handles located on a host NUMA node
   bool host_pages_blocked = false;  // creating one returns 800 all the same, as in some containers
   std::uint64_t host_memory = std::uint64_t{1} << 38;  // for those, and for pinned memory
@@ -97,8 +99,9 @@ struct Config {
 // Drops everything, every thread's contexts and untaken violations included; cuInit is due again.
 // Until the first reset, the environment overrides the defaults: STAND_IN_DEVICES=n,
 // STAND_IN_MEMORY_MIB=n, STAND_IN_NO_PEERS=1, STAND_IN_NO_VIRTUAL_MEMORY=1,
-// STAND_IN_COMPUTE_MAJOR=n, STAND_IN_FREE_PROTECTS_WORK=1, and STAND_IN_BROKEN=aliases and so on.
-// graphs_keep_pages is then true only with STAND_IN_GRAPHS_KEEP_PAGES=1.
+// STAND_IN_INTEGRATED=1, STAND_IN_COMPUTE_MAJOR=n, STAND_IN_FREE_PROTECTS_WORK=1, and
+// STAND_IN_BROKEN=aliases and so on. graphs_keep_pages is then true only with
+// STAND_IN_GRAPHS_KEEP_PAGES=1.
 void reset(const Config& config = {});
 void set_waits_block(bool block);
 int blocked_threads();
@@ -142,6 +145,9 @@ std::uint64_t blocking_calls();
 std::uint64_t legacy_stream_uses();
 // Memory counts in the process that created it, until no process has it or a descriptor for it.
 std::uint64_t held_bytes(int device);
+// By process id, for all that have a context there or share the device (see shared_device.h).
+std::map<int, std::uint64_t> held_by_process(int device);
+CUuuid uuid_of(int device);
 std::uint64_t pinned_bytes();  // with the pages in host memory
 bool ever_had_context(int device);
 bool is_initialised();

@@ -45,6 +45,7 @@ Config config_from_environment() {
   if (const char* text = std::getenv("STAND_IN_BROKEN")) config.broken = broken_named(text);
   config.graphs_keep_pages = switched_on("STAND_IN_GRAPHS_KEEP_PAGES");
   config.free_protects_work = switched_on("STAND_IN_FREE_PROTECTS_WORK");
+  config.integrated = switched_on("STAND_IN_INTEGRATED");
   config.peers = !switched_on("STAND_IN_NO_PEERS");
   config.virtual_memory = !switched_on("STAND_IN_NO_VIRTUAL_MEMORY");
   return config;

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "tests/stand_in/shared_device.h"
 #include "tests/stand_in/state.h"
 
 namespace stand_in::detail {
@@ -60,7 +61,8 @@ std::shared_ptr<Allocation> Memory::allocate(Kind kind, int device, std::uint64_
   std::uint64_t& used = usage(host, device);
   const std::uint64_t limit = host ? state().config.host_memory : state().config.memory;
   if (size > limit - used) retire_abandoned();
-  refuse_if(size > limit - used, CUDA_ERROR_OUT_OF_MEMORY);
+  refuse_if(size > limit - used || (!host && !publish_held(device, used + size, limit)),
+            CUDA_ERROR_OUT_OF_MEMORY);
   auto allocation = std::make_shared<Allocation>(Allocation{fresh_id(), kind, device, size, 0, 1});
   allocation->host_page = host_page;
   if (kind != Kind::kRegistered) {
@@ -83,7 +85,9 @@ void Memory::retire(Allocation& allocation) {
     allocation.arena->discard(allocation.file_offset, allocation.size);
   }
   if (!allocation.imported) {
-    usage(allocation.host_page || on_host(allocation.kind), allocation.device) -= allocation.size;
+    const bool host = allocation.host_page || on_host(allocation.kind);
+    const std::uint64_t left = usage(host, allocation.device) -= allocation.size;
+    if (!host) publish_held(allocation.device, left);
   }
   allocation.arena.reset();
   if (allocation.label) shared_.erase({allocation.label->arena, allocation.label->position});

@@ -1,4 +1,5 @@
 // Memory that comes already mapped, whether allocated or registered, and queries on addresses.
+#include "tests/stand_in/shared_device.h"
 #include "tests/stand_in/state.h"
 
 namespace stand_in::detail {
@@ -95,6 +96,8 @@ using namespace stand_in::detail;
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return enter(__func__, Needs::kGpu, [&] {
     deref(free) = state().config.memory - state().memory.held(current_device());
+    for (const auto& [pid, held] : held_by_others(current_device()))
+      *free -= std::min<std::size_t>(*free, held);
     deref(total) = state().config.memory;
   });
 }

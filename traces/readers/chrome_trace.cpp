@@ -34,7 +34,7 @@ struct Event {
   Kind kind = Kind::kOther;
   bool on_gpu_timeline = false;
   std::uint32_t number = 0;  ///< In the order of the file.
-  double time = 0;
+  double time = NAN;         ///< Until it is given.
   double duration = 0;
   std::array<std::optional<std::int64_t>, kFields> fields;
 
@@ -102,7 +102,7 @@ class Collector final : public nlohmann::json::json_sax_t {
     if (!at(1)) return next();
     if (key_ == "cat") event_.on_gpu_timeline = value.starts_with("gpu_");
     // Some tools write the times as text.
-    if (key_ == "ts" || key_ == "dur") return number(parse_number<double>(value).value_or(0), {});
+    if (key_ == "ts" || key_ == "dur") return number(parse_number<double>(value).value_or(NAN), {});
     if (key_ == "name") {
       event_.kind = value == "[memory]"                  ? Event::Kind::kMemory
                     : value == "[OutOfMemory]"           ? Event::Kind::kFailure
@@ -174,7 +174,8 @@ class Collector final : public nlohmann::json::json_sax_t {
     if (event_.kind == Event::Kind::kOther || event_.on_gpu_timeline) return;
     const FilePlace place{input_.place().file, 0, "memory event", events_.size() + 1};
     if (event_.kind == Event::Kind::kStep) event_.time += event_.duration;
-    if (!(std::abs(event_.time) <= 0x1p62)) place.fail("'ts' is no time");
+    if (!(std::abs(event_.time) <= 0x1p62))
+      place.fail("'ts' is missing or is no time, or 'dur' is none");
     if (event_.kind != Event::Kind::kStep) {
       constexpr auto kMost = static_cast<std::int64_t>(TraceBuilder::kMostLive);
       const std::optional<std::int64_t> bytes = event_.fields[Event::kBytes];

@@ -120,13 +120,26 @@ class Parser {
         failure.room = limit->second;
     } else if (op == "begin") {
       trace.start = trace.events.size();
-    } else if (op == "growth") {
-      trace.growth.push_back({stack(), table_.number(kSize), device()});
+    } else if (op != "pause" && op != "drop" && op != "resume") {
+      parse_note(op);
     } else if (table_.text(kId).empty()) {
       set_region_paused(op != "resume");
     } else {
       set_paused(live_block()->second, op != "resume");
     }
+  }
+
+  void parse_note(std::string_view op) {
+    const bool has_id = op == "neighbour" || op == "process" || op == "rank" || op == "worker";
+    const bool has_size = op != "keeper" && op != "rank" && op != "worker";
+    const auto number = [this](Column column, bool wanted) {
+      return wanted ? std::optional(table_.number(column)) : std::nullopt;
+    };
+    const Note note{op, number(kId, has_id), number(kSize, has_size),
+                    decoded(table_.text(kRegion))};
+    if (note.size > TraceBuilder::kMostLive)
+      table_.fail(concat("the size of ", op, " is over 2^56"));
+    builder_.trace().notes.push_back({note, stack(), device()});
   }
 
   /// The number of the row's tag and line, or 0 if it has neither.

@@ -9,10 +9,11 @@
 namespace tally {
 
 /// In the order of TraceEvent::Op. Those after its last have no event of their own.
-inline constexpr std::array<std::string_view, 15> kOpNames{
-    "alloc",       "free",         "step",       "record_stream", "release",
-    "pool_create", "pool_release", "bring_back", "pause",         "drop",
-    "resume",      "limit",        "fail",       "begin",         "growth"};
+inline constexpr std::array<std::string_view, 23> kOpNames{
+    "alloc",        "free",       "step",    "record_stream", "release", "pool_create",
+    "pool_release", "bring_back", "pause",   "drop",          "resume",  "limit",
+    "fail",         "begin",      "growth",  "gain",          "rate",    "keeper",
+    "share",        "neighbour",  "process", "rank",          "worker"};
 
 // Each of these is given a table that has found a header with its columns.
 extern const CsvColumns kTraceColumns;

@@ -13,6 +13,7 @@
 #include "base/bytes.h"
 #include "base/device.h"
 #include "base/nanos.h"
+#include "traces/format.h"
 #include "traces/readers/recording.h"
 #include "traces/readers/stacks.h"
 
@@ -52,10 +53,9 @@ struct FailedRequest {
   std::uint32_t stack = 0;
 };
 
-/// A holder that had more at each step before the trace's first event, as its recorder found.
-struct TraceGrowth {
+/// What the recorder knew beyond the events: growth, keepers, the device's other users, its rank.
+struct TraceNote : Note {
   std::uint32_t stack = 0;
-  Bytes per_step = 0;
   std::uint8_t device = 0;
 };
 
@@ -76,7 +76,7 @@ struct Trace {
   std::size_t start = 0;
   Stacks stacks;
   std::vector<std::uint32_t> block_stacks;  ///< By block. It may end before the last block.
-  std::vector<TraceGrowth> growth;
+  std::vector<TraceNote> notes;
   /// By device: the most that the job held, if the file has such totals and no `recording`.
   std::map<std::uint8_t, Bytes> peak_reserved;
   RanUnder ran_under = RanUnder::kPyTorch;

@@ -48,6 +48,9 @@ TALLY_API tally_status tally_allocator_reserve(tally_allocator* allocator, size_
                                                int index, void* stream);
 
 TALLY_API tally_status tally_allocator_release(tally_allocator* allocator, int type, int index);
+/* For a host that has just dropped much, such as a model. Returns idle memory as a strict release
+ * does, unless a graph is being captured or the job has been taking such memory again at once. */
+TALLY_API tally_status tally_allocator_trim(tally_allocator* allocator, int type, int index);
 TALLY_API tally_status tally_allocator_configure(tally_allocator* allocator, const char* settings);
 TALLY_API tally_status tally_allocator_enable_peer(tally_allocator* allocator, int type, int device,
                                                    int peer);

@@ -4,6 +4,7 @@
 #include <onnxruntime_cxx_api.h>
 #include <tallyalloc/allocator.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -66,6 +67,11 @@ class OnnxAllocator : public OrtAllocator {
       const OnnxAllocator& self = of(base);
       detail::print_failure(tally_allocator_deallocate(
           self.allocator_.get(), block, self.where_.type, self.where_.index, TALLY_OWN_STREAM));
+      // The last session has gone. ONNX Runtime's own arena would go with it.
+      if (block != nullptr && --self.live_ == 0 && self.where_.type == TALLY_CUDA) {
+        detail::print_failure(
+            tally_allocator_trim(self.allocator_.get(), TALLY_CUDA, self.where_.index));
+      }
     };
     Info = [](const OrtAllocator* base) -> const OrtMemoryInfo* { return of(base).info_; };
   }
@@ -87,6 +93,7 @@ class OnnxAllocator : public OrtAllocator {
     void* block = nullptr;
     detail::check(tally_allocator_allocate(self.allocator_.get(), &block, size, 0, self.where_.type,
                                            self.where_.index, self.stream_));
+    if (block != nullptr) ++self.live_;
     return block;
   }
 
@@ -105,6 +112,7 @@ class OnnxAllocator : public OrtAllocator {
   Location where_;
   void* stream_;
   Ort::MemoryInfo info_;
+  mutable std::atomic<std::size_t> live_{0};
 };
 
 }  // namespace v1

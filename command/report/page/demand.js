@@ -48,13 +48,13 @@ function showHolders(trace) {
     (framed ? "Blocks with the same stack are one group; open it to see the stack."
      : stacked ? "Blocks with the same line and tag are one group."
              : "The trace has no stacks, so blocks are grouped by size.");
-  const rows = trace.holders.map(([bytes, blocks, largest, stack]) => {
+  const rows = trace.holders.map(([bytes, blocks, largest, stack, keeper]) => {
     const sizes = blocks === 1 ? "" : ` of ${blocks * largest === bytes ? "" : "up to "}${formatBytes(largest)}`;
     const share = element("div", {className: "share"});
     share.style.width = percent(bytes / (trace.holderBytes || 1));
     const head = [
       element("b", {}, formatBytes(bytes)),
-      element("span", {className: "hint"}, `${percent(bytes / (trace.holderBytes || 1))} of live, in ${plural(blocks, "block")}${sizes}`),
+      element("span", {className: "hint"}, `${percent(bytes / (trace.holderBytes || 1))} of live, in ${plural(blocks, "block")}${sizes}${keeper && `.${keeper}`}`),
     ];
     if (!stack) return element("div", {className: "holder"}, ...head, share);
     if (!framed) return element("div", {className: "holder"}, ...head, element("span", {className: "site"}, stackSite(trace, stack)), share);

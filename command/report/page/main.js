@@ -13,7 +13,7 @@ function show(index) {
   $("trace").value = index;
   $("overview").hidden = $("trace").hidden = traces.length === 1;
   $("over-time").hidden = trace.events === 0;
-  $("results-title").textContent = trace.ranOut ? "The requests that succeeded" : "What each allocator needs";
+  $("results-title").textContent = trace.ranOut ? "Allocators compared, on the requests that succeeded" : "What each allocator needs";
   $("peak-hint").hidden = trace.ranOut;
   for (const it of document.querySelectorAll(".moment")) it.textContent = trace.ranOut ? "the failed request" : "the peak";
   showMatrix(traces, index, (chosen) => {

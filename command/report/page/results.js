@@ -12,15 +12,15 @@ const failedCell = () => element("td", {className: "failed"}, "out of memory");
 const replayed = (trace) => trace.allocators.filter((it) => it.name !== "recorded");
 
 function showVerdict(trace) {
-  const [verdict, ...rest] = [...trace.findings, ...trace.advice];
+  const [verdict, ...rest] = [...trace.findings, ...trace.advice, ...trace.details];
   const colon = verdict.indexOf(":") + 1;
   $("verdict").replaceChildren(
     element("p", {}, element("b", {}, verdict.slice(0, colon)), verdict.slice(colon)),
     ...rest.map((line) => element("p", {}, line)));
-  if (trace.needs.length === 0) return;
-  const table = element("table", {});
-  fillTable(table, trace.needs[0], trace.needs.slice(1));
-  $("verdict").append(element("div", {className: "scroll"}, table));
+  for (const [id, box, rows] of [["ranks", "job", trace.ranks], ["needs", "needs", trace.needs]]) {
+    $(box).hidden = rows.length === 0;
+    fillTable($(id), rows[0] ?? [], rows.slice(1));
+  }
 }
 
 function showResults(trace, generalNotes) {
