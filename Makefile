@@ -4,7 +4,7 @@ TRACES := $(sort $(wildcard bench/traces/*.csv.gz))
 # The test environment's, once configure-tests has made it.
 PYTHON = "$$(scripts/python-env)/bin/python"
 
-.PHONY: build demo check test real-jobs test-versions release-check bench shapes sensitivity soak gpu-bundle wheel lint clean configure-tests build-tests
+.PHONY: build demo check test real-jobs sharing test-versions release-check bench shapes sensitivity soak gpu-bundle wheel lint clean configure-tests build-tests
 
 build:
 	@scripts/install-deps build
@@ -40,6 +40,9 @@ test: build-tests
 
 real-jobs: build-tests
 	@$(PYTHON) tests/python/real_jobs/run.py
+
+sharing: build-tests
+	@$(PYTHON) tests/python/real_jobs/sharing.py
 
 test-versions: build-tests
 	PYTHONPATH=build/release/package $(PYTHON) tests/python/check_versions.py

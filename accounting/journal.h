@@ -96,6 +96,9 @@ class Journal {
   void count_given_to_others(Bytes size) TALLY_NO_LOCK_ANALYSIS {
     account_.given_to_others += size;
   }
+  void count_wait_for_others(Nanos time) TALLY_NO_LOCK_ANALYSIS {
+    account_.waited_for_others += time;
+  }
   void count_move(std::size_t pages, Bytes size);
 
   // Pools. Several may have the same name.

@@ -22,6 +22,7 @@ struct Mirror {
   Tally tally;  ///< As it would be had nobody reset it.
   Nanos driver_time{};
   Bytes given_to_others = 0;
+  Nanos waited_for_others{};
   FixedText<160> paused_names;  ///< What the latest pause or resume has left paused.
 };
 
@@ -36,12 +37,13 @@ struct alignas(64) Account {
   Nanos driver_time TALLY_GUARDED_BY(mutex){};  ///< In its memory calls. Never reset.
   Bytes given_to_others TALLY_GUARDED_BY(mutex) =
       0;  ///< For headroom, or on being asked. Never reset.
+  Nanos waited_for_others TALLY_GUARDED_BY(mutex){};  ///< To give theirs. Never reset.
   Mirror* mirror TALLY_GUARDED_BY(mutex) = nullptr;
   decltype(Mirror::paused_names) paused_names TALLY_GUARDED_BY(mutex);
 
   Tally whole_run() const TALLY_REQUIRES(mutex);
   Mirror figures() const TALLY_REQUIRES(mutex) {
-    return {whole_run(), driver_time, given_to_others, paused_names};
+    return {whole_run(), driver_time, given_to_others, waited_for_others, paused_names};
   }
   void refresh_mirror() const TALLY_REQUIRES(mutex) { *mirror = figures(); }
 };

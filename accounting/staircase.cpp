@@ -79,7 +79,7 @@ std::optional<Climb> Staircase::climb(Moment now, std::uint64_t least_turns) con
     // being copied makes a stair nearly each time.
     const bool more_blocks = excess(top.blocks, ground.blocks) >= least_turns;
     const bool larger_blocks =
-        rises >= 2 * least_turns && 4 * rises >= adds_ - start.adds && 4 * gained >= top.bytes;
+        rises >= 2 * least_turns && 2 * rises >= adds_ - start.adds && 4 * gained >= top.bytes;
     const bool unheard_of = rises >= 2 * deepest_fall_.rises || gained >= 2 * deepest_fall_.bytes;
     if (!(repeats || rises >= 2 * least_turns) || !(more_blocks || larger_blocks) || !unheard_of ||
         !is_steady(first, now.work)) {

@@ -32,7 +32,7 @@ if(TARGET stand_in_hip)
 endif()
 
 tally_test(accounting_test accounting/block_counts_test.cpp accounting/event_reader_test.cpp
-  accounting/growth_test.cpp
+  accounting/growth_test.cpp accounting/staircase_test.cpp
   accounting/ledger_test.cpp accounting/release_trigger_test.cpp base/attempt_test.cpp
   base/host_memory_test.cpp base/mutex_test.cpp base/timer_test.cpp)
 add_subdirectory(backends)

@@ -84,6 +84,13 @@ Range* MissHandler::take(const Miss& miss, Effort effort, Obstacles& obstacles) 
 }
 
 Range* MissHandler::borrow_from_a_pool(const Miss& miss) {
+  // A library's graph borrows from its stream. What is leaving that cannot go during the capture.
+  if (const FreeList& own = miss.free_list;
+      own.pool != nullptr && own.pool->graph && !own.stream->is_host()) {
+    const MappingLock mapping(memory_.driver.mapping.lock_in_order());
+    take_back_pages(
+        memory_, {{own.stream->free_lists(own.region)[own.band], miss.graph_memory, kUnlimited}});
+  }
   Range* const lent = memory_.pools.find_to_borrow(miss);
   return lent != nullptr ? memory_.heap.carve(lent, miss.size, miss.alignment) : nullptr;
 }

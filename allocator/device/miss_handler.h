@@ -37,7 +37,7 @@ class MissHandler {
   // The attempts. Each gives null if memory is short.
   /// Memory that has become usable meanwhile, then moved and new pages, or a new segment.
   Range* take(const Miss& miss, Effort effort, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
-  Range* borrow_from_a_pool(const Miss& miss) TALLY_REQUIRES(device_lock);
+  Range* borrow_from_a_pool(const Miss& miss) TALLY_DEVICE_LOCK_ONLY;
   Range* take_after_waiting(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
   Range* take_after_flushing(const Miss& miss, Obstacles& obstacles) TALLY_DEVICE_LOCK_ONLY;
   Range* take_segment_if_pages_are_refused(const Miss& miss,

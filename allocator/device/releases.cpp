@@ -97,6 +97,7 @@ std::optional<Nanos> Releases::run_timer_step() {
   timer_awake_ &= memory_.tuning.timer != TimerUse::kOff && !driver.forked();
   if (!timer_awake_) return {};
   const Tally& tally = memory_.tally();
+  if (streams_.captures.under_way()) return kTimerPeriod;
   // If the driver does not answer, the job's next maintenance wakes the timer again.
   if (tenancy_.watches() && !tenancy_.look()) {
     timer_awake_ = false;

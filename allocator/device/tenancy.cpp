@@ -122,6 +122,7 @@ bool Tenancy::ask_neighbours(Bytes size, absl::FunctionRef<bool()> retry) {
     driver.transact([&] {
       attempt([&] { any_gave = owner_.ask_neighbours(driver.info.uuid, wanted, left); });
     });
+    memory_.journal.count_wait_for_others(driver.backend.now() - (deadline - left));
     if (!any_gave) return false;
   }
 }

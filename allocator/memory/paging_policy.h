@@ -31,7 +31,7 @@ struct PagingConstants {
   double page_mib = 8;  ///< With no debt. Half of it costs a quarter more time, for little memory.
   double patience_ms = 50;    ///< The debt at which pages are four times that. Too short to notice.
   double pages_in_heap = 64;  ///< At least, so that a few gaps waste little of a small job.
-  double pages_in_room = 512;  ///< At least, in what is left below the ceiling: one for each gap.
+  double pages_in_room = 1024;  ///< At least, in what is left below the ceiling: one for each gap.
   /// The same two for pages that replace returned ones. Those tend to be returned again before
   /// gaps can form, and the job's peak is known by then.
   double refill_patience_ms = 10;

@@ -97,6 +97,8 @@ std::string as_json(const std::vector<BoardCopy>& boards) {
                      {"history", history_of(row, Board::kSeconds)},
                      {"holders", holders},
                      {"given_to_others", row.figures.given_to_others},
+                     {"waited_for_others_seconds",
+                      std::chrono::duration<double>(row.figures.waited_for_others).count()},
                      {"shares", shares_as_json(row.shares)}});
     }
   }

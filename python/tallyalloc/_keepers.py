@@ -1,4 +1,4 @@
-"""Finds what keeps blocks alive: the shortest way from a variable to their tensors.
+"""Finds what keeps blocks alive: a way from a variable to their tensors.
 
 It follows the garbage collector's references, so it runs none of the user's code, and it keeps nothing afterwards.
 """
@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import itertools
 import sys
 import time
 import types
@@ -56,17 +57,18 @@ class _Search:
         self._special: dict[int, str] = {}
         self._waiting: deque[object] = deque()
         self._with_graphs: deque[Any] = deque()
+        self._nodes: dict[int, object] = {}
         self._found: dict[int, object] = {}
 
     def run(self, variables: list[tuple[str, str, object]]) -> dict[int, _Way]:
-        """The running functions and the main module come first, as those are most often the user's."""
+        """It starts at the main module and goes inward, as an outer function's variable outlives an inner one's."""
         tables = module_tables()
         for it in (sys.modules, *sys.modules.copy().values(), *(table for _, table in tables)):
             self._met[id(it)] = (it, None)
         main = [("__main__", *it) for name, table in tables if name == "__main__" for it in list(table.items())]
-        self._explore(main + variables)
+        self._explore([main, *(list(it) for _, it in itertools.groupby(variables, key=lambda it: it[0]))])
         if self._goes_on():
-            self._explore([(name, *it) for name, table in tables for it in list(table.items())])
+            self._explore([[(name, *it) for name, table in tables for it in list(table.items())]])
         chains = {address: list(self._chain_to(it))[::-1] for address, it in self._found.items()}
         namer = Namer({id(it) for chain in chains.values() for it in chain})
         return {address: self._way_along(chain, namer) for address, chain in chains.items()}
@@ -81,12 +83,13 @@ class _Search:
         self._special[id(found)] = step
         return True
 
-    def _explore(self, roots: list[tuple[str, str, object]]) -> None:
-        for place, name, value in roots:
-            if type(name) is str and self._meet(value, None, ""):
-                self._roots[id(value)] = (place, name)
-                self._waiting.append(value)
-        self._follow_references()
+    def _explore(self, scopes: list[list[tuple[str, str, object]]]) -> None:
+        for roots in scopes:
+            for place, name, value in roots:
+                if type(name) is str and self._meet(value, None, ""):
+                    self._roots[id(value)] = (place, name)
+                    self._waiting.append(value)
+            self._follow_references()
         while self._with_graphs and self._goes_on():
             self._follow_graph(self._with_graphs.popleft())
             self._follow_references()
@@ -131,10 +134,11 @@ class _Search:
         custom = self._torch._C._FunctionBase
         while nodes and self._goes_on():
             node = nodes.pop()
-            if node is None or not self._meet(node, tensor, _GRAPH):
+            if node is None or id(node) in self._nodes:
                 continue
+            self._nodes[id(node)] = node
             is_custom = issubclass(type(node), custom)
-            if is_custom:
+            if is_custom and self._meet(node, tensor, _GRAPH):
                 self._waiting.append(node)
             nodes += [it for it, _ in (custom.next_functions.__get__(node) if is_custom else node.next_functions)]
             for saved in self._saved_by(node, custom if is_custom else type(node)):

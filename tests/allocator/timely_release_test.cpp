@@ -20,9 +20,10 @@ class TimelyRelease : public OnSim {
     for (const Address block : blocks) allocator->deallocate(block);
   }
 
+  /// With headroom the timer would never sleep, as it goes on watching the device.
   void start_without_thread(const std::string& settings) {
     hosting.simulated = true;
-    start(settings);
+    start(settings + ",headroom=0");
   }
 
   /// Does as the thread would, for a minute at most. Says whether the timer has gone to sleep.

@@ -61,6 +61,21 @@ TEST(Targets, ASlowDriverGetsFewerCallsAndCostsLittleMemory) {
   EXPECT_LE(driver_time / 10, 1.25 * 909ms) << "expandable_segments takes 909 ms";
 }
 
+TEST(Targets, HeadroomCostsAJobThatNeedsTheWholeDeviceLittle) {
+  for (const auto& file : std::filesystem::directory_iterator(TALLY_TRACES)) {
+    if (file.path().extension() != ".gz") continue;
+    const Trace trace = read_trace(file.path());
+    ReplayOptions options{.device_memory = trace.device_peak / 100 * 102};
+    const ReplayResult with = replay(trace, options);
+    options.settings = options.settings.with("headroom=0");
+    const Nanos more = with.device.driver_time - replay(trace, options).device.driver_time;
+    EXPECT_EQ(with.out_of_memory, std::nullopt) << trace.name;
+    EXPECT_LE(more, trace.events.back().time / 200) << trace.name;
+    std::printf("%s: %.3f%% of its time more\n", trace.name.c_str(),
+                100.0 * more / trace.events.back().time);
+  }
+}
+
 TEST(Targets, Segments) {
   EXPECT_GE(mean_efficiency(replay_ten("mode=segments")), 0.70);
   EXPECT_GE(mean_efficiency(replay_ten("mode=segments,trim=on")), 0.85);

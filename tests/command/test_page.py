@@ -116,7 +116,7 @@ def test_a_job_that_ran_out_is_shown_at_the_failed_request(tab):
     assert text(tab, ".moment") == "the peak"
     choose(tab, 1)
     assert text(tab, ".moment") == "the failed request"
-    assert "in 120.00 MiB" in text(tab, "#verdict table")
+    assert "in 120.00 MiB" in text(tab, "#needs")
 
 
 def test_the_button_changes_the_theme(tab):

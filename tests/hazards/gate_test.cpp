@@ -81,7 +81,7 @@ TEST_P(TheGate, ADroppedGraphsPoolMakesNoOrdinaryCallWait) {
 }
 
 TEST_P(TheGate, TheWaitOnAFullDeviceSparesACaptureThatNobodyKnowsOf) {
-  start("", {.memory = kBlock});
+  start("headroom=0", {.memory = kBlock});
   const Stream copier = new_stream();
   const Stream capturing = new_stream();
   const Address block = allocator->allocate({kBlock, kCuda0});

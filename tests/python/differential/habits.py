@@ -43,6 +43,7 @@ SOMETIMES = (
 )
 #: A pause waits for the device, which would hide other faults. So only some programs have these.
 PAUSES = {"pause_tensors": 4, "resume_tensors": 3, "take_turns": 3, "allocate_in_region": 10}
+OTHER_USERS = {"library_takes_memory": 3, "neighbour_takes_memory": 1}
 CAPTURED = {
     "scratch": 5,
     "output": 4,
@@ -84,5 +85,7 @@ def plan(seed):
         wishes.append(wish._replace(body=tuple(body)))
     segments = dice.random() < 0.25
     for wish in draw(PAUSES, dice.randint(4, 14)) if dice.random() < 0.3 else ():
+        wishes.insert(dice.randint(len(wishes) // 4, len(wishes)), wish)
+    for wish in draw(OTHER_USERS, dice.randint(1, 4)) if dice.random() < 0.4 else ():
         wishes.insert(dice.randint(len(wishes) // 4, len(wishes)), wish)
     return Plan(tuple(wishes), segments)

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tallyalloc
 from rig import block, driver, runtime, skip_seconds, torch
-from support import MIB, REAL_GPU
+from support import BUILD, MIB, ON_A_GPU, REAL_GPU, run
 
 
 def _new_stream():
@@ -155,6 +155,50 @@ def idle():
         progress(main)
         for _ in range(40):
             block(512)
+
+
+#: What tallyalloc has returned while others wanted memory.
+given = {"MiB given to a library": 0, "MiB given to a neighbour": 0}
+
+
+@contextlib.contextmanager
+def _counted_as(name):
+    before = torch.cuda.memory_reserved(0)
+    yield
+    given[name] += max(before - torch.cuda.memory_reserved(0), 0) // MIB
+
+
+def library_takes_memory():
+    """Bit by bit it takes all that is free, and then returns it. Like NCCL, it uses calls that wait for nothing."""
+    cuda, handles = ctypes.CDLL("libcuda.so.1"), []
+    pinned_on_device_0 = (ctypes.c_int * 8)(1, 0, 1, 0)  # CUmemAllocationProp
+    block(512)
+    with _counted_as("MiB given to a library"):
+        for _ in range(4):
+            size, handle = (torch.cuda.mem_get_info(0)[0] // (2 * MIB) - 2) * 2 * MIB, ctypes.c_uint64()
+            if size > 0 and not cuda.cuMemCreate(ctypes.byref(handle), ctypes.c_size_t(size), pinned_on_device_0, None):
+                handles.append(handle)
+            skip_seconds(1)
+            if _OURS:
+                tallyalloc.step()  # It looks at the device, as the timer would within a quarter of a second.
+            progress(main)
+            for _ in range(40):
+                block(512)
+    assert not any(map(cuda.cuMemRelease, handles))
+
+
+_NEIGHBOUR = """
+import ctypes as c, sys
+c.CDLL(sys.argv[1]).tally_allocate(c.byref(c.c_void_p()), c.c_size_t(int(sys.argv[2])), c.c_size_t(0), 0, 0, None)
+"""
+
+
+def neighbour_takes_memory():
+    """Another process wants more than is free, whether or not it gets that, and ends."""
+    if _OURS:
+        size = torch.cuda.mem_get_info(0)[0] + 16 * MIB
+        with _counted_as("MiB given to a neighbour"):
+            run([sys.executable, "-S", "-c", _NEIGHBOUR, BUILD / "lib/libtallyalloc.so", size], **ON_A_GPU)
 
 
 def external_stream():

@@ -67,16 +67,17 @@ def execute(steps, allocator, segments):
     if wrong := names["wrong_bytes"]():
         return Outcome(f"data: {wrong} samples have other bytes")
     ledger = rig.ledger() if allocator == "tallyalloc" else None
-    return Outcome("", frozenset(waits), ledger and {"pages moved": ledger.pages_moved, "releases": ledger.releases})
+    counts = ledger and {"pages moved": ledger.pages_moved, "releases": ledger.releases} | names["given"]
+    return Outcome("", frozenset(waits), counts)
 
 
 def in_a_process(steps, allocator, segments, variables=None):
-    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
+    with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output, tempfile.NamedTemporaryFile() as gpu:
         if (child := os.fork()) == 0:
             try:
                 os.dup2(output.fileno(), 2)
                 faulthandler.dump_traceback_later(120, exit=True)
-                os.environ.update(MACHINE | (variables or {}))
+                os.environ.update(MACHINE | {"STAND_IN_SHARED_DEVICE": gpu.name} | (variables or {}))
                 pickle.dump(execute(steps, allocator, segments), result)
                 result.flush()
             except BaseException:

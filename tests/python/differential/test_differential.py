@@ -14,6 +14,7 @@ def test_programs_that_are_right_under_pytorch_are_right_here(tmp_path):
     counts = json.loads((tmp_path / "counts.json").read_text())
     assert counts["right under both of PyTorch's allocators"] >= 30
     assert counts["pages moved"] > 0 and counts["releases"] > 0 and counts["with pauses"] >= 10
+    assert counts["MiB given to a library"] > 0 and counts["MiB given to a neighbour"] > 0
 
 
 def test_a_difference_is_shrunk_and_printed_as_a_program():

@@ -233,6 +233,13 @@ class Writer:
         if self.open_bin(("main", True)):
             self.say("idle()")
 
+    def library_takes_memory(self, dice):
+        if self.open_bin(("main", True)):
+            self.say("library_takes_memory()")
+
+    def neighbour_takes_memory(self, dice):
+        self.say("neighbour_takes_memory()")
+
     def allocate_in_region(self, dice):
         self.allocate(dice, region=dice.choice(REGIONS))
 

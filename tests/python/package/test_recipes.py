@@ -51,8 +51,8 @@ def test_leak(tmp_path):
         def evaluate(): kept.append(torch.ones(2048))
     """
     printed = run([*RUN, sys.executable, program(tmp_path, "I have a leak", setup)], cwd=tmp_path).stdout
-    assert re.search(r"each step\n.*train.py:4 +Linear +40.00 KiB +4.00 KiB\n", printed)
-    assert re.search(r"more\n.*train.py:5 +8.00 KiB +8.00 KiB\n", printed)
+    assert re.search(r"each step\n.*train.py:4 +Linear +`kept` in `__main__` +40.00 KiB +4.00 KiB\n", printed)
+    assert re.search(r"more\n.*train.py:5 .* 8.00 KiB +8.00 KiB\n", printed)
 
 
 def test_watch(tmp_path):

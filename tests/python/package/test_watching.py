@@ -112,9 +112,10 @@ def test_the_message_and_the_verdict_name_the_guilty_line(leaky):
     errors = leaky["errors"]
     assert leaky["status"] == 1
     assert re.search(r"OutOfMemoryError.*The largest holders: .*?\.py:6'? 144.00 MiB in 24 blocks", errors)
-    assert "Real demand: a request for 20.00 MiB failed with 184.00 MiB live" in errors
+    assert "Then a request for 20.00 MiB failed, with 184.00 MiB live" in errors
+    assert re.search(r"Leak: .*\.py:6 has gained 144.00 MiB of the 184.00 MiB that is live, at 6.00 MiB a step", errors)
     assert re.search(r"Growing at each step: .*\.py:6, by 6\.00 MiB", errors)
-    assert "No allocator would have fitted. The job has to keep at least 4.00 MiB less live" in errors
+    assert "To stop it, empty or bound `kept` in `__main__`" in errors
     files = sorted(leaky["reports"].iterdir())
     assert [it.suffix for it in files] == [".csv", ".html"] and all(str(it) in errors for it in files)
 
@@ -126,7 +127,7 @@ def test_the_page_names_it_too_and_keeps_the_name_as_text(leaky):
         text = tab.evaluate("document.body.innerText").replace("\u00a0", " ")
         assert tab.evaluate("document.images.length") == 0
         assert tab.reported("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded") == []
-    assert "Real demand" in text and re.search(r"144\.00 MiB.*<img src=x onerror.*\.py:6", text)
+    assert "Leak: " in text and "kept by `kept`" in text and re.search(r"144\.00 MiB.*<img src=x onerror.*\.py:6", text)
 
 
 def test_a_program_without_the_package_is_shown_only_by_the_setting():

@@ -60,3 +60,9 @@ def test_pauses_and_overflow_change_no_bit(relocations):
         assert it["moved"] > 0 == it["held_in_pauses"]
         # What a page move under queued work fills. It lasts as long as the back end.
         assert it["on_host"] == 64 << 10
+
+
+def test_two_jobs_whose_peaks_exceed_their_gpu_both_finish():
+    options = ["--jobs", 2, "--turns", 1, "--allocators", "tallyalloc", "expandable"]
+    printed = run([sys.executable, Path(__file__).with_name("sharing.py"), *options]).stdout
+    assert "under tallyalloc: all finish" in printed and "under expandable: out of memory" in printed

@@ -106,7 +106,7 @@ def test_a_side_streams_block_is_shared_only_after_its_unrecorded_reader():
 
 @ours
 @stand_in_only
-def test_only_an_external_stream_costs_an_event_and_it_may_die():
+def test_a_free_costs_no_event_and_an_external_stream_may_die():
     with torch.cuda.stream(torch.cuda.Stream()):
         for _ in range(20):
             block(MIB)
@@ -118,8 +118,8 @@ def test_only_an_external_stream_costs_an_event_and_it_may_die():
     with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
         for _ in range(2):
             keep_busy(torch.cuda.current_stream(), block(8 * MIB))
-    # A free leaves the handle alone, so its event is recorded at the stream's next request.
-    assert driver.calls(b"cuEventRecord") == fenced + 1
+    # Its memory leaves it only after a wait for the device.
+    assert driver.calls(b"cuEventRecord") == fenced
     assert library.cuStreamDestroy_v2(handle) == 0
     torch.cuda.empty_cache()
     assert driver.held_bytes(0) == 0

@@ -254,3 +254,25 @@ def test_an_array_may_outlive_its_external_stream():
     assert touch(array()) != address
     tallyalloc.release()
     assert tallyalloc.reserved("cuda") == 0
+
+
+@ours
+@stand_in_only
+def test_free_all_blocks_gives_the_idle_memory_back():
+    older = array()
+    tallyalloc.cupy.install(pinned=True)
+    touch(array())
+    cupy.cuda.alloc_pinned_memory(SIZE)
+    cupy.get_default_memory_pool().free_all_blocks()
+    assert tallyalloc.reserved("cuda") == 0 < tallyalloc.reserved("cpu:pinned")
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    assert tallyalloc.reserved() == 0 and cupy.get_default_memory_pool().used_bytes() == older.nbytes
+
+
+@pages
+@stand_in_only
+def test_what_keeps_an_array_is_found():
+    tallyalloc.cupy.install()
+    before = tallyalloc.breakdown()
+    _arrays = {"a": array(), "b": array(), "c": array()}
+    assert tallyalloc.growth(since=before).rows[0].kept_by.startswith("`_arrays` in ")

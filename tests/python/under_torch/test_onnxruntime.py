@@ -47,3 +47,15 @@ def test_it_goes_to_the_named_device_whichever_is_current():
 def test_a_bad_device_is_named(device):
     with pytest.raises(ValueError, match="device_id is a number from 0 to 63"):
         tallyalloc.onnxruntime.cuda_provider_options(device)
+
+
+@pages
+@stand_in_only
+def test_the_memory_of_the_last_session_goes_back():
+    allocate, free = functions(0)
+    blocks = [allocate(20 * MIB) for _ in range(5)]
+    free(blocks.pop())
+    assert driver.held_bytes(0) >= 100 * MIB
+    for it in blocks:
+        free(it)
+    assert driver.held_bytes(0) == 0
