@@ -103,6 +103,11 @@ class Explainer {
     if (leaks) {
       say_leak(growth);
       out_.details.insert(out_.details.begin(), request);
+      if (const Bytes rest = excess(need, growth.leaked); room_ && rest > *room_) {
+        out_.advice.push_back(concat("Even without it the job would need ", format_bytes(rest),
+                                     ", with the request that failed, and it could have ",
+                                     format_bytes(*room_), "."));
+      }
     } else {
       out_.findings = {crowding->verdict, request};
       out_.advice = {crowding->advice};

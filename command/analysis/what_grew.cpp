@@ -106,6 +106,7 @@ void find_leak(const Trace& trace, const std::vector<Grower>& growers, const Lev
     if (found.keeper.empty()) found.keeper = keeper_of(trace, it.stack);
   }
   if (all.gained == 0 || all.gained < live / kLeakIsOnePartIn) return;
+  found.leaked = all.gained;
   const bool by_step = std::ranges::find_if(growers, &Grower::leaks)->per_step > 0;
   found.leak = concat(
       holder_name(trace, all.stack),

@@ -14,6 +14,7 @@ struct WhatGrew {
   /// of it, and what keeps it if that is known.
   std::string leak;
   std::string keeper;
+  Bytes leaked = 0;
 };
 
 /// Up to the moment after `played` events.

@@ -23,7 +23,7 @@ def test_a_cpu_trace_gets_no_advice_about_cuda():
 
 @pytest.mark.parametrize("time", ["missing", None, "soon", "", True, [1], "nan"])
 def test_an_event_with_no_valid_time_is_an_error(time):
-    assert "memory event 6: 'ts' is missing or is no time" in refusal("explain", "-", stdin=chrome_trace(ts=time))
+    assert "memory event 6: 'ts' is no time" in refusal("explain", "-", stdin=chrome_trace(ts=time))
 
 
 def test_a_job_under_tallyalloc_gets_no_advice_about_pytorchs_settings():

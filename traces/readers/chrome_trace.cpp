@@ -174,8 +174,7 @@ class Collector final : public nlohmann::json::json_sax_t {
     if (event_.kind == Event::Kind::kOther || event_.on_gpu_timeline) return;
     const FilePlace place{input_.place().file, 0, "memory event", events_.size() + 1};
     if (event_.kind == Event::Kind::kStep) event_.time += event_.duration;
-    if (!(std::abs(event_.time) <= 0x1p62))
-      place.fail("'ts' is missing or is no time, or 'dur' is none");
+    if (!(std::abs(event_.time) <= 0x1p62)) place.fail("'ts' is no time, or is missing");
     if (event_.kind != Event::Kind::kStep) {
       constexpr auto kMost = static_cast<std::int64_t>(TraceBuilder::kMostLive);
       const std::optional<std::int64_t> bytes = event_.fields[Event::kBytes];

@@ -233,11 +233,21 @@ class Writer:
         if self.open_bin(("main", True)):
             self.say("idle()")
 
+    def before_others_take(self, dice):
+        """Mostly there is idle memory, and the work on many streams has ended."""
+        if self.open_bin(("main", False)):
+            self.say(f"make({dice.randint(24, 96)} * MIB, 1, main)")
+        for stream in sorted(self.active):
+            if dice.random() < 0.85:
+                self.say(f"progress({stream})")
+
     def library_takes_memory(self, dice):
         if self.open_bin(("main", True)):
+            self.before_others_take(dice)
             self.say("library_takes_memory()")
 
     def neighbour_takes_memory(self, dice):
+        self.before_others_take(dice)
         self.say("neighbour_takes_memory()")
 
     def allocate_in_region(self, dice):

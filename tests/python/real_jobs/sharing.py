@@ -18,8 +18,6 @@ sys.path.insert(1, str(Path(__file__).parents[1]))
 
 import support  # noqa: E402
 
-support.use_this_build()
-
 LAUNCHERS = {
     "tallyalloc": ([*support.TALLYALLOC, "run", "--conf", "oom_reports=off", "--"], {}),
     "native": ([], {}),
@@ -82,6 +80,7 @@ def main():
     options = parser.parse_args()
     if options.serve:
         return serve()
+    support.use_this_build()
     as_expected = True
     for count in options.jobs:
         expected, roomy = play("tallyalloc", count, count * options.turns, 65536)
