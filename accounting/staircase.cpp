@@ -11,9 +11,9 @@ constexpr std::size_t kMostStairs = 32;
 
 }  // namespace
 
-void Staircase::add(Bytes size, Moment now) {
+void Staircase::add(Bytes size, Moment now, std::uint64_t blocks) {
   bytes_ += size;
-  ++blocks_;
+  blocks_ += blocks;
   const bool after_other_work = now.work > std::exchange(last_add_, now.work) + 1;
   if (stairs_.size() == kMostStairs) thin(now.work);
   const Stair& top = stairs_.back();

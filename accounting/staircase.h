@@ -33,7 +33,7 @@ class Staircase {
     Nanos time{};
   };
 
-  void add(Bytes size, Moment now);
+  void add(Bytes size, Moment now, std::uint64_t blocks = 1);
   void remove(Bytes size) noexcept;
   Bytes bytes() const { return bytes_; }
 

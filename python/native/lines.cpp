@@ -77,13 +77,12 @@ std::uint64_t mixed(std::uint64_t key, std::uint64_t part) {
 /// No reference to a code object is held, so a later one may get its address, as after a reload.
 /// This goes by its contents, whose hashes Python keeps once they have been asked for.
 std::uint64_t key_of(const PyCodeObject& code) {
-  auto key = static_cast<std::uint64_t>(code.co_firstlineno);
-  for (const Py_hash_t part :
-       {PyUnicode_Type.tp_hash(code.co_filename), PyUnicode_Type.tp_hash(code.co_name),
-        PyBytes_Type.tp_hash(code.co_linetable)}) {
-    key = mixed(key, static_cast<std::uint64_t>(part));
-  }
-  return key;
+  const Py_hash_t known = reinterpret_cast<PyASCIIObject*>(code.co_filename)->hash;
+  const Py_hash_t file = known != -1 ? known : PyUnicode_Type.tp_hash(code.co_filename);
+  const auto lines = static_cast<std::uint64_t>(PyBytes_Type.tp_hash(code.co_linetable));
+  return mixed(
+      mixed(static_cast<std::uint64_t>(file), lines),
+      reinterpret_cast<std::uintptr_t>(code.co_name) + static_cast<unsigned>(code.co_firstlineno));
 }
 
 /// A thread's innermost frames.
@@ -92,11 +91,15 @@ class Stack {
   static constexpr std::size_t kDeepest = 255;
 
   explicit Stack(RawFrame* frame) {
-    for (; frame != nullptr && depth_ < kDeepest; frame = caller_of(*frame)) {
-      frames_[depth_++] = frame;
-      signature_ = std::rotl(signature_, 7) + position_of(*frame);
+    // Kept apart from the members, these stay in registers.
+    std::size_t depth = 0;
+    std::uint64_t signature = 0;
+    for (; frame != nullptr && depth < kDeepest; frame = caller_of(*frame)) {
+      frames_[depth++] = frame;
+      signature = std::rotl(signature, 7) + position_of(*frame);
     }
-    signature_ *= kOdd;
+    depth_ = depth;
+    signature_ = signature * kOdd;
   }
 
   std::size_t depth() const { return depth_; }
@@ -202,12 +205,14 @@ class Memo {
   // The layers of a model all have the same stack.
   Site in_module(const KnownStack& known, PyObject* module) {
     Sites& sites = Sites::instance();
-    const std::string_view kind = Py_TYPE(module)->tp_name;
+    const PyTypeObject* const kind = Py_TYPE(module);
     const auto id = reinterpret_cast<ModuleTree::Id>(module);
     const std::uint64_t key =
-        mixed(mixed(mixed(known.key, id), std::hash<std::string_view>()(kind)), sites.version());
+        mixed(mixed(mixed(known.key, id),
+                    reinterpret_cast<std::uintptr_t>(kind->tp_name) + kind->tp_version_tag),
+              sites.version());
     KnownSite& it = in_modules_[key >> (64 - kSlotBits - 1)];
-    if (it.key != key) it = {key, sites.in_module(key, known.line, id, kind)};
+    if (it.key != key) it = {key, sites.in_module(key, known.line, id, kind->tp_name)};
     return it.site;
   }
 
@@ -218,10 +223,15 @@ class Memo {
 
 using LineReaders = ThreadReaders<Memo>;
 
+// Inlined, it would be looked up at each use.
+[[gnu::noinline]] Memo& own_memo() {
+  thread_local Memo memo;
+  return memo;
+}
+
 Site find_site() {
   const Site own = LineReaders::read([](const PyThreadState& thread) {
-    thread_local Memo memo;
-    return memo.site_of(Stack(innermost_frame(thread)));
+    return own_memo().site_of(Stack(innermost_frame(thread)));
   });
   return own != nullptr ? own : backward_site.load(std::memory_order_relaxed);
 }
