@@ -19,7 +19,7 @@ class Headroom {
  public:
   /// For the setting `auto`. A NCCL communicator has been reported to take 0.5 to 0.7 GiB
   /// (NVIDIA/nccl#964), which leaves enough for a cuBLAS handle. Small GPUs have smaller ones.
-  static Bytes usual(Bytes capacity) { return std::min(kGiB, capacity / 16); }
+  static Bytes usual(Bytes capacity) { return std::min(kGiB, capacity / 20); }
 
   Bytes wanted = 0;
   /// What the cache could hold if it left nothing, when the driver was last asked.

@@ -162,3 +162,38 @@ def test_regions(tmp_path):
     check = "print(torch.equal(weights.cpu(), expected))"
     job = program(tmp_path, "Regions in place of torch_memory_saver", setup, check)
     assert run([*TALLYALLOC, "run", "--", sys.executable, job], cwd=tmp_path, **ON_A_GPU).stdout == "0\nTrue\n"
+
+
+def fake_program(folder, name, body):
+    (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+    (folder / name).chmod(0o755)
+
+
+def test_slurm(tmp_path):
+    fake_program(tmp_path, "srun", 'SLURM_PROCID=1 "$@"; SLURM_PROCID=0 "$@"')
+    (tmp_path / "train.py").write_text("import torch; torch.empty(1 << 30, device='cuda')")
+    [command] = blocks("SLURM")
+    assert "This is rank 1" in shell(tmp_path, command, SLURM_JOB_ID=7, **ON_A_GPU).stdout
+    assert (tmp_path / "job.html").exists()
+
+
+def test_kubernetes(tmp_path):
+    (tmp_path / "metrics").mkdir()
+    (tmp_path / "train.py").write_text("import os, sys, torch; kept = torch.ones(1 << 20); os.system(sys.argv[1])")
+    [command] = blocks("Kubernetes")
+    shell(tmp_path, f"tallyalloc run --cpu -- python train.py '{command}'")
+    assert re.search(r"tallyalloc_allocated_bytes\{.*\} 4194304", (tmp_path / "metrics/tallyalloc.prom").read_text())
+
+
+def test_accelerate(tmp_path):
+    (tmp_path / "train.py").write_text("import torch; torch.empty(1 << 20, device='cuda')")
+    [command] = blocks("accelerate")
+    assert "cuda:0: peak 4.00 MiB" in shell(tmp_path, command, HF_HOME=tmp_path, **ON_A_GPU).stderr
+
+
+def test_sharing(tmp_path):
+    job = "import torch; torch.empty(250 << 20, device='cuda'); print(torch.cuda.mem_get_info()[0] >> 20)"
+    (tmp_path / "train.py").write_text(job)
+    [command] = blocks("Sharing a GPU")
+    result = shell(tmp_path, command, **ON_A_GPU)
+    assert int(result.stdout) >= 256 and "given back for others" in result.stderr
