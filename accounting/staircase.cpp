@@ -81,7 +81,7 @@ std::optional<Climb> Staircase::climb(Moment now, std::uint64_t least_turns) con
     const bool larger_blocks =
         rises >= 2 * least_turns && 2 * rises >= adds_ - start.adds && 4 * gained >= top.bytes;
     const bool unheard_of = rises >= 2 * deepest_fall_.rises || gained >= 2 * deepest_fall_.bytes;
-    if (!(repeats || rises >= 2 * least_turns) || !(more_blocks || larger_blocks) || !unheard_of ||
+    if ((!repeats && rises < 2 * least_turns) || (!more_blocks && !larger_blocks) || !unheard_of ||
         !is_steady(first, now.work)) {
       continue;
     }

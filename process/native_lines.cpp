@@ -45,15 +45,9 @@ std::string plain_name(const char* symbol) {
   for (const char it : std::string_view(full != nullptr ? full.get() : symbol)) {
     const bool is_operator = depth == 0 && name.find("operator") != name.npos;
     if (is_operator && it == '(') break;
-    if (is_operator) {
-      name += it;
-    } else if (it == '<' || it == '(' || it == '[') {
-      ++depth;
-    } else if (it == '>' || it == ')' || it == ']') {
-      --depth;
-    } else if (depth == 0) {
-      name += it;
-    }
+    if (!is_operator && (it == '<' || it == '(' || it == '[')) ++depth;
+    if (depth == 0) name += it;
+    if (!is_operator && (it == '>' || it == ')' || it == ']')) --depth;
   }
   if (name.ends_with(" const")) name.resize(name.rfind(' '));
   name.erase(0, name.rfind(' ', name.find("operator")) + 1);

@@ -84,8 +84,9 @@ class Explainer {
     const Bytes need = judge_failure(failure);
     const WhatGrew growth = what_grew(trace_, failure.before);
     std::optional<Crowding> crowding = room_ ? find_crowding(trace_, need, *room_) : std::nullopt;
-    const bool leaks = !growth.leak.empty() &&
-                       !(crowding && !crowding->is_leak && shares_of(trace_).outside() > need);
+    const bool others_have_more =
+        crowding && !crowding->is_leak && shares_of(trace_).outside() > need;
+    const bool leaks = !growth.leak.empty() && !others_have_more;
     if (!leaks && !crowding) {
       say_holder(failure.before, out_.findings);
       if (!is_on_host()) add_remedies(trace_, options_, room_, out_);
@@ -112,8 +113,8 @@ class Explainer {
       out_.findings = {crowding->verdict, request};
       out_.advice = {crowding->advice};
       out_.details.insert(out_.details.end(), growth.sentences.begin(), growth.sentences.end());
+      say_holder(failure.before, out_.details);
     }
-    say_holder(failure.before, out_.details);
   }
 
   void explain_peak() {

@@ -105,7 +105,8 @@ std::vector<std::string> traces_in(const std::string& folder) {
 }
 
 void keep_latest_job(std::vector<RankReport>& reports) {
-  std::ranges::stable_sort(reports, std::greater(), &RankReport::time);
+  std::ranges::sort(reports, std::greater(),
+                    [](const RankReport& it) { return std::tie(it.time, it.path); });
   std::vector<RankReport> job;
   std::map<std::uint64_t, std::optional<std::uint64_t>> pids;  // by rank
   for (const RankReport& it : reports) {
@@ -122,9 +123,11 @@ void keep_latest_job(std::vector<RankReport>& reports) {
 }
 
 void sort_by_blame(std::vector<RankReport>& reports) {
-  std::ranges::stable_sort(reports, {}, [](const RankReport& it) {
-    return std::pair(!it.request, it.request ? static_cast<std::uint64_t>(it.time.count())
-                                             : kUnlimited - it.live);
+  std::ranges::sort(reports, {}, [](const RankReport& it) {
+    return std::tuple(
+        !it.request,
+        it.request ? static_cast<std::uint64_t>(it.time.count()) : kUnlimited - it.live,
+        std::string_view(it.path));
   });
 }
 

@@ -85,6 +85,7 @@ std::vector<Grower> noted_growers(const Trace& trace) {
     grower.repeats |= it.text == "repeating";
   }
   std::vector<Grower> growers;
+  growers.reserve(by_stack.size());
   for (const auto& [stack, it] : by_stack) growers.push_back(it);
   return growers;
 }
@@ -121,8 +122,8 @@ WhatGrew what_grew(const Trace& trace, std::size_t played) {
   Course course = follow(trace, played);
   std::vector<Grower> growers = noted_growers(trace);
   if (growers.empty()) growers = course.by_step;
-  std::ranges::stable_sort(growers, std::greater(), [](const Grower& it) {
-    return std::tuple(it.leaks(), it.gained, it.per_step);
+  std::ranges::sort(growers, std::greater(), [](const Grower& it) {
+    return std::tuple(it.leaks(), it.gained, it.per_step, it.stack);
   });
   WhatGrew found;
   for (const Grower& it : growers | std::views::take(kMostNamed)) {

@@ -1,5 +1,6 @@
 // What the search for keepers (_keepers.py) needs, and its thread for an out-of-memory error.
 #include <future>
+#include <ranges>
 #include <thread>
 
 #include "python/native/bindings.h"
@@ -31,8 +32,8 @@ nb::list running_variables() {
   }
 #endif
   nb::list variables;
-  for (auto it = found.rbegin(); it != found.rend(); ++it)
-    variables.append(nb::make_tuple((*it)[0], (*it)[1], (*it)[2]));
+  for (const auto& it : std::views::reverse(found))
+    variables.append(nb::make_tuple(it[0], it[1], it[2]));
   return variables;
 }
 

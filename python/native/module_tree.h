@@ -51,7 +51,8 @@ class ModuleTree {
     for (std::unordered_set<Id> passed{module};
          nodes_.contains(module) && !nodes_.at(module).parents.empty();) {
       const Link& link = nodes_.at(module).parents.front();
-      if (!passed.insert(module = link.parent).second) break;
+      module = link.parent;
+      if (!passed.insert(module).second) break;
       const bool is_number = link.name.find_first_not_of("0123456789") == std::string::npos;
       path.insert(0, (summed && is_number ? "*" : link.name) + (path.empty() ? "" : "."));
     }

@@ -186,7 +186,8 @@ def _pinned_memory(size: int) -> Any:
 def _connect_pool(name: str, kind: type, release: Callable[[], int]) -> None:
     """Has free_all_blocks() of one of CuPy's default pools give back our idle memory too."""
     original = getattr(cupy, name)
-    if type(original) is not kind:
+    is_connected = type(original) is not kind
+    if is_connected:
         return
 
     def free_all_blocks(*args: Any, **kwargs: Any) -> None:

@@ -30,7 +30,7 @@ class Keeper(NamedTuple):
 
 
 class _Way(NamedTuple):
-    #: The function or module that the first step is a variable of.
+    #: The function or module that the first step is a variable of, or the bound method that it is the object of.
     place: str
     steps: tuple[str, ...]
     through_graph: bool
@@ -170,6 +170,8 @@ class _Search:
                 return _Way(place, tuple(tidied(steps)), True, False)
             if issubclass(type(owner), type):
                 place, steps = "", [class_name(owner), ".__dict__"]  # type: ignore[arg-type]
+            elif step == ".__self__":
+                place, steps = "".join(tidied(steps)), [class_name(type(target))]
             elif steps[-1] == ".__closure__" and type(function := chain[at - 2]) is types.FunctionType:
                 place, steps = function.__name__, [function.__code__.co_freevars[int(step[1:-1])]]
             else:

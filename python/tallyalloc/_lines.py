@@ -18,7 +18,7 @@ Site = tuple[str, int, str, str, str, str, str] | None
 
 def names_of(site: Site, summed: bool = False) -> tuple[str, str, str, str]:
     """Its line, its module's class, that module's path, and its library's line."""
-    return (f"{site[0]}:{site[1]}", site[3], site[6 if summed else 4], site[5]) if site else ("", "", "", "")
+    return (f"{site[0]}:{site[1]}", site[3], site[6] if summed else site[4], site[5]) if site else ("", "", "", "")
 
 
 class _State:

@@ -26,7 +26,11 @@ def report_of(job, folder, *options, **variables):
             "`embeddings` in `missing_no_grad`, through an autograd",
         ),
         ("total_of_losses", "via transformers/", "`total` in `total_of_losses`, through an autograd graph"),
-        ("forgotten_hook", r"in Linear \(cls.predictions.decoder\) via transformers/", "outputs['x']`"),
+        (
+            "forgotten_hook",
+            r"in Linear \(cls.predictions.decoder\) via transformers/",
+            "`Probe.outputs['x']` in `model.cls",
+        ),
         ("logits_in_evaluate", "via transformers/trainer_pt_utils.py", "`all_preds.tensors"),
         ("metric_never_reset", r"leaks.py:\d+", "`metric.predictions` in `metric_never_reset`"),
     ],
