@@ -66,7 +66,9 @@ std::vector<Keeper> find_keepers(const std::vector<std::vector<Address>>& sample
   std::future<std::vector<Keeper>> result = task.get_future();
   std::thread(std::move(task)).detach();
   std::optional<GilReleased> unlocked;
-  if (PyGILState_Check() != 0) unlocked.emplace();
+  // PyGILState_Check() always says yes once there has been a second interpreter.
+  const PyThreadState* const own = PyGILState_GetThisThreadState();
+  if (own != nullptr && own == _PyThreadState_UncheckedGet()) unlocked.emplace();
   return result.wait_for(kPatienceWithSearch) == std::future_status::ready ? result.get()
                                                                            : std::vector<Keeper>();
 }

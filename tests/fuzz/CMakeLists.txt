@@ -5,7 +5,7 @@ target_include_directories(tallyalloc_fuzz PRIVATE ${PROJECT_SOURCE_DIR})
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=fuzzer")
   # The parsers' own sources rather than their layers, of which they are a small part.
   file(GLOB readers CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/traces/readers/*.cpp)
-  set(parsers base/bytes.cpp base/text.cpp allocator/settings.cpp process/host/torch_conf.cpp)
+  set(parsers base/bytes.cpp base/job.cpp base/text.cpp allocator/settings.cpp process/host/torch_conf.cpp)
   list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
   target_sources(tallyalloc_fuzz PRIVATE ${readers} ${parsers})
   find_package(ZLIB REQUIRED)
