@@ -4,6 +4,7 @@
 #include <array>
 
 #include "command/analysis/crowding.h"
+#include "command/analysis/least_cap.h"
 #include "command/analysis/notes.h"
 #include "command/analysis/profile.h"
 #include "command/analysis/recorded.h"
