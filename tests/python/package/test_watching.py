@@ -127,7 +127,11 @@ def test_the_page_names_it_too_and_keeps_the_name_as_text(leaky):
         text = tab.evaluate("document.body.innerText").replace("\u00a0", " ")
         assert tab.evaluate("document.images.length") == 0
         assert tab.reported("Runtime.exceptionThrown", "Runtime.consoleAPICalled", "Log.entryAdded") == []
-    assert "Leak: " in text and "kept by `kept`" in text and re.search(r"144\.00 MiB.*<img src=x onerror.*\.py:6", text)
+    assert (
+        "Leak: " in text
+        and "kept by `kept`" in text
+        and re.search(r"144\.00 MiB.*\n.*<img src=x onerror.*\.py:6", text)
+    )
 
 
 def test_a_program_without_the_package_is_shown_only_by_the_setting():
