@@ -57,6 +57,8 @@ TEST_P(OnCpu, AForkedChildHasItsOwnCopyAndCanAllocate) {
 }
 
 TEST_P(OnCpu, AForkWhileAnotherThreadAllocatesLeavesNoLockHeld) {
+  // ThreadSanitizer cannot follow a child that starts a thread. The timer has its own test of that.
+  allocator.configuration.change("timer=off");
   std::atomic<bool> stop = false;
   std::thread busy([&] {
     for (Bytes i = 0; !stop; ++i) {
